@@ -1,0 +1,49 @@
+"""Where we keep files, and how we write them."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from selfspec.errors import SelfspecError, first_line
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SELFSPEC_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that becomes `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Reads one of our JSON files, unless a later release wrote it."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_text("utf-8-sig"))
+        version = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SelfspecError(f"{path} is missing or damaged: {first_line(error)}") from error
+    if version > newest:
+        raise SelfspecError(
+            f"{path} has format version {version}, newer than the {newest} that this release "
+            "reads; upgrade selfspec"
+        )
+    return content
