@@ -1,0 +1,1 @@
+"""Row-invariant CPU kernels: the bits of a row depend on nothing but its own history."""

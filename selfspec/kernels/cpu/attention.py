@@ -1,0 +1,136 @@
+"""Attention as two products, with the cache laid out as panels.
+
+Keys are [head, slot // PANEL, width, PANEL] and values are [head, width // PANEL, slot, PANEL].
+Provisional row i lives in slot base + i. A row gives weight zero to other branches' slots, and
+adding zero changes no bits, so it sums the same terms in the same order as it would alone.
+"""
+
+from typing import Any
+
+from numpy import float32, int64
+
+from selfspec.kernels.cpu.dense import total
+from selfspec.kernels.cpu.machine import PANEL, TILE, exp, floats, integers, kernel, larger, row_of
+from selfspec.kernels.cpu.tile import FP32, tile
+from selfspec.kernels.cpu.tree import trace
+from selfspec.kernels.rows import MAX_ROWS
+
+
+@kernel
+def _key(op: Any, head: int, slot: int) -> int:
+    """The address of a key, whose elements lie PANEL apart."""
+    panel = slot // PANEL * op.keys.width * PANEL
+    return int(op.keys.at + 4 * (head * op.keys.stride + panel + slot % PANEL))
+
+
+@kernel
+def _value(op: Any, head: int, slot: int, column: int) -> int:
+    """The address of PANEL elements of a value; `column` is a multiple of PANEL."""
+    panel = column * op.values.width
+    return int(op.values.at + 4 * (head * op.values.stride + panel + slot * PANEL))
+
+
+@kernel
+def store(op: Any, rows: Any, head: int) -> None:
+    key_width, value_width = op.k.width // op.heads, op.v.width // op.heads
+    for row in range(rows.count):
+        slot = rows.base + rows.first + row
+        k, key = row_of(op.k, row, head * key_width), floats(_key(op, head, slot))
+        for i in range(key_width):
+            key[i * PANEL] = k[i]
+        for column in range(0, value_width, PANEL):
+            v = row_of(op.v, row, head * value_width + column)
+            value = floats(_value(op, head, slot, column))
+            for i in range(min(PANEL, value_width - column)):
+                value[i] = v[i]
+
+
+@kernel
+def keep_cache(op: Any, rows: Any, head: int, scratch: int) -> None:
+    path = integers(scratch)
+    for place in range(trace(rows, rows.count - 1, path)):
+        old, new = rows.base + path[place], rows.base + place
+        if old == new:
+            continue
+        source, target = floats(_key(op, head, old)), floats(_key(op, head, new))
+        for i in range(op.keys.width):
+            target[i * PANEL] = source[i * PANEL]
+        for column in range(0, op.values.stride // op.values.width, PANEL):
+            source = floats(_value(op, head, old, column))
+            target = floats(_value(op, head, new, column))
+            for i in range(PANEL):
+                target[i] = source[i]
+
+
+@kernel
+def _exponentiate(x: Any, width: int, sink: float32) -> float32:
+    """Softmax in place, but for the division: returns the divisor."""
+    top = sink
+    for i in range(width):
+        top = larger(top, x[i])
+    for i in range(width):
+        x[i] = exp(x[i] - top)
+    return float32(total(x, width) + exp(sink - top))
+
+
+@kernel
+def _weigh(op: Any, rows: Any, row: int, address: int, low: int, high: int, path: Any) -> float32:
+    """Turns one query's scores for slots [low, high) into weights, and returns their sum."""
+    scores, base = floats(address), rows.base
+    length = trace(rows, row, path)
+    for place in range(length):  # Close the gaps, so that the sum runs as it would in a chain.
+        scores[base + place] = scores[base + path[place]]
+    end = base + length
+    start = max(0, end - op.window) if op.window else 0
+    divisor = _exponentiate(floats(address + 4 * start), end - start, op.sink)
+    for slot in range(low, start):
+        scores[slot] = 0
+    for slot in range(end, high):
+        scores[slot] = 0
+    for place in range(length - 1, -1, -1):
+        if path[place] != place:
+            scores[base + path[place]], scores[base + place] = scores[base + place], 0
+    return divisor
+
+
+@kernel
+def tiles_a_head(op: Any, rows: Any) -> int:
+    return int((rows.count * op.group + TILE - 1) // TILE)
+
+
+@kernel
+def attend(op: Any, rows: Any, task: int, scratch: int) -> None:
+    """One tile of queries, all of one key head."""
+    head, start = divmod(task, tiles_a_head(op, rows))
+    start *= TILE
+    count = min(TILE, rows.count * op.group - start)
+    key_width, value_width = op.keys.width, op.out.width // (op.heads * op.group)
+    high = rows.base + rows.first + (start + count - 1) // op.group + 1
+    low = max(0, rows.base + 1 - op.window) // PANEL * PANEL if op.window else 0
+    stride = (high // PANEL + 1) * PANEL + 16
+
+    path, divisors = integers(scratch), floats(scratch + 8 * MAX_ROWS)
+    sums = scratch + 8 * MAX_ROWS + 64
+    scores = sums + 4 * TILE * PANEL
+    queries = scores + 4 * TILE * stride
+    for j in range(count):
+        row, member = divmod(start + j, op.group)
+        q = row_of(op.q, row, (head * op.group + member) * key_width)
+        query = floats(queries + 4 * j * key_width)
+        for i in range(key_width):
+            query[i] = q[i] * op.factor
+    for slot in range(low, high, PANEL):
+        keys = _key(op, head, slot)
+        tile(int64(FP32), count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
+    for j in range(count):
+        row = rows.first + (start + j) // op.group
+        divisors[j] = _weigh(op, rows, row, scores + 4 * j * stride, low, high, path)
+    for column in range(0, value_width, PANEL):
+        values = _value(op, head, low, column)
+        tile(int64(FP32), count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
+        for j in range(count):
+            row, member = divmod(start + j, op.group)
+            out = row_of(op.out, row, (head * op.group + member) * value_width + column)
+            y, divisor = floats(sums + 4 * j * PANEL), divisors[j]
+            for i in range(min(PANEL, value_width - column)):
+                out[i] = y[i] / divisor

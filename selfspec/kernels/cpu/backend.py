@@ -1,0 +1,131 @@
+"""The CPU backend: packs weights into panels and hands programs to the interpreter."""
+
+import logging
+import math
+import mmap
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numba.core import event
+from torch import Tensor
+
+from selfspec.kernels.backend import Backend, Matrix, Program
+from selfspec.kernels.cpu.encoding import encode
+from selfspec.kernels.cpu.interpreter import interpret
+from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16, TILE
+from selfspec.kernels.ops import Op
+from selfspec.kernels.rows import Rows
+
+SLAB = 64 << 20
+STEP = 32 * PANEL  # Outputs converted at a time, which bounds the memory that packing takes.
+_LOCK = threading.Lock()  # Numba's `workqueue` threading layer aborts on concurrent calls.
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    tile_rows = TILE
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__()
+        self.threads = min(threads or torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._workspace = np.empty((0, 0), np.float32)
+        with _LOCK:
+            _start()
+
+    def pack(self, weight: Tensor) -> Matrix:
+        weight = weight.detach()
+        dtype = weight.dtype if weight.dtype != torch.float16 or READS_FP16 else torch.float32
+        if dtype == torch.float32 and all(
+            torch.equal(part.bfloat16().float(), part.float()) for part in weight.split(STEP)
+        ):
+            dtype = torch.bfloat16  # A bf16 checkpoint that was loaded as fp32.
+        panels = self._allocate((-(-len(weight) // PANEL), weight.shape[1], PANEL), dtype)
+        for part, target in zip(weight.split(STEP), panels.split(STEP // PANEL), strict=True):
+            part = part.to("cpu", dtype)
+            part = F.pad(part, (0, 0, 0, -len(part) % PANEL)) if len(part) % PANEL else part
+            halves = part.unflatten(0, (-1, 2, LANES))
+            order = (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)
+            target.view(halves.permute(order).shape).copy_(halves.permute(order))
+        return Matrix(panels, len(weight), weight.shape[1])
+
+    def pack_draft(self, weight: Tensor) -> Matrix:
+        parts, scales = [], []
+        for part in weight.detach().split(STEP):
+            scales.append(part.float().abs().amax(1).clamp(min=1e-12) / 127)
+            parts.append((part / scales[-1][:, None]).round().to(torch.int8))
+        matrix = self.pack(torch.cat(parts))
+        matrix.scale = torch.cat(scales)
+        return matrix
+
+    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> Tensor:
+        panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
+        if matrix.packed.dtype != torch.bfloat16:
+            return torch.from_numpy(matrix.packed.numpy()[panel, :, lane].astype(np.float32))
+        bits = matrix.packed.view(torch.uint16).numpy()[panel, :, lane % LANES * 2 + lane // LANES]
+        return torch.from_numpy((bits.astype(np.uint32) << 16).view(np.float32))
+
+    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
+        return (
+            self.zeros(heads, -(-capacity // PANEL), key, PANEL),
+            self.zeros(heads, -(-value // PANEL), capacity, PANEL),
+        )
+
+    def compile(self, ops: Sequence[Op]) -> Program:
+        records = encode(ops)
+        # The most floats that a task needs beside attention's scores: a row, a state or queries.
+        needs = records["x"]["width"], records["state"]["stride"], TILE * records["keys"]["width"]
+        fixed = 2048 + int(np.max(needs, initial=0))
+
+        def program(rows: Rows, alive: object = ops) -> None:
+            parents = np.array(rows.parents, np.int64)
+            floats = fixed + TILE * (rows.base + len(parents) + 2 * PANEL)
+            with _LOCK:
+                if len(self._workspace) != self.threads or self._workspace.shape[1] < floats:
+                    self._workspace = self.zeros(self.threads, floats // 8 * 16).numpy()
+                theirs = numba.get_num_threads()
+                numba.set_num_threads(self.threads)
+                try:
+                    interpret(records, rows.base, rows.first, parents, self._workspace)
+                finally:
+                    numba.set_num_threads(theirs)
+
+        return program
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Weights lie end to end in huge pages, which spares a TLB miss every 4 KiB."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._slab):
+            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+            memory = mmap.mmap(-1, max(size, SLAB), **private)
+            with suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._slab = torch.frombuffer(memory, dtype=torch.uint8)
+        taken, self._slab = self._slab[:size], self._slab[-(-size // 64) * 64 :]
+        return taken.view(dtype).view(shape)
+
+
+class _Announcer(event.Listener):
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] is interpret:
+            logging.getLogger(__name__).info("Compiling the CPU kernels; this happens once.")
+
+    def on_end(self, ended: Any) -> None:
+        """Nothing more to say."""
+
+
+@cache
+def _start() -> None:
+    """Compiles the kernels, or loads them from disk."""
+    threads = torch.get_num_threads()
+    with event.install_listener("numba:compile", _Announcer()):
+        interpret(encode([]), 0, 0, np.zeros(0, np.int64), np.zeros((1, 1), np.float32))
+    if torch.get_num_threads() != threads:  # Starting Numba's threads resets the shared OpenMP.
+        torch.set_num_threads(threads)

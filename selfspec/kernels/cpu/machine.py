@@ -1,0 +1,117 @@
+"""The host's vector width, and the few instructions that Numba has no words for."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+FEATURES = set(
+    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+)
+_NAMED_NARROW = config.CPU_NAME and config.CPU_FEATURES is None and "512" not in config.CPU_NAME
+
+# A tile is two vectors of outputs by TILE rows, and its sums must stay in registers.
+if "+avx512f" in FEATURES and not _NAMED_NARROW:
+    LANES, TILE = 16, 12
+elif "+avx" in FEATURES:
+    LANES, TILE = 8, 6
+else:
+    LANES, TILE = 4, 12 if "+neon" in FEATURES else 6
+PANEL = 2 * LANES
+READS_FP16 = bool({"+f16c", "+neon"} & FEATURES)
+
+I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+# Kernels own no memory, so they need no reference counts; nor does Python ever call them.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+kernel: Decorator = njit(**_OPTIONS, no_cfunc_wrapper=True)
+# Sums may be reordered to vectorise. The order then depends on the length alone.
+reduction: Decorator = njit(**_OPTIONS, no_cfunc_wrapper=True, fastmath={"reassoc", "nsz"})
+
+
+def instruction(signature: Any) -> Decorator:
+    """Makes `emit(builder, *values)`, which writes LLVM IR, callable from kernels."""
+
+    def wrap(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+            values = [
+                context.cast(builder, value, given, wanted)
+                for value, given, wanted in zip(
+                    cgutils.unpack_tuple(builder, packed[0]), _.args[0], signature.args, strict=True
+                )
+            ]
+            return emit(builder, *values) or context.get_dummy_value()
+
+        def typer(_: Any, *args: Any) -> Any:
+            return signature.return_type(types.StarArgTuple.from_types(args)), lower
+
+        return intrinsic(typer)
+
+    return wrap
+
+
+def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+@instruction(types.CPointer(types.float32)(types.int64))
+def floats(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, F32.as_pointer())
+
+
+@instruction(types.CPointer(types.int64)(types.int64))
+def integers(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+@instruction(types.int64(types.int64, types.int64))
+def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@instruction(types.int64(types.int64))
+def acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@instruction(types.int32())
+def yield_thread(builder: Any) -> Any:
+    return call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+
+
+@instruction(types.float32(types.float32, types.float32))
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    return call(builder, "llvm.maxnum.f32", F32, a, b, fastmath=("nnan", "nsz"))
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    """exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, branch-free so that loops vectorise."""
+
+    def fma(a: Any, b: Any, c: Any) -> Any:
+        return call(builder, "llvm.fmuladd.f32", F32, a, b, c)
+
+    for order, limit in ("<", F32(-87.0)), (">", F32(88.0)):
+        x = builder.select(builder.fcmp_ordered(order, x, limit), limit, x)
+    n = call(builder, "llvm.rint.f32", F32, builder.fmul(x, F32(1.4426950408889634)))
+    r = fma(n, F32(2.12194440e-4), fma(n, F32(-0.693359375), x))  # ln(2), in two parts.
+    series = F32(1 / 5040)
+    for factorial in 720, 120, 24, 6, 2, 1, 1:
+        series = fma(series, r, F32(1 / factorial))
+    power = builder.shl(builder.add(builder.fptosi(n, I32), I32(127)), I32(23))
+    return builder.fmul(series, builder.bitcast(power, F32))
+
+
+exp = instruction(types.float32(types.float32))(_exp)
+
+
+@kernel
+def row_of(view: Any, row: int, column: int) -> Any:
+    """A pointer into a 2-D fp32 tensor."""
+    return floats(view.at + 4 * (row * view.stride + column))

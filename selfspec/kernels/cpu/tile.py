@@ -1,0 +1,90 @@
+"""The inner loop of every product: one panel of weights times up to TILE rows.
+
+A panel holds PANEL outputs' weights, input by input, so it is read straight through. Each output
+is one running sum in input order, whatever the number of rows: that is the row invariance.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from selfspec.kernels.cpu.machine import F32, I8, I32, I64, LANES, PANEL, TILE
+from selfspec.kernels.cpu.machine import call, instruction, kernel
+
+FP32, BF16, FP16, INT8 = range(4)
+SIZES = (4, 2, 2, 1)
+AHEAD = 4096  # Bytes to prefetch ahead; the hardware alone stops at each page's end.
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+def _widen(b: Any, kind: int, source: Any) -> list[Any]:
+    """One input's weights, as two vectors of fp32."""
+
+    def load(element: Any, index: int) -> Any:
+        vectors = b.bitcast(source, ir.VectorType(element, LANES).as_pointer())
+        return b.load(b.gep(vectors, [I64(index)]), align=1)
+
+    if kind == BF16:  # Each 32-bit word holds a weight of the first vector and one of the second.
+        pair = load(I32, 0)
+        halves = b.shl(pair, INTS([16] * LANES)), b.and_(pair, INTS([-65536] * LANES))
+        return [b.bitcast(half, FLOATS) for half in halves]
+    if kind == FP16:
+        return [b.fpext(load(ir.HalfType(), half), FLOATS) for half in range(2)]
+    if kind == INT8:
+        return [b.sitofp(load(I8, half), FLOATS) for half in range(2)]
+    return [load(F32, half) for half in range(2)]
+
+
+def _opaque(b: Any, pointer: Any) -> Any:
+    """Hides a pointer's origin. LLVM would keep one for each row, and run out of registers."""
+    return b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], False)
+
+
+def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
+    panel, inputs, x, x_stride, y, y_stride = args
+    panel = b.inttoptr(panel, I8.as_pointer())
+    x, y = b.inttoptr(x, F32.as_pointer()), b.inttoptr(y, F32.as_pointer())
+    step, zero = PANEL * SIZES[kind], FLOATS([0.0] * LANES)
+    sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
+    with cgutils.for_range(b, inputs) as loop:
+        source = b.gep(panel, [b.mul(loop.index, I64(step))])
+        weights = _widen(b, kind, source)
+        for row in range(rows):
+            if row % 3 == 0:
+                trio = _opaque(b, b.gep(x, [b.add(b.mul(I64(row), x_stride), loop.index)]))
+            value = b.load(b.gep(trio, [b.mul(I64(row % 3), x_stride)]))
+            value = b.shuffle_vector(b.insert_element(zero, value, I32(0)), zero, INTS([0] * LANES))
+            for weight, total in zip(weights, sums[row], strict=True):
+                fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
+                b.store(fused, total)
+        for line in range(0, step, 64):
+            ahead = b.gep(source, [I64(AHEAD + line)])
+            call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
+    for row in range(rows):
+        for half, total in enumerate(sums[row]):
+            target = b.gep(y, [b.add(b.mul(I64(row), y_stride), I64(half * LANES))])
+            b.store(b.load(total), b.bitcast(target, FLOATS.as_pointer()), align=4)
+
+
+@instruction(types.void(*[types.int64] * 7))
+def _dispatch(b: Any, case: Any, *args: Any) -> None:
+    done = b.append_basic_block()
+    switch = b.switch(case, done)
+    for kind in range(len(SIZES)):
+        for rows in range(1, TILE + 1):
+            block = b.append_basic_block()
+            switch.add_case(I64(kind * TILE + rows), block)
+            b.position_at_end(block)
+            _loop(b, kind, rows, *args)
+            b.branch(done)
+    b.position_at_end(done)
+
+
+@kernel
+def tile(
+    kind: int, rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int
+) -> None:
+    """y[:rows, :PANEL] = x[:rows, :inputs] @ panel. Addresses count bytes; strides, floats."""
+    _dispatch(kind * TILE + rows, panel, inputs, x, x_stride, y, y_stride)

@@ -1,0 +1,30 @@
+"""`Rows` as the kernels see it."""
+
+from typing import Any, NamedTuple
+
+from selfspec.kernels.cpu.machine import integers, kernel
+
+
+class RawRows(NamedTuple):
+    base: int
+    first: int
+    count: int  # type: ignore[assignment]
+    parents: int  # The address of an array of int64.
+
+
+@kernel
+def depth(rows: Any, row: int) -> int:
+    """How many provisional rows come before `row` in its text."""
+    parents, result = integers(rows.parents), 0
+    while parents[row] >= 0:
+        row, result = parents[row], result + 1
+    return result
+
+
+@kernel
+def trace(rows: Any, row: int, path: Any) -> int:
+    """Writes `row` and its ancestors to `path`, oldest first, and returns their number."""
+    length = depth(rows, row) + 1
+    for i in range(length - 1, -1, -1):
+        path[i], row = row, integers(rows.parents)[row]
+    return length
