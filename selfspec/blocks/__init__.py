@@ -1,0 +1,1 @@
+"""A model as we run it, whatever its family."""

@@ -1,0 +1,78 @@
+"""transformers' own forward is the oracle."""
+
+import pytest
+import tiny
+import torch
+from transformers import AutoConfig, Qwen3_5ForConditionalGeneration
+
+from selfspec.errors import SelfspecError
+
+SCALED = dict(rope_theta=500.0, factor=8.0, original_max_position_embeddings=128)
+OPTIONS = [(family, {}) for family in tiny.FAMILIES] + [
+    ("llama", dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True, head_dim=48)),
+    ("llama", dict(hidden_act="gelu", num_key_value_heads=1)),
+    ("llama", dict(hidden_act="relu", num_key_value_heads=4)),
+    ("llama", dict(rope_parameters=dict(rope_type="linear", rope_theta=500.0, factor=4.0))),
+    ("llama", dict(rope_parameters=dict(SCALED, rope_type="yarn"))),
+    ("llama", dict(rope_parameters=dict(SCALED, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0))),
+    ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, n_inner=50)),
+    ("gpt2", dict(scale_attn_weights=False, tie_word_embeddings=False)),
+    ("mistral", dict(sliding_window=None)),
+    ("qwen2", dict(use_sliding_window=True, sliding_window=7, max_window_layers=2)),
+    ("qwen3", dict(use_sliding_window=True, sliding_window=40, max_window_layers=1, attention_bias=True)),
+    ("falcon_h1", dict(mamba_rms_norm=True, mamba_norm_before_gate=True, mamba_n_groups=2)),
+    ("falcon_h1", dict(mamba_rms_norm=True, mamba_norm_before_gate=False, mamba_n_groups=2)),
+    ("falcon_h1", dict(attention_bias=True, mlp_bias=True, mamba_proj_bias=True, projectors_bias=True)),
+    ("falcon_h1", dict(mamba_conv_bias=False, mamba_d_conv=2, tie_word_embeddings=True)),
+    ("falcon_h1", dict(time_step_limit=(0.5, 0.8), hidden_act="gelu")),
+    ("qwen3_5_text", dict(attention_bias=True, linear_num_value_heads=2, linear_value_head_dim=80)),
+    ("qwen3_5_text", dict(linear_conv_kernel_dim=3, tie_word_embeddings=True)),
+    ("granitemoehybrid", dict(position_embedding_type="rope", mamba_n_groups=2)),
+    ("granitemoehybrid", dict(attention_bias=True, mamba_proj_bias=True, mamba_conv_bias=False)),
+]  # fmt: skip
+
+
+def assert_matches(module, model):
+    tokens = tiny.tokens(110)  # More than one chunk.
+    with torch.no_grad():
+        expected = module.float()(torch.tensor([tokens]), use_cache=False).logits[0]
+    assert expected.std() > 0.3
+    torch.testing.assert_close(tiny.logits(model, tokens), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize(("family", "options"), OPTIONS)
+def test_logits_match(family, options, backend):
+    module = tiny.build(family, **options)
+    assert_matches(module, tiny.ours(module, backend))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_weights_stay_narrow_and_lose_nothing(dtype):
+    module = tiny.build("falcon_h1").to(dtype)
+    model = tiny.ours(module)
+    assert model.lm_head.matrix.packed.dtype == dtype
+    assert_matches(module, model)
+
+
+def test_multimodal_qwen_runs_its_text_model():
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=40)
+    text = tiny.COMMON | tiny.FAMILIES["qwen3_5_text"]
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    module = tiny.randomise(Qwen3_5ForConditionalGeneration(config))
+    assert_matches(module, tiny.ours(module))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "words"),
+    [
+        ("gemma", {}, "'gemma' is not supported; supported: falcon_h1, gpt2"),
+        ("granitemoehybrid", dict(num_local_experts=2), "mixture of experts"),
+        ("llama", dict(hidden_act="mish"), "'mish' is not supported; supported: silu"),
+        ("llama", dict(rope_parameters=dict(rope_type="dynamic", factor=2.0)), "'dynamic'"),
+        ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(family, options, words):
+    with pytest.raises(SelfspecError, match=words):
+        tiny.ours(tiny.build(family, **options))

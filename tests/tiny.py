@@ -1,0 +1,104 @@
+"""Tiny models of every family, with every parameter random, and a byte-level tokenizer."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from selfspec.adapters import adapt
+from selfspec.adapters.parts import Parts
+from selfspec.blocks.context import Context
+from selfspec.kernels import TorchBackend, backend_for
+
+END = 256
+COMMON = dict(
+    vocab_size=259, hidden_size=40, intermediate_size=72, num_hidden_layers=4,
+    num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=1024,
+    bos_token_id=None, eos_token_id=None, pad_token_id=None,
+)  # fmt: skip
+MAMBA = dict(mamba_n_heads=4, mamba_d_head=20, mamba_d_state=12, mamba_chunk_size=16)
+LAYERS = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
+FAMILIES = {
+    "llama": {},
+    "gpt2": {},
+    "mistral": dict(sliding_window=24),
+    "qwen2": {},
+    "qwen3": dict(head_dim=18),
+    "falcon_h1": dict(
+        MAMBA, head_dim=16, mamba_d_ssm=80, attention_in_multiplier=0.8, key_multiplier=0.6,
+        attention_out_multiplier=0.9, embedding_multiplier=1.7, lm_head_multiplier=0.7,
+        mlp_multipliers=[0.85, 0.6], ssm_in_multiplier=1.25, ssm_out_multiplier=0.5,
+        ssm_multipliers=[0.7, 0.5, 0.8, 1.2, 0.6],
+    ),
+    "qwen3_5_text": dict(
+        layer_types=LAYERS, head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4,
+        linear_key_head_dim=12, linear_value_head_dim=19,
+    ),
+    "granitemoehybrid": dict(
+        MAMBA, layer_types=LAYERS, num_local_experts=0, shared_intermediate_size=56,
+        embedding_multiplier=1.5, residual_multiplier=0.6, attention_multiplier=0.2,
+        logits_scaling=1.3,
+    ),
+}  # fmt: skip
+HYBRIDS = ["falcon_h1", "qwen3_5_text", "granitemoehybrid"]
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
+
+def randomise(module, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, x in module.named_parameters():
+            noise = torch.randn(x.shape, generator=generator)
+            if x.ndim > 1:
+                x.copy_(noise * x.shape[-1] ** -0.5 * (2 if "embed" in name else 1))
+            else:
+                x.copy_(0.3 * noise + name.endswith("weight"))
+    return module.eval()
+
+
+def build(family, **options):
+    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **options})
+    return randomise(AutoModelForCausalLM.from_config(config))
+
+
+def tokenizer(chat=True):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["</s>", "<s>", "<pad>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="</s>",
+        pad_token="<pad>",
+        chat_template=TEMPLATE if chat else None,
+    )
+
+
+def save(folder, family="llama", chat=True, **options):
+    build(family, **options).save_pretrained(folder)
+    tokenizer(chat).save_pretrained(folder)
+    return str(folder)
+
+
+def ours(module, backend="numba"):
+    if backend == "torch":
+        return adapt(module, Parts(TorchBackend))
+    return adapt(module, Parts(lambda device: backend_for(device, module.dtype)))
+
+
+@cache
+def model(family, backend="numba"):
+    return ours(build(family), backend)
+
+
+def logits(model, tokens):
+    return torch.cat([model.lm_head.scores(final) for final in Context(model).read(tokens)])
+
+
+def tokens(count, seed=0, below=256):
+    return torch.randint(below, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
