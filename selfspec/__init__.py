@@ -1,0 +1,30 @@
+"""Exact self-speculative decoding for Hugging Face language models.
+
+The names below are the public interface. They load on first use, so `--help` needs no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from selfspec.errors import SelfspecError
+
+if TYPE_CHECKING:
+    from selfspec.decoder import Decoder, load
+    from selfspec.decoding.loop import Chunk, Result
+    from selfspec.decoding.stats import Stats
+
+__all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "load"]
+
+_HOMES = {
+    "Chunk": "decoding.loop",
+    "Decoder": "decoder",
+    "Result": "decoding.loop",
+    "Stats": "decoding.stats",
+    "load": "decoder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'selfspec' has no attribute {name!r}")
+    return getattr(import_module(f"selfspec.{_HOMES[name]}"), name)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,22 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("SELFSPEC_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
+
+
+def shipped_folder() -> Path:
+    """checkpoints/, which a wheel carries inside the package and a checkout keeps beside it."""
+    package = Path(__file__).parent
+    inside = package / "checkpoints"
+    return inside if inside.exists() else package.parent / "checkpoints"
+
+
+def check_writable(folder: Path) -> None:
+    """Finds out now, and not after the slow work, that results could not be saved."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SelfspecError(f"cannot write to the folder {folder}: {error.strerror}") from error
 
 
 @contextmanager

@@ -10,8 +10,18 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfspec.kernels.cpu.machine import F32, I8, I32, I64, LANES, PANEL, TILE
-from selfspec.kernels.cpu.machine import call, instruction, kernel
+from selfspec.kernels.cpu.machine import (
+    F32,
+    I8,
+    I32,
+    I64,
+    LANES,
+    PANEL,
+    TILE,
+    call,
+    instruction,
+    kernel,
+)
 
 FP32, BF16, FP16, INT8 = range(4)
 SIZES = (4, 2, 2, 1)

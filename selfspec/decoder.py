@@ -1,0 +1,93 @@
+"""Text in, text out."""
+
+from collections import deque
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.loop import Chunk, Result, decode
+from selfspec.decoding.text import TextStream
+from selfspec.drafting.head_file import HeadFile
+from selfspec.errors import SelfspecError
+from selfspec.loading.checkpoint import Checkpoint, choose_device
+from selfspec.options import DEFAULT_MODEL, Options, check_number
+from selfspec.prompts import Prompt, PromptFormat
+
+
+class Decoder:
+    """Made by `load`. Any number of threads may use one; they take turns, round by round."""
+
+    def __init__(self, engine: Engine, prompts: PromptFormat, defaults: Options) -> None:
+        engine.draft(defaults)
+        self._engine, self._prompts, self._defaults = engine, prompts, defaults
+
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
+        """Continues text, chat messages or token ids. The options are those of the command."""
+        result = deque(self.stream(prompt, **options), maxlen=1)[0].result
+        assert result
+        return result
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk]:
+        """As `generate`, a token at a time. Bad input raises here, before the first chunk."""
+        chosen = self._defaults.but(**options)
+        self._engine.draft(chosen)
+        if chosen.stop and self._prompts.tokenizer is None:
+            raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
+        return self._stream(self._prompts.encode(prompt, chosen.raw, chosen.system), chosen)
+
+    def _stream(self, ids: list[int], options: Options) -> Generator[Chunk]:
+        text = TextStream(self._prompts.tokenizer, options.stop)
+        with self._engine.session(options) as (context, planner):
+            yield from decode(
+                context, planner, ids, options.max_new_tokens, self._engine.ends, text,
+                options.logprobs,
+            )  # fmt: skip
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    head: str | Path | None = None,
+    device: str = "auto",
+    device_map: Any = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Decoder:
+    """Prepares a model given by Hub name or folder, or one that transformers has loaded.
+
+    `head` is a folder, a Hub id or "none"; by default one that fits is found. A loaded model
+    runs where it is. Any `options` become the defaults of `generate` and `stream`.
+    """
+    defaults = Options().but(**options)
+    if isinstance(model, str | Path):
+        checkpoint = Checkpoint(model)
+        engine, prompts = (
+            start_engine(checkpoint, head, device, device_map, threads),
+            checkpoint.prompts,
+        )
+        prompts.tokenizer = tokenizer or prompts.tokenizer
+    else:
+        check_number("threads", threads, 1, whole=True)
+        engine = Engine(model, threads)
+        engine.use_head(head)
+        prompts = PromptFormat(tokenizer, engine.model.context, engine.model.vocabulary)
+    return Decoder(engine, prompts, defaults)
+
+
+def start_engine(
+    checkpoint: Checkpoint,
+    head: str | Path | None = None,
+    device: str = "auto",
+    device_map: Any = None,
+    threads: int | None = None,
+) -> Engine:
+    check_number("threads", threads, 1, whole=True)
+    place = choose_device(str(device))
+    file = head if head is None or head == "none" else HeadFile.open(head)
+    if device_map is None and place.type != "cpu":
+        device_map = {"": place}
+    engine = Engine(checkpoint.module(device_map=device_map), threads)
+    engine.use_head(file)
+    return engine

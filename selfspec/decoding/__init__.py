@@ -1,0 +1,1 @@
+"""The decoding loop and what it needs: sampling, verification, planning and stopping."""

@@ -1,0 +1,60 @@
+"""What rounds cost on this machine, in units of one plain pass, learned from their timings."""
+
+import numpy as np
+
+
+class Costs:
+    """Verification's cost is linear in a few features of its rows and context.
+
+    The weights start from a table and follow the timings. Load on the machine slows all rounds
+    alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
+    """
+
+    def __init__(self, tile_rows: int, fixed: bool = False) -> None:
+        self.fixed = fixed
+        self.free_rows = tile_rows // 2  # Up to about here, memory is the limit, not arithmetic.
+        self.most_rows = min(2 * tile_rows, 32)
+        #                        pass  row   late row  1,000 positions  those, for each row
+        self.table = np.array([1.0, 0.025, 0.07, 0.12, 0.04])
+        if tile_rows > 32:  # A GPU.
+            self.table[1:] /= 8
+        self.weights = self.table.copy()
+        self.unit = 0.0  # Seconds.
+        self.overheads: dict[float, float] = {}
+        self._usual: np.ndarray | float = 0.0
+
+    def _features(self, rows: np.ndarray, context: int) -> np.ndarray:
+        one, long = np.ones_like(rows), context / 1000
+        late = np.maximum(rows - self.free_rows, 0)
+        return np.stack([one, rows - 1, late, long * one, long * (rows - 1)], -1)
+
+    def verification(self, context: int) -> list[float]:
+        """The cost of 0, 1, ... `most_rows` rows."""
+        return list(
+            (self._features(np.arange(self.most_rows + 1), context) @ self.weights).tolist()
+        )
+
+    def step(self, nominal: float) -> float:
+        """The cost of a draft step that reads a share `nominal` of the weights."""
+        return nominal * self.overheads.get(nominal, 1.3)
+
+    def saw_step(self, nominal: float, seconds: float) -> None:
+        if self.unit and not self.fixed:
+            ratio = min(seconds / self.unit / self.step(nominal), 2)
+            self.overheads[nominal] = self.step(nominal) / nominal * (0.9 + 0.1 * ratio)
+
+    def saw_verification(self, rows: int, context: int, seconds: float) -> None:
+        if self.fixed:
+            return
+        features = self._features(np.array(rows), context)
+        expected = float(features @ self.weights)
+        shares = features * self.table / expected
+        if not self.unit:
+            self.unit, self._usual = seconds / expected, shares
+        error = min(max(seconds / expected / self.unit - 1, -0.3), 0.3)
+        self.unit *= 1 + 0.3 * error
+        # Only what sets this round apart from recent ones can explain its error.
+        unusual = shares - self._usual
+        self._usual = self._usual + 0.3 * unusual
+        self.weights[1:] += (1.5 * error * unusual * self.table)[1:]
+        self.weights = np.clip(self.weights, self.table / 4, self.table * 8)

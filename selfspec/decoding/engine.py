@@ -1,0 +1,141 @@
+"""A prepared model with its head: turns options into a context and a planner."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from selfspec.adapters import adapt
+from selfspec.adapters.parts import Parts
+from selfspec.blocks.context import Context
+from selfspec.blocks.model import Route
+from selfspec.decoding.budget import TreePlanner
+from selfspec.decoding.costs import Costs
+from selfspec.decoding.planner import ChainPlanner, Planner
+from selfspec.decoding.rules import Rejection, make_rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.drafting import head_file, layer_skip
+from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.exit_head import ExitHead, HeadDrafter
+from selfspec.drafting.head_file import HeadFile
+from selfspec.errors import SelfspecError
+from selfspec.kernels import backend_for
+from selfspec.loading.audit import audit
+from selfspec.loading.identity import fingerprint
+from selfspec.options import DRAFTS, Options
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The sources that a set of options comes to."""
+
+    lookup: bool = False
+    head: bool = False
+    route: Route = ()  # For a draft that skips branches.
+
+
+class Engine:
+    def __init__(self, module: Any, threads: int | None = None) -> None:
+        """`module` is a transformers model. It is left as it was, and is not kept."""
+        self.name = str(module.config.name_or_path)
+        self.model = adapt(module, Parts(lambda device: backend_for(device, module.dtype, threads)))
+        self.fingerprint = fingerprint(self.model)
+        audit(self.model, module, self.fingerprint)
+        self.parameters = sum(x.numel() for x in module.parameters())
+        self.head: ExitHead | None = None
+        self.costs = Costs(self.model.backend.tile_rows)
+        self._idle: Context | None = None
+
+        config = module.generation_config
+        sampling = {field.name: getattr(config, field.name, None) for field in fields(Sampling)}
+        warm = 1.0 if config.temperature is None else config.temperature
+        sampling["temperature"] = warm if config.do_sample else 0.0
+        self._sampling = {name: value for name, value in sampling.items() if value is not None}
+        ends = config.eos_token_id
+        self.ends: set[int] = {ends} if isinstance(ends, int) else set(ends or ())
+
+    def use_head(self, head: HeadFile | str | Path | None) -> None:
+        """None looks for a head that fits; "none" goes without."""
+        head = head_file.find(self.fingerprint) if head is None else head
+        if head is None or head == "none":
+            self.head = None
+            return
+        head = head if isinstance(head, HeadFile) else HeadFile.open(head)
+        if head.fingerprint != self.fingerprint:
+            raise SelfspecError(
+                f"the head was trained for another model ({head.model}): its fingerprint does "
+                f"not match the weights of {self.name}; train one with `selfspec finetune`"
+            )
+        layer_skip.check_exit_layer(head.exit_layer, self.model.layers)
+        with self.model.lock:
+            self.head = ExitHead(self.model, head)
+
+    def drafts(self) -> list[str]:
+        """The drafts that apply to this model."""
+        hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
+        return [name for name in DRAFTS if name != "none" and (hybrid or name != "component")]
+
+    def draft(self, options: Options) -> Draft:
+        """Raises if the options do not suit the model."""
+        model, name, exit_layer = self.model, options.draft, options.exit_layer
+        if name in ("none", "lookup"):
+            return Draft(name == "lookup")
+        if name == "component":
+            return Draft(route=layer_skip.recurrent_path(model))
+        lookup = name == "auto"
+        if name == "layer-skip" or options.skip is not None:
+            spec = layer_skip.middle_layers(model.layers) if options.skip is None else options.skip
+            return Draft(lookup, route=layer_skip.without(model, spec))
+        if self.head and exit_layer in (None, self.head.exit_layer):
+            return Draft(lookup, head=True)
+        if exit_layer is None:
+            if re.search("layer-?skip", self.name, re.IGNORECASE):  # Trained to exit early.
+                exit_layer = max(1, model.layers // 4)
+            elif lookup:
+                return Draft(lookup)
+            else:
+                exit_layer = max(1, model.layers // 2)
+        layer_skip.check_exit_layer(exit_layer, model.layers)
+        return Draft(lookup, route=model.below(exit_layer))
+
+    @contextmanager
+    def session(self, options: Options) -> Iterator[tuple[Context, Planner]]:
+        """Lends out a context, which may still hold the last text's beginning."""
+        draft, model, head = self.draft(options), self.model, self.head
+        lower = model.below(head.exit_layer) if head else ()
+        lower = layer_skip.shared_part(model, draft.route) if draft.route else lower
+        record = bool(head) and not draft.route
+        with model.lock:
+            context, self._idle = self._idle, None
+            if not context or (context.lower, context.record) != (lower, record):
+                context = Context(model, lower, record)
+            drafter: Drafter | None = None
+            if draft.route:
+                drafter = layer_skip.LayerSkip(context, draft.route)
+            elif head and draft.head:
+                drafter = HeadDrafter(context, head)
+        try:
+            yield context, self._planner(options, drafter, draft.lookup)
+        finally:
+            self._idle = context if context.sound else None
+
+    def forget(self) -> None:
+        """Makes the next generation read its whole prompt."""
+        self._idle = None
+
+    def sampling(self, options: Options) -> Sampling:
+        given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
+        return Sampling(**self._sampling | {k: v for k, v in given.items() if v is not None})
+
+    def _planner(self, options: Options, drafter: Drafter | None, lookup: bool) -> Planner:
+        rule = make_rule(options.rule, self.sampling(options), options.seed, self.model.vocabulary)
+        if not drafter and not lookup:
+            return Planner(rule)
+        if options.num_draft_tokens:
+            return ChainPlanner(rule, drafter, lookup, options.num_draft_tokens)
+        # Under this rule the text depends on the drafts, so a seeded run must not heed the clock.
+        repeat = isinstance(rule, Rejection) and options.seed is not None
+        costs = Costs(self.model.backend.tile_rows, fixed=True) if repeat else self.costs
+        return TreePlanner(rule, drafter, lookup, costs)

@@ -1,0 +1,103 @@
+"""Verification: how the next token is chosen, given the drafter's candidates for it.
+
+Whatever the candidates, the token has exactly the target's distribution. If it is one of them, it
+is *accepted*; if not, it is *recovered*; after a draft's last token, it is a *bonus*.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from selfspec.decoding.sampling import Sampling, sample
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`q` is the distribution over `ids` that `token` was drawn from; None if it was picked."""
+
+    token: int
+    q: np.ndarray | None = None
+    ids: np.ndarray | None = None
+
+
+class Rule:
+    """Greedy decoding, and the base of the rules that sample."""
+
+    def __init__(self, sampling: Sampling, seed: int | None = None) -> None:
+        self.sampling = sampling
+        self.rng = np.random.default_rng(seed)
+
+    def choose(self, logits: np.ndarray, position: int, candidates: Sequence[Candidate]) -> int:
+        return int(logits.argmax())
+
+    def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
+        """From a drafter's logits, rough logits of what `choose` will return."""
+        return logits * 1.3
+
+    def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
+        """The best single candidate, for a chain."""
+        return Candidate(int(ids[self.forecast(logits, ids, position).argmax()]))
+
+
+class Rejection(Rule):
+    """Leviathan et al. (arXiv 2211.17192), applied to one candidate after another."""
+
+    def choose(self, logits: np.ndarray, position: int, candidates: Sequence[Candidate]) -> int:
+        p = self.sampling.probabilities(logits)
+        for candidate in candidates:
+            q = np.zeros_like(p)
+            if candidate.q is None:
+                q[candidate.token] = 1
+            else:
+                q[candidate.ids] = candidate.q
+            if self.rng.random() * q[candidate.token] < p[candidate.token]:
+                return candidate.token
+            residual = np.maximum(p - q, 0, out=q)
+            if (total := residual.sum()) > 0:  # Otherwise p is q but for rounding.
+                p = residual / total
+        return sample(p, self.rng)
+
+    def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
+        return logits / max(self.sampling.temperature, 0.8)
+
+    def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
+        q = self.sampling.probabilities(logits)
+        return Candidate(int(ids[sample(q, self.rng)]), q, ids)
+
+
+class Coupled(Rule):
+    """Daliri et al. (arXiv 2408.07978): draft and target add the same Gumbel noise.
+
+    The noise depends on seed, position and token alone, so the text ignores the drafter.
+    """
+
+    def __init__(self, sampling: Sampling, seed: int | None, vocabulary: int) -> None:
+        super().__init__(sampling, seed)
+        self.key, self.vocabulary = int(self.rng.integers(1 << 63)), vocabulary
+        self._clocks: dict[int, np.ndarray] = {}
+
+    def clocks(self, position: int) -> np.ndarray:
+        """An exponential variable for each token; minus its logarithm is the Gumbel noise."""
+        if position not in self._clocks:
+            rng = np.random.default_rng([self.key, position])
+            self._clocks[position] = rng.standard_exponential(self.vocabulary)
+        return self._clocks[position]
+
+    def choose(self, logits: np.ndarray, position: int, candidates: Sequence[Candidate]) -> int:
+        token = int((self.sampling.probabilities(logits) / self.clocks(position)).argmax())
+        del self._clocks[position]
+        return token
+
+    def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
+        noise = np.log(self.clocks(position)[ids].astype(np.float32))
+        scores: np.ndarray = logits - min(self.sampling.temperature, 1e6) * noise
+        return scores * (1.2 / max(self.sampling.temperature, 1))
+
+
+def make_rule(name: str | None, sampling: Sampling, seed: int | None, vocabulary: int) -> Rule:
+    if sampling.temperature == 0:
+        return Rule(sampling, 0)
+    if name == "coupled" or (name is None and seed is not None):
+        return Coupled(sampling, seed, vocabulary)
+    return Rejection(sampling, seed)

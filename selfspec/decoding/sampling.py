@@ -1,0 +1,57 @@
+"""From logits to the distribution that the user asked for, in transformers' order of steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def penalise(
+        self, logits: np.ndarray, history: Sequence[int], ids: np.ndarray | None = None
+    ) -> np.ndarray:
+        """`ids` names the tokens of the last axis, if it is not the whole vocabulary."""
+        if self.repetition_penalty == 1:
+            return logits
+        seen = list(set(history)) if ids is None else np.flatnonzero(np.isin(ids, history))
+        logits, part, penalty = logits.copy(), logits[..., seen], self.repetition_penalty
+        logits[..., seen] = np.where(part < 0, part * penalty, part / penalty)
+        return logits
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        p = softmax(logits, self.temperature)
+        if 0 < self.top_k < len(p):
+            p[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
+        if self.top_p < 1:
+            # Tokens below this floor cannot add up to what is cut, so they need no sorting.
+            total = p.sum()
+            ranked = np.sort(p[p >= (1 - self.top_p) * total / len(p) / 2])[::-1]
+            last = np.searchsorted(ranked.cumsum(), self.top_p * total)
+            p[p < ranked[min(last, len(ranked) - 1)]] = 0
+        if self.min_p:
+            p[p < self.min_p * p.max()] = 0
+        p /= p.sum()
+        return p
+
+
+def softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    """In fp64, and safe at any temperature above zero."""
+    scores = logits - logits.max()
+    with np.errstate(over="ignore"):
+        scores *= np.float32(min(1 / temperature, 1e30))
+    p: np.ndarray = np.exp(scores, out=scores).astype(np.float64)
+    p /= p.sum()
+    return p
+
+
+def sample(p: np.ndarray, rng: np.random.Generator) -> int:
+    """Draws an index in proportion to `p`, which need not sum to 1."""
+    running = p.cumsum()
+    return int(np.searchsorted(running, (1 - rng.random()) * running[-1]))

@@ -1,0 +1,40 @@
+"""Counts and timings of one generation."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+
+
+@dataclass
+class Stats:
+    """Names follow vLLM's. The first new token comes from the prefill, and is in no round."""
+
+    num_prompt_tokens: int = 0
+    num_decoded_tokens: int = 0  # New tokens after the first.
+    num_spec_steps: int = 0  # Rounds, with or without a draft.
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    draft_seconds: float = 0.0  # These two are parts of decode_seconds.
+    verify_seconds: float = 0.0
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        return self.num_accepted_draft_tokens / max(self.num_draft_tokens, 1)
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        return 1 + self.num_accepted_draft_tokens / max(self.num_spec_steps, 1)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.num_decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+    def as_dict(self) -> dict[str, float]:
+        derived = "draft_acceptance_rate", "mean_acceptance_length", "tokens_per_second"
+        return asdict(self) | {name: getattr(self, name) for name in derived}
+
+
+def total(parts: Iterable[Stats]) -> Stats:
+    parts = list(parts)
+    return Stats(*(sum(getattr(part, field.name) for part in parts) for field in fields(Stats)))

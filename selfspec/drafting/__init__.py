@@ -1,0 +1,1 @@
+"""Sources of guesses. None of them can change the output, only how soon it comes."""

@@ -1,0 +1,183 @@
+"""Drafts through a few of the model's layers, a small trained head and the model's LM head.
+
+At each position the head reads [token embedding | residual at the exit | previous final state],
+and predicts the final state. Deeper in a draft, its own prediction stands in for the previous
+one. `training.network` is the same function in torch, and explains its parts.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfspec.blocks.attention import Rope
+from selfspec.blocks.block import Block, Memory, Norm
+from selfspec.blocks.context import Context, Tree
+from selfspec.blocks.mlp import Mlp
+from selfspec.blocks.model import Model
+from selfspec.blocks.state import State
+from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.head_file import EPS, TAPS, HeadFile
+from selfspec.kernels import ops
+from selfspec.kernels.ops import Activation
+from selfspec.kernels.rows import MAX_ROWS, Rows
+
+
+@dataclass(eq=False, init=False)
+class ExitHead(Block):
+    def __init__(self, model: Model, file: HeadFile) -> None:
+        self.backend = backend = model.backend
+        self.exit_layer, self.shape = file.exit_layer, file.shape
+        self.fuse, self.project, self.out, up, down = matrices = [
+            backend.pack_draft(file.tensors[name])
+            for name in ("fuse", "project", "attention_out", "up", "down")
+        ]
+        self.mlp = Mlp(backend, up, down, Activation.SILU)
+        self.small = {
+            name: backend.vector(x)
+            for name, x in file.tensors.items()
+            if len(x.shape) == 1 or "taps" in name
+        }
+        self.rope = Rope(
+            backend.vector(self.shape.frequencies), 1.0, backend.buffer(self.shape.head_width)
+        )
+        self.ones = backend.vector(torch.ones(self.shape.recall_width))
+        self.ids = file.tensors["vocabulary"].numpy().astype(np.int64)
+        self.known = set(self.ids.tolist())
+        parts = np.array_split(self.ids, -(-len(self.ids) // 1024))
+        self.scorer = backend.pack_draft(
+            torch.cat([model.lm_head[p.tolist()].half() for p in parts])
+        )
+        self.bytes = sum(matrix.packed.nbytes for matrix in (*matrices, self.scorer))
+
+    def cache(self, capacity: int) -> Memory:
+        s = self.shape
+        keys, values = self.backend.cache(s.heads, s.head_width, s.head_width, capacity)
+        cues, recalled = self.backend.cache(1, s.recall_width, s.width, capacity)
+        return {"keys": keys, "values": values, "cues": cues, "recalled": recalled}
+
+    def summary(self) -> Memory:
+        return {"window": self.backend.zeros(TAPS - 1, self.shape.recall_width)}
+
+    def pending(self) -> Memory:
+        return {"cue": self.backend.buffer(self.shape.recall_width)}
+
+    def remember(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
+        """The first half of `forward`, which is all that a position needs to be attended to."""
+        s, w, scratch = self.shape, self.small, self.backend.scratch
+        normed, value = scratch("normed", s.width), scratch("value", s.width)
+        projected, key = scratch("projected", self.project.outputs), scratch("cue", s.recall_width)
+        _, k, v, cue, _ = projected.split(s.projected, 1)
+        token, _, previous = x.chunk(3, 1)
+        gains = [w[name].expand(MAX_ROWS, -1) for name in ("recall_token", "recall_state")]
+        return [
+            Norm(w["input_gain"], EPS, w["input_shift"], group=s.width).op(x, x),
+            self.fuse.product(x, residual),
+            Norm(w["mix_gain"], EPS).op(residual, normed),
+            self.project.product(normed, projected),
+            self.rope.op(),
+            ops.Rotate(projected[:, : 2 * k.shape[1]], self.rope.angles, s.head_width),
+            ops.Store(k, v, memory["keys"], memory["values"], s.heads),
+            ops.Copy(cue, memory["cue"]),
+            ops.Convolve(memory["cue"], key, memory["window"], w["key_taps"], None),
+            Norm(self.ones, EPS).op(key, key),
+            ops.Activate(token, value, Activation.NONE, gains[0]),
+            ops.Activate(previous, value, Activation.NONE, gains[1], add=True),
+            ops.Store(key, value, memory["cues"], memory["recalled"], 1),
+        ]
+
+    def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
+        s, w, scratch = self.shape, self.small, self.backend.scratch
+        q, _, _, _, gate = scratch("projected", self.project.outputs).split(s.projected, 1)
+        normed, value = scratch("normed", s.width), scratch("value", s.width)
+        mixed, query = scratch("mixed", q.shape[1]), scratch("cue", s.recall_width)
+        near, far = (memory["keys"], memory["values"]), (memory["cues"], memory["recalled"])
+        sharpness, sink = float(w["sharpness"]) / s.recall_width, float(w["sink"])
+        return [
+            *self.remember(x, residual, memory),
+            ops.Attend(q, mixed, *near, s.heads, 1, s.head_width**-0.5, s.window),
+            self.out.product(mixed, residual, add=True),
+            ops.Convolve(memory["cue"], query, memory["window"], w["query_taps"], None),
+            Norm(self.ones, EPS).op(query, query),
+            ops.Attend(query, value, *far, 1, 1, sharpness, sink=sink),
+            ops.Activate(gate, residual, Activation.SIGMOID, value, add=True),
+            Norm(w["mlp_gain"], EPS).op(residual, normed),
+            *self.mlp.forward(normed, residual, memory),
+            Norm(w["output_gain"], EPS, w["output_shift"]).op(residual, residual),
+        ]
+
+    def commit(self, memory: Memory) -> list[ops.Op]:
+        """The head commits only chains, whose keys and values are in place already."""
+        return [ops.KeepWindow(memory["cue"], memory["window"])]
+
+
+class HeadDrafter(Drafter):
+    """Scores the head's frequent tokens and those of the context."""
+
+    def __init__(self, context: Context, head: ExitHead) -> None:
+        self.context, self.head, self.model = context, head, context.model
+        lower = sum(branch.bytes for branch in context.lower)
+        self.cost = (lower + head.bytes) / self.model.bytes(self.model.route)
+        self.state = State([head])
+        self.ids, self.extra_ids = head.ids, set[int]()
+        self.extra = head.backend.zeros(0, self.model.width)
+        self.inputs = head.backend.scratch("head inputs", 3 * self.model.width)
+        self.outputs = head.backend.scratch("head outputs", self.model.width)
+        self.behind = 0  # Committed positions that the current tree's rows begin with.
+        self.predicted: list[Tensor] = []
+
+    def catch_up(self, leave: int = 0) -> None:
+        if self.behind:
+            self.state.commit(range(-1, self.behind - 1), self.behind - 1)
+            self.behind = 0
+        while (count := min(len(self.context.tokens) - leave - self.state.length, MAX_ROWS)) > 0:
+            rows = Rows.chain(self.state.length, count)
+            self._run("remember", rows, *self._committed(count))
+            self.state.commit(rows.parents, count - 1)
+
+    def step(self, tree: Tree) -> Tensor:
+        context, first = self.context, len(tree.early)
+        context.run_lower(tree)
+        tokens, early, previous = tree.tokens[first:], tree.early[first:], []
+        if first == 0:
+            # The last round's tokens run again with their true final states, in the same call.
+            self.catch_up(leave=8)
+            self.behind = len(context.tokens) - self.state.length
+            self.predicted = []
+            old_tokens, old_early, previous = self._committed(self.behind)
+            tokens, early = old_tokens + tokens, old_early + early
+        previous += [
+            self.predicted[p] if p >= 0 else context.final[-1] for p in tree.parents[first:]
+        ]
+        parents = [*range(-1, self.behind - 1), *(p + self.behind for p in tree.parents)]
+        rows = Rows(self.state.length, parents, len(parents) - len(tokens))
+        self._run("forward", rows, tokens, early, previous)
+        final = self.outputs[len(tokens) - (len(tree) - first) : len(tokens)].clone()
+        self.predicted += final.unbind()
+        frequent = self.head.backend.multiply(self.head.scorer, final)
+        return torch.cat([frequent, final @ self.extra.T], 1)
+
+    def _committed(self, count: int) -> tuple[list[int], list[Tensor], list[Tensor]]:
+        """The inputs for the next `count` committed positions."""
+        context, start = self.context, self.state.length
+        previous = [
+            context.final[i - 1] if i else torch.zeros_like(context.final[0])
+            for i in range(start, start + count)
+        ]
+        return context.tokens[start : start + count], context.early[start : start + count], previous
+
+    def _run(
+        self, part: str, rows: Rows, tokens: list[int], early: list[Tensor], previous: list[Tensor]
+    ) -> None:
+        head = self.head
+        if new := sorted(set(tokens) - head.known - self.extra_ids):
+            self.extra_ids.update(new)
+            self.ids = np.concatenate([self.ids, new])
+            self.extra = torch.cat([self.extra, self.model.lm_head[new]])
+        columns = self.model.embedding[tokens], torch.stack(early), torch.stack(previous)
+        self.inputs[: len(tokens)] = torch.cat([x.to(head.backend.device) for x in columns], 1)
+        arguments = self.inputs, self.outputs, self.state.memory[head]
+        self.state.compiled(
+            part, rows, lambda: head.backend.compile(getattr(head, part)(*arguments))
+        )(rows)

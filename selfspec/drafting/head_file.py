@@ -1,0 +1,131 @@
+"""An exit head on disk: a folder with head.json and head.safetensors."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from selfspec.errors import SelfspecError, first_line
+from selfspec.files import cache_folder, read_versioned, replacing, shipped_folder, write_json
+from selfspec.loading.checkpoint import explain, quiet
+
+FORMAT_VERSION = 1
+DESCRIPTION, WEIGHTS = "head.json", "head.safetensors"
+TAPS = 4
+EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    width: int
+    heads: int
+    head_width: int
+    window: int
+    recall_width: int
+    mlp_width: int
+
+    @property
+    def projected(self) -> list[int]:
+        """The widths of q, k, v, the recall cue and the recall gate."""
+        return [self.heads * self.head_width] * 3 + [self.recall_width, self.width]
+
+    @property
+    def frequencies(self) -> Tensor:
+        return 1000.0 ** -(torch.arange(0, self.head_width, 2) / self.head_width)
+
+    @property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        d, r = self.width, self.recall_width
+        return {
+            "input_gain": (3 * d,), "input_shift": (3 * d,), "fuse": (d, 3 * d),
+            "mix_gain": (d,), "project": (sum(self.projected), d),
+            "attention_out": (d, self.heads * self.head_width),
+            "query_taps": (TAPS, r), "key_taps": (TAPS, r), "sharpness": (1,), "sink": (1,),
+            "recall_token": (d,), "recall_state": (d,),
+            "mlp_gain": (d,), "up": (2 * self.mlp_width, d), "down": (d, self.mlp_width),
+            "output_gain": (d,), "output_shift": (d,),
+        }  # fmt: skip
+
+
+@dataclass
+class HeadFile:
+    model: str
+    fingerprint: str
+    exit_layer: int
+    shape: HeadShape
+    tensors: dict[str, Tensor]  # Those of the shape, and "vocabulary": the ids that it scores.
+    recipe: dict[str, Any]
+    metrics: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        weights = save(
+            {
+                name: x.detach().to("cpu", torch.float16 if x.is_floating_point() else torch.int32)
+                for name, x in self.tensors.items()
+            }
+        )
+        description = {name: value for name, value in vars(self).items() if name != "tensors"}
+        description |= {"shape": asdict(self.shape), "sha256": hashlib.sha256(weights).hexdigest()}
+        with replacing(folder / WEIGHTS) as scratch:
+            scratch.write_bytes(weights)
+        write_json(folder / DESCRIPTION, {"format_version": FORMAT_VERSION} | description)
+
+    @classmethod
+    def open(cls, source: str | Path) -> "HeadFile":
+        folder = _fetch(source)
+        about = read_versioned(folder / DESCRIPTION, FORMAT_VERSION)
+        try:
+            weights = (folder / WEIGHTS).read_bytes()
+            head = cls(
+                about["model"], about["fingerprint"], int(about["exit_layer"]),
+                HeadShape(**about["shape"]), load(weights), about["recipe"], about["metrics"],
+            )  # fmt: skip
+            for name, shape in head.shape.tensors.items():
+                if name not in head.tensors or head.tensors[name].shape != shape:
+                    raise ValueError(f"tensor {name} is missing or misshapen")
+            if hashlib.sha256(weights).hexdigest() != about["sha256"]:
+                raise ValueError(f"{WEIGHTS} does not match its checksum")
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise SelfspecError(
+                f"the head in {folder} is damaged ({first_line(error)}); fetch or train it "
+                "again, or use head none"
+            ) from error
+        return head
+
+
+def _fetch(source: str | Path) -> Path:
+    folder = Path(source).expanduser()
+    if folder.exists():
+        return folder.parent if folder.is_file() else folder
+    try:
+        with quiet():
+            return Path(snapshot_download(str(source), allow_patterns=[DESCRIPTION, WEIGHTS]))
+    except Exception as error:  # The Hub client raises many types.
+        raise SelfspecError(f"cannot load the head {source}: {explain(error)}") from error
+
+
+def remember(fingerprint: str, folder: Path) -> None:
+    """Makes `folder` the head that `find` gives for these weights."""
+    write_json(_note(fingerprint), {"format_version": 1, "folder": str(folder.resolve())})
+
+
+def find(fingerprint: str) -> Path | None:
+    """The head that the user last trained for these weights, or else a shipped one."""
+    descriptions = sorted(shipped_folder().rglob(DESCRIPTION))
+    if _note(fingerprint).exists():
+        folder = read_versioned(_note(fingerprint), 1).get("folder", "")
+        descriptions.insert(0, Path(folder, DESCRIPTION))
+    for path in filter(Path.exists, descriptions):
+        if read_versioned(path, FORMAT_VERSION).get("fingerprint") == fingerprint:
+            return path.parent
+    return None
+
+
+def _note(fingerprint: str) -> Path:
+    return cache_folder() / "heads" / f"{fingerprint}.json"

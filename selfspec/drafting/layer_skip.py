@@ -1,0 +1,90 @@
+"""Drafts by leaving branches out. An untrained early exit leaves out all from one layer on."""
+
+import re
+
+import numpy as np
+from torch import Tensor
+
+from selfspec.blocks.context import Context, Tree
+from selfspec.blocks.model import Model, Route
+from selfspec.drafting.drafter import Drafter
+from selfspec.errors import SelfspecError
+
+KINDS = ("attention", "mlp", "recurrent")
+
+
+class LayerSkip(Drafter):
+    """Runs `route` on the target's own cache. Verification overwrites what lies above the cut."""
+
+    def __init__(self, context: Context, route: Route) -> None:
+        self.context, self.rest = context, route[len(context.lower) :]
+        model = context.model
+        self.ids = np.arange(model.vocabulary)
+        self.cost = model.bytes(route) / model.bytes(model.route)
+
+    def step(self, tree: Tree) -> Tensor:
+        model = self.context.model
+        hidden, rows = self.context.run_lower(tree)
+        hidden = model.run(self.rest, hidden, rows, self.context.state)
+        return model.lm_head.scores(model.normalise(hidden))
+
+
+def shared_part(model: Model, route: Route) -> Route:
+    """The whole stages below the first branch that `route` leaves out."""
+    skipped = next((branch for branch in model.route if branch not in route), None)
+    stages = [branch.norm is (skipped and skipped.norm) for branch in model.route]
+    return model.route[: stages.index(True)] if skipped else model.route
+
+
+def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None]]:
+    """Reads `12-17`, `3,5`, `8-20:attention` or `4:mlp`, or several with commas between."""
+    items = []
+    for item in str(spec).split(","):
+        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?(?::(\w+))?", item.strip().lower())
+        if not match or match[3] not in (None, *KINDS):
+            raise SelfspecError(
+                f"cannot read {item!r} in the skip set; write 12-17 or 3,5, with :attention, "
+                ":mlp or :recurrent after a range to skip that branch alone"
+            )
+        first, last = int(match[1]), int(match[2] or match[1])
+        if not first <= last < layers:
+            raise SelfspecError(
+                f"skip {item.strip()} is out of range: the layers are 0 to {layers - 1}, "
+                "and a range runs upward"
+            )
+        items.append((range(first, last + 1), match[3]))
+    return items
+
+
+def without(model: Model, spec: str) -> Route:
+    route = model.route
+    for layers, kind in parse_skip(spec, model.layers):
+        chosen = [b for b in model.route if b.layer in layers and kind in (None, b.kind)]
+        if not chosen:
+            raise SelfspecError(f"layers {layers[0]} to {layers[-1]} have no {kind} branch to skip")
+        route = tuple(branch for branch in route if branch not in chosen)
+    if not route:
+        raise SelfspecError(f"skip {spec} leaves nothing to draft with; keep at least one branch")
+    return route
+
+
+def middle_layers(layers: int) -> str:
+    """The default skip set: the middle half."""
+    return f"{(layers + 3) // 4}-{max(3 * layers // 4 - 1, 1)}" if layers > 1 else "0:mlp"
+
+
+def recurrent_path(model: Model) -> Route:
+    if all(branch.kind != "recurrent" for branch in model.route):
+        raise SelfspecError(
+            "draft component needs a hybrid model, and this one is dense, with no recurrent "
+            "path; try early-exit or layer-skip"
+        )
+    return tuple(branch for branch in model.route if branch.kind != "attention")
+
+
+def check_exit_layer(exit_layer: int, layers: int) -> None:
+    if not 1 <= exit_layer < layers:
+        raise SelfspecError(
+            f"exit layer {exit_layer} is out of range: the model has {layers} layers, "
+            f"so choose from 1 to {layers - 1}"
+        )

@@ -1,0 +1,1 @@
+"""transformers loads, we run: from a name or folder to a checked `Model`."""

@@ -1,0 +1,122 @@
+"""Reads a checkpoint through transformers: safetensors only, and never its code."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers.utils import logging as transformers_logging
+
+from selfspec.adapters import check_config, check_family
+from selfspec.errors import SelfspecError, first_line
+from selfspec.prompts import PromptFormat
+
+_QUIET = threading.RLock()
+
+
+class Checkpoint:
+    """Opens the small files at once, so that bad input is caught before the weights are read."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+        if Path(self.name).is_file():
+            raise SelfspecError(f"{name} is a file; give the model's folder or its Hub name")
+        if Path(self.name).is_dir() and not Path(self.name, "config.json").exists():
+            raise SelfspecError(f"the folder {name} holds no model: config.json is missing")
+        with self._reading("configuration"):
+            check_family(PreTrainedConfig.get_config_dict(self.name)[0].get("model_type"))
+            self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        check_config(self.config)
+        with self._reading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise SelfspecError(f"{name} has no tokenizer files")
+        text = self.config.get_text_config()
+        self.layers: int = text.num_hidden_layers
+        self.prompts = PromptFormat(tokenizer, text.max_position_embeddings, text.vocab_size)
+
+    def module(self, dtype: Any = "auto", device_map: Any = None) -> Any:
+        with self._reading("weights"):
+            module, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=dtype,
+                device_map=device_map,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+            raise SelfspecError(
+                f"the weights of {self.name} do not fit its configuration: {len(wrong)} tensors "
+                f"are missing or misshapen, such as {min(wrong)}"
+            )
+        return module.eval()
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            with quiet():
+                yield
+        except SelfspecError:
+            raise
+        except Exception as error:  # The readers raise many types, bare Exception included.
+            reason = explain(error)
+            raise SelfspecError(f"cannot load the {part} of {self.name}: {reason}") from error
+
+
+def explain(error: BaseException) -> str:
+    """Why a file could not be had from the Hub or the disk, and what to do."""
+    cause: BaseException | None = error
+    unreachable = False
+    while cause:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, GatedRepoError) or status == 403:
+            return "it is gated or access was refused; accept its terms and run `hf auth login`"
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return "not found, as a folder or on the Hub; check the name, or log in if private"
+        if isinstance(cause, SafetensorError):
+            return f"a safetensors file is truncated or damaged ({cause}); fetch it again"
+        unreachable |= type(cause).__name__ == "LocalEntryNotFoundError"
+        cause = cause.__cause__ or cause.__context__
+    if unreachable:
+        return "it is not in the local cache and the Hub is unreachable; check name and network"
+    return first_line(error)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silences transformers for a while. Its progress bars stay if our own progress is shown."""
+    with _QUIET:
+        verbosity = transformers_logging.get_verbosity()
+        hide = transformers_logging.is_progress_bar_enabled()
+        hide &= not logging.getLogger("selfspec.progress").isEnabledFor(logging.INFO)
+        transformers_logging.set_verbosity_error()
+        if hide:
+            transformers_logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            transformers_logging.set_verbosity(verbosity)
+            if hide:
+                transformers_logging.enable_progress_bar()
+
+
+def choose_device(name: str) -> torch.device:
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    usable = [kind for kind, present in available.items() if present]
+    kind, _, index = (usable[0] if name == "auto" else name).partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
+        raise SelfspecError(f"device {name!r} is not available; choose from {', '.join(usable)}")
+    return torch.device(kind, int(index)) if index and kind == "cuda" else torch.device(kind)

@@ -1,0 +1,82 @@
+"""The options of one generation, checked as far as they can be without a model."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from selfspec.errors import SelfspecError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFTS = ("auto", "none", "early-exit", "layer-skip", "component", "lookup")
+RULES = ("rejection", "coupled")
+MOST_DRAFT_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    """A sampling value of None means the checkpoint's own."""
+
+    raw: bool = False
+    system: str | None = None
+    draft: str = "auto"
+    exit_layer: int | None = None
+    skip: str | None = None
+    num_draft_tokens: int | None = None
+    max_new_tokens: int = 256
+    stop: Sequence[str] = ()
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    rule: str | None = None
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        check_number("exit_layer", self.exit_layer, 1, whole=True)
+        check_number("num_draft_tokens", self.num_draft_tokens, 1, MOST_DRAFT_TOKENS, whole=True)
+        check_number("max_new_tokens", self.max_new_tokens, 0, whole=True)
+        check_number("temperature", self.temperature, 0)
+        check_number("top_k", self.top_k, 0, whole=True)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 1e-6)
+        check_number("seed", self.seed, 0, whole=True)
+        for name, value, choices in ("draft", self.draft, DRAFTS), ("rule", self.rule, RULES):
+            if value is not None and value not in choices:
+                raise SelfspecError(f"{name} is {value!r}; choose from {', '.join(choices)}")
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else self.stop)
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise SelfspecError("each stop string must be text, and not empty")
+        if self.exit_layer is not None and self.skip is not None:
+            raise SelfspecError("give an exit layer or a skip set, not both")
+        if self.exit_layer is not None and self.draft not in ("auto", "early-exit"):
+            raise SelfspecError(f"an exit layer goes with draft early-exit, not {self.draft}")
+        if self.skip is not None and self.draft not in ("auto", "layer-skip"):
+            raise SelfspecError(f"a skip set goes with draft layer-skip, not {self.draft}")
+
+    def but(self, **changes: Any) -> "Options":
+        """A copy with `changes`. One that is None changes nothing."""
+        names = [field.name for field in dataclasses.fields(self)]
+        if unknown := changes.keys() - set(names):
+            raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(names)}")
+        changes = {name: value for name, value in changes.items() if value is not None}
+        if changes.get("draft", self.draft) != self.draft:  # These two belong to the old draft.
+            changes = {"exit_layer": None, "skip": None} | changes
+        return dataclasses.replace(self, **changes)
+
+
+def check_number(
+    name: str, value: Any, least: float, most: float = math.inf, whole: bool = False
+) -> None:
+    if value is None:
+        return
+    number: Any = value if isinstance(value, Integral if whole else Real) else math.nan
+    if not least <= number <= most or number == math.inf:
+        bounds = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+        kind = "a whole number" if whole else "a number"
+        raise SelfspecError(f"{name.replace('_', '-')} must be {kind} {bounds}, not {value!r}")
