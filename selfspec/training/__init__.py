@@ -1,0 +1,1 @@
+"""Trains an exit head by self-distillation, with the target frozen."""
