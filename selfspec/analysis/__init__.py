@@ -1,0 +1,1 @@
+"""Measurements: speed, exactness and acceptance."""

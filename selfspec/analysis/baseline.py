@@ -1,0 +1,65 @@
+"""transformers' own `generate`, as a contender."""
+
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from selfspec.analysis.benchmark import Trial
+from selfspec.decoding.loop import Result
+from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.stats import Stats
+from selfspec.loading.checkpoint import Checkpoint, quiet
+from selfspec.options import Options
+from selfspec.prompt_file import Entry
+
+
+class Baseline:
+    """On a CPU, loads the checkpoint's dtype and fp32, and uses the faster for each measurement."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.prompts = checkpoint.prompts
+        self.modules = [checkpoint.module().to(device)]
+        if device.type == "cpu" and self.modules[0].dtype != torch.float32:
+            self.modules.append(checkpoint.module(torch.float32))
+        for module in self.modules:
+            self.time(module, [0] * 4, 2)  # Warms it up.
+        self.fastest = max(
+            self.modules, key=lambda m: self.time(m, [0] * 4, 8).stats.tokens_per_second
+        )
+        self.name = f"transformers ({str(self.fastest.dtype).removeprefix('torch.')})"
+
+    def run(self, options: Options, sampling: Sampling, entry: Entry) -> Trial:
+        settings: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty}
+        if sampling.temperature:
+            settings = vars(sampling) | {"do_sample": True, "min_p": sampling.min_p or None}
+        ids = self.prompts.encode(entry.prompt, options.raw, options.system)
+        count = min(options.max_new_tokens, self.prompts.context - len(ids))
+        return Trial(entry.task, self.time(self.fastest, ids, count, min_new_tokens=0, **settings))
+
+    def time(self, module: Any, ids: list[int], count: int, **settings: Any) -> Result:
+        clock = _Clock()
+        inputs = torch.tensor([ids], device=module.device)
+        settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count} | settings
+        with quiet():
+            output = module.generate(
+                inputs, attention_mask=torch.ones_like(inputs), streamer=clock, **settings
+            )
+        new, (start, first, *_), last = output[0, len(ids) :].tolist(), clock.times, clock.times[-1]
+        stats = Stats(
+            len(ids), len(new) - 1, prefill_seconds=first - start, decode_seconds=last - first
+        )
+        return Result("", new, "length" if len(new) == count else "stop", stats)
+
+
+class _Clock:
+    """A streamer that notes when the prompt, and then each token, arrives."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(perf_counter())
+
+    def end(self) -> None:
+        """Streamers must have this."""

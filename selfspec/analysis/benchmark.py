@@ -1,0 +1,79 @@
+"""Times ways of decoding against each other, interleaved prompt by prompt."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from selfspec.decoder import Decoder
+from selfspec.decoding.loop import Result
+from selfspec.decoding.stats import Stats, total
+from selfspec.prompt_file import Entry, read_prompts
+
+
+@dataclass
+class Trial:
+    task: str
+    result: Result
+    origins: Counter[str] = field(default_factory=Counter)
+
+
+Contender = Callable[[Entry], Trial]
+
+
+def built_in_prompts() -> list[Entry]:
+    return read_prompts(Path(__file__).with_name("prompts.jsonl"))
+
+
+def ours(decoder: Decoder, **options: Any) -> Contender:
+    def run(entry: Entry) -> Trial:
+        chunks = list(decoder.stream(entry.prompt, **options))
+        assert chunks[-1].result
+        return Trial(entry.task, chunks[-1].result, Counter(chunk.origin for chunk in chunks))
+
+    return run
+
+
+def race(
+    contenders: dict[Any, Contender], entries: Sequence[Entry], progress: bool = False
+) -> dict[Any, list[Trial]]:
+    """The order rotates, so that drift in the machine's speed favours nobody."""
+    trials: dict[Any, list[Trial]] = {name: [] for name in contenders}
+    names = list(contenders)
+    with tqdm(desc="Timing", total=len(entries) * len(names), disable=not progress) as bar:
+        for turn, entry in enumerate(entries):
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                trials[name].append(contenders[name](entry))
+                bar.update()
+    return trials
+
+
+def pooled(trials: Sequence[Trial], task: str | None = None) -> Stats:
+    return total(trial.result.stats for trial in trials if task in (None, trial.task))
+
+
+def speedup(trials: Sequence[Trial], plain: Sequence[Trial], task: str | None = None) -> float:
+    baseline = pooled(plain, task).tokens_per_second
+    return pooled(trials, task).tokens_per_second / baseline if baseline else 0.0
+
+
+def summarise(trials: Sequence[Trial], plain: Sequence[Trial]) -> dict[str, Any]:
+    stats = pooled(trials)
+    tasks = sorted({trial.task for trial in trials} - {""})
+    seconds = stats.decode_seconds or 1
+    draft, verify = stats.draft_seconds / seconds, stats.verify_seconds / seconds
+    pairs = zip(trials, plain, strict=True)
+    return {
+        "tokens_per_second": stats.tokens_per_second,
+        "speedup": speedup(trials, plain),
+        "speedup_by_task": {task: speedup(trials, plain, task) for task in tasks},
+        "mean_acceptance_length": stats.mean_acceptance_length,
+        "draft_acceptance_rate": stats.draft_acceptance_rate,
+        "rows_per_round": 1 + stats.num_draft_tokens / max(stats.num_spec_steps, 1),
+        "time_share": {"draft": draft, "verification": verify, "rest": 1 - draft - verify},
+        "prompts": len(trials),
+        "same_as_plain": sum(a.result.token_ids == b.result.token_ids for a, b in pairs),
+    }

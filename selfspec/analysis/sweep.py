@@ -1,0 +1,49 @@
+"""Speed by draft length and exit layer, beside what theory predicts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from selfspec.analysis.benchmark import ours, pooled, race, speedup
+from selfspec.decoder import Decoder
+from selfspec.prompt_file import Entry
+
+LENGTHS = range(1, 13)
+
+
+def predicted_speedup(acceptance: float, length: int, cost: float) -> float:
+    """Theorem 3.8 of Leviathan et al., which takes verification to cost one pass."""
+    return sum(acceptance**i for i in range(length + 1)) / (length * cost + 1)
+
+
+def sweep(
+    decoder: Decoder, entries: Sequence[Entry], exits: Sequence[int], progress: bool = False
+) -> list[dict[str, Any]]:
+    contenders = {
+        (layer, k): ours(decoder, draft="early-exit", exit_layer=layer, num_draft_tokens=k)
+        for layer in exits
+        for k in LENGTHS
+    }
+    trials = race({"none": ours(decoder, draft="none"), **contenders}, entries, progress)
+    plain = trials.pop("none")
+    rows = []
+    for (layer, k), runs in trials.items():
+        stats = pooled(runs)
+        accepted, rejected = (
+            sum(run.origins[x] for run in runs) for x in ("accepted", "recovered")
+        )
+        acceptance = accepted / max(accepted + rejected, 1)
+        cost = (
+            stats.draft_seconds / max(stats.num_draft_tokens, 1) * pooled(plain).tokens_per_second
+        )
+        rows.append(
+            {
+                "exit_layer": layer,
+                "num_draft_tokens": k,
+                "acceptance": acceptance,
+                "draft_cost": cost,
+                "speedup": speedup(runs, plain),
+                "predicted_speedup": predicted_speedup(acceptance, k, cost),
+            }
+        )
+    best = max(rows, key=lambda row: row["speedup"])
+    return [row | {"best": row is best} for row in rows]

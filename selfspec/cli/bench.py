@@ -1,0 +1,167 @@
+"""Time plain decoding, speculative decoding and transformers, interleaved in one run."""
+
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from selfspec.cli import flags, output
+from selfspec.errors import SelfspecError
+from selfspec.files import check_writable
+from selfspec.options import Options, check_number
+from selfspec.prompt_file import Entry, read_prompts
+
+if TYPE_CHECKING:
+    from selfspec.analysis.baseline import Baseline
+    from selfspec.decoder import Decoder
+    from selfspec.decoding.engine import Engine
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print JSON Lines instead of tables")
+    add("--limit", type=int, metavar="N", help="use only the first N prompts")
+    add("--no-transformers", action="store_true", help="leave transformers out")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--sweep", action="store_true", help="speed by draft length and exit layer")
+    add(
+        "--passes",
+        type=int,
+        nargs="*",
+        metavar="CONTEXT",
+        help="costs of single passes (default: at 200 tokens)",
+    )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        default="sweep.png",
+        metavar="FILE",
+        help="for --sweep (default: %(default)s)",
+    )
+    flags.add_model(parser)
+    flags.add_prompting(parser, None)
+    flags.add_drafting(parser, several=True)
+    flags.add_sampling(parser, stop=False)
+
+
+def run(args: Namespace) -> None:
+    if args.max_new_tokens is None:
+        args.max_new_tokens = 32 if args.sweep else 128
+    check_number("max_new_tokens", args.max_new_tokens, 2)
+    check_number("limit", args.limit, 1)
+    options = flags.options(args)
+    entries = read_prompts(args.prompts) if args.prompts else []
+    if args.sweep:
+        if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise SelfspecError(f"the plot {args.plot} must be a .png, .svg or .pdf file")
+        check_writable(args.plot.parent)
+
+    from selfspec.analysis.baseline import Baseline
+    from selfspec.analysis.benchmark import built_in_prompts
+
+    entries = (entries or built_in_prompts()[: 2 if args.sweep and not args.limit else None])[
+        : args.limit
+    ]
+    checkpoint = flags.open_checkpoint(args, options, entries)
+    for context in args.passes or ():
+        check_number("passes", context, 1, checkpoint.prompts.context - 400)
+    engine, decoder = flags.start(args, checkpoint, options)
+    for name in args.drafts or ():
+        engine.draft(options.but(**flags.for_draft(options, name)))
+    decoder.generate(entries[0].prompt, max_new_tokens=4)  # Warms everything up.
+    if args.sweep:
+        return _sweep(args, engine, decoder, entries)
+    baseline = None if args.no_transformers else Baseline(checkpoint, engine.model.backend.device)
+    if args.passes is not None:
+        return _passes(args, engine, decoder, baseline)
+    return _race(args, options, engine, decoder, baseline, entries)
+
+
+def _race(
+    args: Namespace, options: Options, engine: "Engine", decoder: "Decoder",
+    baseline: "Baseline | None", entries: list[Entry],
+) -> None:  # fmt: skip
+    from selfspec.analysis.benchmark import ours, race, summarise
+
+    names = ["none", *(args.drafts or ["auto"])]
+    contenders = {name: ours(decoder, **flags.for_draft(options, name)) for name in names}
+    if baseline:
+        contenders[baseline.name] = partial(baseline.run, options, engine.sampling(options))
+    trials = race(contenders, entries, progress=True)
+    rows = {name: summarise(runs, trials["none"]) for name, runs in trials.items()}
+    if args.json:
+        for name, row in rows.items():
+            output.json_line({"model": args.model, "draft": name} | row)
+        return
+    header = (
+        "draft",
+        "tokens/s",
+        "speed-up",
+        "tokens/round",
+        "acceptance",
+        "draft/verify/rest",
+        "same as plain",
+    )
+    output.table([header, *(_cells(name, row, name in names) for name, row in rows.items())])
+    if tasks := list(rows["none"]["speedup_by_task"]):
+        print()
+        speeds = [
+            [t, *(f"{row['speedup_by_task'][t]:.2f}x" for row in rows.values())] for t in tasks
+        ]
+        output.table([["task", *rows], *speeds])
+
+
+def _cells(name: str, row: dict[str, Any], ours: bool) -> list[str]:
+    inside = [
+        f"{row['mean_acceptance_length']:.2f}",
+        f"{row['draft_acceptance_rate']:.0%}",
+        "/".join(f"{share:.0%}" for share in row["time_share"].values()),
+    ]
+    speed = f"{row['tokens_per_second']:.1f}", f"{row['speedup']:.2f}x"
+    return [name, *speed, *(inside if ours else "---"), f"{row['same_as_plain']}/{row['prompts']}"]
+
+
+def _sweep(args: Namespace, engine: "Engine", decoder: "Decoder", entries: list[Entry]) -> None:
+    from selfspec.analysis import plots
+    from selfspec.analysis.sweep import LENGTHS, sweep
+
+    layers = engine.model.layers
+    usual = {engine.head.exit_layer if engine.head else 1, layers // 4, layers // 2} - {0}
+    exits = [args.exit_layer] if args.exit_layer else sorted(usual)
+    rows = sweep(decoder, entries, exits, progress=True)
+    if args.json:
+        for row in rows:
+            output.json_line({"model": args.model} | row)
+    else:
+        cells = [f"{row['speedup']:.2f}x ({row['predicted_speedup']:.2f}x)" for row in rows]
+        header = ["draft tokens", *(f"exit {layer} (predicted)" for layer in exits)]
+        output.table([header, *([k, *cells[i :: len(LENGTHS)]] for i, k in enumerate(LENGTHS))])
+    best = next(row for row in rows if row["best"])
+    plots.save(plots.sweep(args.model, rows), args.plot)
+    advice = (
+        "Best: --draft early-exit --exit-layer {exit_layer} --num-draft-tokens {num_draft_tokens}"
+    )
+    output.note(f"{advice.format(**best)}, at {best['speedup']:.2f}x plain. Plot: {args.plot}")
+
+
+def _passes(
+    args: Namespace, engine: "Engine", decoder: "Decoder", baseline: "Baseline | None"
+) -> None:
+    from selfspec.analysis.passes import measure_against, measure_passes
+
+    rows = [measure_passes(engine, context) for context in args.passes or [200]]
+    if baseline:
+        rows.append(measure_against(engine, decoder, baseline))
+    for row in rows:
+        if args.json:
+            output.json_line({"model": args.model} | row)
+            continue
+        flat = {k: v for k, v in row.items() if not isinstance(v, dict)}
+        flat |= {f"{k} {i}": x for k, v in row.items() if isinstance(v, dict) for i, x in v.items()}
+        output.table(
+            [
+                [k.replace("_", " "), f"{v:.2f}" if isinstance(v, float) else v]
+                for k, v in flat.items()
+            ]
+        )
+        print()

@@ -1,0 +1,130 @@
+"""Flags that several commands share, and what they lead to."""
+
+import dataclasses
+import logging
+import os
+import shlex
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from selfspec.errors import SelfspecError
+from selfspec.options import DEFAULT_MODEL, DRAFTS, RULES, Options, check_number
+from selfspec.prompt_file import Entry
+
+if TYPE_CHECKING:
+    from selfspec.decoder import Decoder
+    from selfspec.decoding.engine import Engine
+    from selfspec.loading.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def add_machine(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("machine").add_argument
+    add("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+    add("--threads", type=int, metavar="N", help="CPU threads (default: all cores)")
+
+
+def add_model(parser: ArgumentParser, inference: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
+    if inference:
+        add("--head", metavar="PATH_OR_HUB_ID|none", help="exit head (default: one that fits)")
+        add("--device-map", choices=["auto"], help="spread the model over several devices")
+    add_machine(parser)
+
+
+def add_prompting(parser: ArgumentParser, max_new_tokens: int | None, file: bool = True) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    if file:
+        add("--prompts", metavar="FILE", help="text (one prompt a line), JSON or JSON Lines")
+        add("--raw", action="store_true", help="use no chat template")
+    add("--system", metavar="TEXT", help="system message")
+    default = "" if max_new_tokens is None else " (default: %(default)s)"
+    add(
+        "--max-new-tokens",
+        type=int,
+        default=max_new_tokens,
+        metavar="N",
+        help="longest reply" + default,
+    )
+
+
+def add_drafting(parser: ArgumentParser, several: bool = False) -> None:
+    add = parser.add_argument_group("drafting").add_argument
+    if several:
+        add(
+            "--draft", dest="drafts", nargs="+", action="extend", choices=DRAFTS, help="what drafts"
+        )
+    else:
+        add("--draft", choices=DRAFTS, help="what drafts (default: auto, which uses whatever pays)")
+    add("--exit-layer", type=int, metavar="N", help="number of layers that the draft runs")
+    add("--skip", metavar="SPEC", help="0-based and inclusive: 12-17, 3,5, 8-20:attention, 4:mlp")
+    add("--num-draft-tokens", type=int, metavar="K", help="draft chains of K, whatever they cost")
+
+
+def add_sampling(parser: ArgumentParser, stop: bool = True) -> None:
+    add = parser.add_argument_group("sampling", "Defaults come from the checkpoint.").add_argument
+    add("--temperature", type=float, metavar="T", help="0 is greedy; any higher value samples")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
+    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="1 is none")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--rule", choices=RULES, help="verification rule (default: coupled if seeded)")
+    if stop:
+        add("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
+
+
+def options(args: Namespace) -> Options:
+    check_number("threads", args.threads, 1, whole=True)
+    names = [field.name for field in dataclasses.fields(Options)]
+    return Options().but(**{name: getattr(args, name, None) for name in names})
+
+
+def open_checkpoint(
+    args: Namespace, chosen: Options, entries: Sequence[Entry] = ()
+) -> "Checkpoint":
+    """Checks all that can be checked before the weights are read."""
+    import torch
+
+    from selfspec.drafting.layer_skip import check_exit_layer, parse_skip
+    from selfspec.loading.checkpoint import Checkpoint
+
+    if args.threads:
+        torch.set_num_threads(min(args.threads, os.cpu_count() or 1))
+    checkpoint = Checkpoint(args.model)
+    if chosen.exit_layer is not None:
+        check_exit_layer(chosen.exit_layer, checkpoint.layers)
+    if chosen.skip is not None:
+        parse_skip(chosen.skip, checkpoint.layers)
+    for entry in entries:
+        try:
+            checkpoint.prompts.encode(entry.prompt, chosen.raw, chosen.system)
+        except SelfspecError as error:
+            raise SelfspecError(f"{entry.place}: {error}".removeprefix(": ")) from error
+    return checkpoint
+
+
+def start(args: Namespace, checkpoint: "Checkpoint", chosen: Options) -> tuple["Engine", "Decoder"]:
+    from selfspec.decoder import Decoder, start_engine
+
+    engine = start_engine(checkpoint, args.head, args.device, args.device_map, args.threads)
+    decoder = Decoder(engine, checkpoint.prompts, chosen)
+    if not engine.head and args.head is None and chosen.draft in ("auto", "early-exit"):
+        command = f"selfspec finetune --model {shlex.quote(args.model)}"
+        log.info("This model has no exit head yet. For more speed, train one: %s", command)
+    trimmed = chosen.top_k or chosen.top_p or chosen.min_p or chosen.seed is not None
+    if trimmed and chosen.temperature is None and not engine.sampling(chosen).temperature:
+        log.info("This checkpoint decodes greedily; give --temperature to sample.")
+    return engine, decoder
+
+
+def for_draft(chosen: Options, name: str) -> dict[str, object]:
+    """Options for one draft of several: --exit-layer and --skip go only to those they suit."""
+    return {
+        "draft": name,
+        "exit_layer": chosen.exit_layer if name in ("auto", "early-exit") else None,
+        "skip": chosen.skip if name in ("auto", "layer-skip") else None,
+    }

@@ -1,0 +1,51 @@
+"""Printing. Results go to standard output; everything else goes to standard error."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from selfspec.decoding.loop import Chunk
+    from selfspec.decoding.stats import Stats
+
+COLOURS = {"accepted": 32, "recovered": 31, "bonus": 34}
+
+
+def note(text: str = "") -> None:
+    print(text, file=sys.stderr)
+
+
+def json_line(record: dict[str, Any]) -> None:
+    print(json.dumps(record), flush=True)
+
+
+def paint(text: str, origin: str) -> str:
+    return f"\x1b[{COLOURS[origin]}m{text}\x1b[0m" if text and origin in COLOURS else text
+
+
+def show(chunk: "Chunk", colour: bool) -> None:
+    print(paint(chunk.text, chunk.origin) if colour else chunk.text, end="", flush=True)
+
+
+def summary(stats: "Stats") -> str:
+    parts = [
+        f"{stats.tokens_per_second:.1f} tokens/s",
+        f"{stats.mean_acceptance_length:.2f} tokens a round",
+    ]
+    if stats.num_draft_tokens:
+        parts.append(
+            f"acceptance {stats.draft_acceptance_rate:.0%} "
+            f"({stats.num_accepted_draft_tokens} of {stats.num_draft_tokens} drafted)"
+        )
+    else:
+        parts.append("nothing drafted")
+    return ", ".join([*parts, f"first token after {stats.prefill_seconds:.2f} s"])
+
+
+def table(rows: Sequence[Sequence[object]]) -> None:
+    """The first row is the header. Control characters in users' labels are shown, not obeyed."""
+    cells = [[str(x) if str(x).isprintable() else ascii(x) for x in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *others in cells:
+        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
