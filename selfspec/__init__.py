@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from selfspec.decoder import Decoder, load
     from selfspec.decoding.loop import Chunk, Result
     from selfspec.decoding.stats import Stats
+    from selfspec.dropin import speculate
 
-__all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "load"]
+__all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "load", "speculate"]
 
 _HOMES = {
     "Chunk": "decoding.loop",
@@ -21,6 +22,7 @@ _HOMES = {
     "Result": "decoding.loop",
     "Stats": "decoding.stats",
     "load": "decoder",
+    "speculate": "dropin",
 }
 
 

@@ -1,0 +1,150 @@
+"""`model.generate(**inputs, custom_generate=selfspec.speculate)`"""
+
+import inspect
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers import StopStringCriteria
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.speculator import Speculator
+from selfspec.errors import SelfspecError
+from selfspec.loading.checkpoint import Checkpoint
+from selfspec.options import Options
+
+_ENGINES: WeakKeyDictionary[Any, tuple[object, Engine]] = WeakKeyDictionary()
+_LOCK = threading.Lock()
+_HARMLESS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "mm_token_type_ids"}
+
+
+def speculate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    *,
+    streamer: Any = None,
+    stop_strings: str | list[str] | None = None,
+    tokenizer: Any = None,
+    head: str | Path | None = None,
+    draft: str = "auto",
+    **model_kwargs: Any,
+) -> Any:
+    """transformers' sampling loop, step for step, with each row's logits from a `Speculator`."""
+    config, theirs = generation_config, _streamer_given_to_generate()
+    if streamer is not None and streamer is not theirs:
+        streamer.put(input_ids.cpu())
+    streamer = theirs if streamer is None else streamer
+    try:
+        prompts = _prompts(input_ids, config, model_kwargs)
+        if stop_strings:
+            tokenizer = tokenizer or Checkpoint(model.name_or_path).prompts.tokenizer
+            stop = StopStringCriteria(tokenizer, stop_strings)
+            stopping_criteria = type(stopping_criteria)([*stopping_criteria, stop])
+        engine = _engine(model, head)
+        options = Options(
+            draft=draft,
+            temperature=(config.temperature or 1.0) if config.do_sample else 0,
+            repetition_penalty=config.repetition_penalty or 1.0,
+        )
+        new = config.max_length - input_ids.shape[1]
+        with ExitStack() as stack:
+            rows = [
+                Speculator(*stack.enter_context(engine.session(options)), ids, len(ids) + new)
+                for ids in prompts
+            ]
+            return _sample(rows, input_ids, logits_processor, stopping_criteria, config, streamer)
+    finally:
+        if streamer is not None:
+            streamer.end()
+
+
+def _sample(
+    rows: list[Speculator], ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+) -> Any:
+    kept = {
+        name: () if config.return_dict_in_generate and wanted else None
+        for name, wanted in (("scores", config.output_scores), ("logits", config.output_logits))
+    }
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    # A finished row gets padding whatever its logits, so it can rest unless they are asked for.
+    may_rest = pads and all(value is None for value in kept.values())
+    running = torch.ones(len(rows), dtype=torch.bool, device=ids.device)
+    while True:
+        logits = torch.stack([torch.from_numpy(row.peek()[0]) for row in rows]).to(ids.device)
+        scores = processors(ids, logits)
+        for name, value in ("scores", scores), ("logits", logits):
+            kept[name] = None if kept[name] is None else (*kept[name], value)  # type: ignore[assignment, misc]
+        tokens = scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
+        if pads:
+            tokens = torch.where(running, tokens, config._pad_token_tensor.to(ids.device))
+        ids = torch.cat([ids, tokens[:, None]], 1)
+        if streamer is not None:
+            streamer.put(tokens.cpu())
+        running &= ~criteria(ids, kept["scores"])
+        if not running.any():
+            break
+        for row, token, busy in zip(rows, tokens.tolist(), running.tolist(), strict=True):
+            if busy or not may_rest:
+                row.push(token)
+    return (
+        GenerateDecoderOnlyOutput(sequences=ids, **kept) if config.return_dict_in_generate else ids
+    )
+
+
+def _prompts(ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> list[list[int]]:
+    """Each row without its padding. Refuses whatever our loop would not honour."""
+    mode = config.get_generation_mode().value
+    refused = [] if mode in ("greedy_search", "sample") else [mode.replace("_", " ")]
+    refused += ["num_beams"] * ((config.num_beams or 1) > 1)
+    refused += [x for x in ("output_attentions", "output_hidden_states") if getattr(config, x)]
+    for name, value in model_kwargs.items():
+        is_cache = hasattr(value, "get_seq_length")
+        if value is None or name in _HARMLESS or (is_cache and not value.get_seq_length()):
+            continue
+        if isinstance(value, Tensor) or is_cache or value:
+            refused.append(f"a filled {name}" if is_cache else name)
+
+    mask = model_kwargs.get("attention_mask")
+    mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+    positions = model_kwargs.get("position_ids")
+    if not refused:
+        if not mask[:, -1].all() or (mask[:, :-1] & ~mask[:, 1:]).any():
+            refused.append("padding other than on the left (set padding_side='left')")
+        elif positions is not None and ((positions != mask.cumsum(1) - 1) & mask).any():
+            refused.append("position_ids of your own")
+    if refused:
+        raise SelfspecError(f"selfspec.speculate does not support {', '.join(refused)}")
+    return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
+
+
+def _engine(model: Any, head: str | Path | None) -> Engine:
+    """Prepares a model once, and again if its weights have moved or been updated."""
+    key = head, [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
+    with _LOCK:
+        if model not in _ENGINES or _ENGINES[model][0] != key:
+            _ENGINES.pop(model, None)
+            engine = Engine(model)
+            engine.use_head(head)
+            _ENGINES[model] = key, engine
+        return _ENGINES[model][1]
+
+
+def _streamer_given_to_generate() -> Any:
+    """`generate` sends its streamer the prompt, then withholds it from a custom callable.
+
+    A reader of that streamer would wait for ever, so we take it from the caller's arguments.
+    """
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_qualname == "GenerationMixin.generate":
+            return frame.f_locals.get("streamer")
+        frame = frame.f_back
+    return None

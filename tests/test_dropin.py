@@ -1,0 +1,135 @@
+"""Plain `generate` is the oracle."""
+
+import gc
+from functools import partial
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+import selfspec
+from selfspec import dropin
+
+TOKENIZER = tiny.tokenizer()
+TOKENIZER.padding_side = "left"
+ONE = TOKENIZER(["one two one two one"], return_tensors="pt")
+BATCH = TOKENIZER(
+    ["abc abc abc abc", "z", "a longer prompt than the rest"], return_tensors="pt", padding=True
+)
+
+
+def both(module, inputs=ONE, **settings):
+    outputs = []
+    for custom in None, selfspec.speculate:
+        torch.manual_seed(0)
+        fresh = {k: v() if isinstance(v, partial) else v for k, v in settings.items()}
+        outputs.append(
+            module.generate(**inputs, **{"max_new_tokens": 30} | fresh, custom_generate=custom)
+        )
+    return outputs
+
+
+@pytest.mark.parametrize("inputs", [ONE, BATCH], ids=["one", "padded"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_greedy_output_is_generates(family, inputs):
+    assert torch.equal(*both(tiny.build(family), inputs))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(do_sample=True, temperature=0.7, top_k=20, num_return_sequences=2),
+        dict(repetition_penalty=1.3, no_repeat_ngram_size=3),
+        dict(do_sample=True, eos_token_id=list(range(30)), pad_token_id=258, min_new_tokens=3),
+    ],
+)
+def test_processors_sampling_and_rows_that_end_early(settings):
+    assert torch.equal(*both(tiny.build("llama"), BATCH, **settings))
+
+
+def test_stateful_processors_and_criteria_see_each_prefix_once():
+    logs = []
+
+    def spy(answer):
+        logs.append(log := [])
+        return [
+            lambda ids, scores, **_: (log.append(ids.tolist()), answer(ids, scores, len(log)))[1]
+        ]
+
+    processor = partial(spy, lambda ids, scores, calls: scores.roll(calls // 7, -1))
+    criterion = partial(
+        spy, lambda ids, scores, calls: torch.tensor([calls > 4, calls > 20, calls > 9])
+    )
+    assert torch.equal(
+        *both(tiny.build("llama"), BATCH, logits_processor=processor, stopping_criteria=criterion)
+    )
+    assert logs[:2] == logs[2:] and len(logs[0]) == 21
+
+
+def test_scores_and_logits_in_a_dict():
+    settings = dict(
+        return_dict_in_generate=True, output_scores=True, output_logits=True, repetition_penalty=1.5
+    )
+    theirs, ours = both(
+        tiny.build("llama"), BATCH, eos_token_id=list(range(30)), pad_token_id=258, **settings
+    )
+    assert type(ours) is type(theirs)
+    for name in "sequences", "scores", "logits":
+        torch.testing.assert_close(ours[name], theirs[name], atol=1e-3, rtol=0)
+
+
+class Recorder(list):
+    def put(self, ids):
+        self.append(ids.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def test_streamers_and_stop_strings(folder):
+    module, streams = AutoModelForCausalLM.from_pretrained(folder), [Recorder() for _ in range(3)]
+    settings = dict(max_new_tokens=60, repetition_penalty=2.0)
+    stop = [
+        c
+        for c in TOKENIZER.decode(module.generate(**ONE, **settings)[0, -50:])
+        if c.isascii() and c.isalpha()
+    ][:1]
+    given = dict(stop_strings=stop, tokenizer=TOKENIZER)
+    module.generate(**ONE, **settings, **given, streamer=streams[0])
+    module.generate(
+        **ONE, **settings, **given, streamer=streams[1], custom_generate=selfspec.speculate
+    )
+    module.generate(
+        **ONE, **settings, custom_generate=partial(selfspec.speculate, streamer=streams[2], **given)
+    )
+    assert streams[0] == streams[1] == streams[2] and len(streams[0]) < 62
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (dict(num_beams=2), "beam search"),
+        (dict(prompt_lookup_num_tokens=3), "assisted generation"),
+        (dict(output_hidden_states=True, return_dict_in_generate=True), "output_hidden_states"),
+        (dict(attention_mask=BATCH.attention_mask.flip(1)), "padding"),
+        (dict(inputs_embeds=torch.zeros(3, 29, 40)), "inputs_embeds"),
+    ],
+)
+def test_refusals_name_the_feature(settings, words):
+    with pytest.raises(selfspec.SelfspecError, match=words):
+        tiny.build("llama").generate(
+            **{**BATCH, **settings}, max_new_tokens=3, custom_generate=selfspec.speculate
+        )
+
+
+def test_a_model_is_prepared_once_until_it_changes_and_is_not_kept_alive():
+    module = tiny.build("llama")
+    both(module)
+    engine = dropin._ENGINES[module][1]
+    both(module)
+    assert dropin._ENGINES[module][1] is engine
+    assert torch.equal(*both(tiny.randomise(module, seed=1)))
+    del module
+    gc.collect()
+    assert not dropin._ENGINES
