@@ -1,16 +1,22 @@
 """Tiny models of every family, with every parameter random, and a byte-level tokenizer."""
 
+import json
 from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import selfspec
 from selfspec.adapters import adapt
 from selfspec.adapters.parts import Parts
 from selfspec.blocks.context import Context
+from selfspec.cli import main
+from selfspec.drafting.head_file import HeadFile
 from selfspec.kernels import TorchBackend, backend_for
+from selfspec.training.network import HeadNetwork, choose_shape
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 256
 COMMON = dict(
     vocab_size=259, hidden_size=40, intermediate_size=72, num_hidden_layers=4,
@@ -102,3 +108,36 @@ def logits(model, tokens):
 
 def tokens(count, seed=0, below=256):
     return torch.randint(below, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def untrained_head(engine, exit_layer=1):
+    """A head with random weights, and so a useless one."""
+    width = engine.model.width
+    shape = choose_shape(width, 1)
+    network = randomise(
+        HeadNetwork(shape, torch.stack([torch.zeros(4, width), torch.ones(4, width)]))
+    )
+    tensors = network.export() | {"vocabulary": torch.arange(0, engine.model.vocabulary, 2)}
+    return HeadFile("tiny", engine.fingerprint, exit_layer, shape, tensors, {}, {})
+
+
+@cache
+def decoder(family="llama", head=False, **options):
+    loaded = selfspec.load(build(family, **options), tokenizer())
+    if head:
+        loaded._engine.use_head(untrained_head(loaded._engine))
+    return loaded
+
+
+def cli(capsys, *args):
+    """Runs a command in this process, and returns its status, output and errors."""
+    capsys.readouterr()
+    try:
+        status = main([str(arg) for arg in args])
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+def records(output):
+    return [json.loads(line) for line in output.splitlines()]

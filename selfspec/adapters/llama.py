@@ -1,4 +1,4 @@
-"""Llama, and the families that add only biases, q and k norms or a window: Qwen2, Qwen3, Mistral."""
+"""Llama, and those that add only biases, q and k norms or a window: Qwen2, Qwen3, Mistral."""
 
 from typing import Any
 

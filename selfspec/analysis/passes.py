@@ -27,12 +27,13 @@ def measure_passes(engine: Engine, positions: int) -> dict[str, Any]:
     model = engine.model
     context = Context(model, model.below(engine.head.exit_layer if engine.head else 0), True)
     context.prefill(_tokens(positions, model.vocabulary))
-    context.state.reserve(positions + REPEATS * sum(ROWS))
+    context.state.reserve(positions + max(ROWS))
 
     def verify(rows: int) -> None:
         tree = Tree.chain(_tokens(rows, model.vocabulary))
         model.lm_head.scores(context.run(tree)).cpu()
-        context.commit(tree, rows // 2)
+        context.state.commit(tree.parents, rows // 2)
+        context.state.length = positions  # Only the time matters here.
 
     jobs: dict[Any, Callable[[], Any]] = {rows: partial(verify, rows) for rows in ROWS}
     for name in "early-exit", "layer-skip", "component":

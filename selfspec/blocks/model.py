@@ -15,6 +15,7 @@ from selfspec.blocks.attention import Attention
 from selfspec.blocks.block import Block, Norm
 from selfspec.blocks.recurrent import Recurrent
 from selfspec.blocks.state import State
+from selfspec.errors import SelfspecError
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.ops import Op
 from selfspec.kernels.rows import Rows
@@ -97,6 +98,8 @@ class Model:
         return self.lm_head.matrix.packed.nbytes + sum(branch.bytes for branch in route)
 
     def embed(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        if self.positions and max(positions) >= self.context:
+            raise SelfspecError(f"the text is longer than the model's {self.context} positions")
         hidden = self.embedding[tokens]
         return hidden + self.positions[positions] if self.positions else hidden
 

@@ -59,16 +59,16 @@ def run(args: Namespace) -> None:
     from selfspec.analysis.baseline import Baseline
     from selfspec.analysis.benchmark import built_in_prompts
 
-    entries = (entries or built_in_prompts()[: 2 if args.sweep and not args.limit else None])[
-        : args.limit
-    ]
+    if args.passes is None:
+        limit = args.limit or (2 if args.sweep and not entries else None)
+        entries = (entries or built_in_prompts())[:limit]
     checkpoint = flags.open_checkpoint(args, options, entries)
     for context in args.passes or ():
-        check_number("passes", context, 1, checkpoint.prompts.context - 400)
+        check_number("passes", context, 1, checkpoint.prompts.context - 20)
     engine, decoder = flags.start(args, checkpoint, options)
     for name in args.drafts or ():
         engine.draft(options.but(**flags.for_draft(options, name)))
-    decoder.generate(entries[0].prompt, max_new_tokens=4)  # Warms everything up.
+    decoder.generate([0], max_new_tokens=4)  # Warms everything up.
     if args.sweep:
         return _sweep(args, engine, decoder, entries)
     baseline = None if args.no_transformers else Baseline(checkpoint, engine.model.backend.device)

@@ -18,6 +18,7 @@ from selfspec.drafting.lookup import Matches
 
 CHILDREN = 5  # Of each node that the drafter expands.
 BREADTH = 3  # Nodes expanded in one step.
+SURE = 0.85  # A looked-up guess this likely leaves the drafter nothing to add.
 
 
 class TreePlanner(Planner):
@@ -33,7 +34,7 @@ class TreePlanner(Planner):
         self.tokens, self.spent = 6.0, 4.0  # Recent totals, whose ratio is the rate.
         self.promise = 0.6  # The chance that a step's best guesses hold the next token.
         self.balance = 1.0  # Tokens that the drafter has lately gained, less its cost.
-        self.rest, self.next_rest = 0, 2  # Rounds without the drafter.
+        self.rest, self.next_rest = 0, 4  # Rounds without the drafter.
         self.at: Guess | None = None  # How far the text has followed the last plan.
         self.drafted: dict[Guess, dict[int, float]] = {}
 
@@ -42,11 +43,12 @@ class TreePlanner(Planner):
         self.drafted = {}
         prices = self.costs.verification(len(text))
         rate = max(self.tokens / self.spent, 1 / prices[1])
-        spent = self._draft(tree, root, text, room, rate, prices) if self._awake(room) else 0.0
+        spent = 0.0
+        if room > 0 and self._known(root) < SURE and self._awake():
+            spent = self._draft(tree, root, text, room, rate, prices)
+            self.balance = 0.97 * self.balance - spent / prices[1]
         self._fill(tree, root, room, rate, prices)
         self.tokens, self.spent = 0.95 * self.tokens, 0.95 * self.spent + spent + prices[len(tree)]
-        if spent:
-            self.balance = 0.9 * self.balance - spent / prices[1]
         return {}
 
     def verified(self, rows: int, context: int, seconds: float) -> None:
@@ -60,26 +62,27 @@ class TreePlanner(Planner):
         children, drafted = self.at.children or [], self.drafted.get(self.at, {})
         self.odds.learn(children, drafted, token)
         self.at = next((child for child in children if child.token == token), None)
-        if self.at and token in drafted and not self.at.looked_up:
-            self.balance += 0.3 if self.at.node is None else 1
+        if self.at and token in drafted:
+            self.balance += 0.25 if self.at.looked_up or self.at.node is None else 1
         if self.at and self.at.node is None:
             self.at = None
 
-    def _awake(self, room: int) -> bool:
+    def _awake(self) -> bool:
         """A drafter that runs at a loss rests, twice as long each time, and then tries again."""
-        if self.rest:
-            self.rest -= 1
-            return False
-        if self.balance < -0.1:
+        if self.balance < 0:
             self.rest, self.next_rest, self.balance = (
                 self.next_rest,
                 min(2 * self.next_rest, 64),
-                -0.1,
+                0.1,
             )
-            return False
-        if self.balance > 1:
-            self.next_rest = 2
-        return self.drafter is not None and room > 0
+        elif self.balance > 2:
+            self.next_rest = 4
+        self.rest = max(self.rest - 1, 0)
+        return self.drafter is not None and not self.rest
+
+    def _known(self, guess: Guess) -> float:
+        """The best odds that lookup alone gives for the token after `guess`."""
+        return max((child.odds for child in self._children(guess)), default=0)
 
     def _draft(
         self, tree: Tree, root: Guess, text: Sequence[int], room: int, rate: float,
@@ -105,8 +108,7 @@ class TreePlanner(Planner):
             for guess in pool[: min(BREADTH, (len(prices) - 2 - len(tree)) // 2)]:
                 rows = len(tree) + 2 * len(frontier) + 2  # Its own, and one for a child.
                 row = rate * (prices[rows + 1] - prices[rows])
-                known = max((c.odds for c in self._children(guess)), default=0)
-                worth = guess.chance * self.promise * (1 - known**2) - row
+                worth = guess.chance * self.promise * (1 - self._known(guess) ** 2) - row
                 if worth > 0:
                     frontier.append(guess)
                     gain += worth
@@ -154,7 +156,9 @@ class TreePlanner(Planner):
             if gains[-1] < gains[-2]:  # Chances only fall, and prices only rise.
                 break
             offer(ranked[-1])
-        for guess in ranked[: gains.index(max(gains))]:
+        # A drafter that was asked for by name has its best guess tried, however poor.
+        least = not self.looks_up and len(tree) == 1
+        for guess in ranked[: max(gains.index(max(gains)), least)]:
             _plant(tree, guess)
 
     def _children(self, guess: Guess) -> list[Guess]:

@@ -1,5 +1,7 @@
 """What rounds cost on this machine, in units of one plain pass, learned from their timings."""
 
+from operator import mul
+
 import numpy as np
 
 
@@ -23,16 +25,17 @@ class Costs:
         self.overheads: dict[float, float] = {}
         self._usual: np.ndarray | float = 0.0
 
-    def _features(self, rows: np.ndarray, context: int) -> np.ndarray:
-        one, long = np.ones_like(rows), context / 1000
-        late = np.maximum(rows - self.free_rows, 0)
-        return np.stack([one, rows - 1, late, long * one, long * (rows - 1)], -1)
+    def _features(self, rows: int, context: int) -> tuple[float, ...]:
+        long = context / 1000
+        return 1, rows - 1, max(rows - self.free_rows, 0), long, long * (rows - 1)
 
     def verification(self, context: int) -> list[float]:
         """The cost of 0, 1, ... `most_rows` rows."""
-        return list(
-            (self._features(np.arange(self.most_rows + 1), context) @ self.weights).tolist()
-        )
+        weights = self.weights.tolist()
+        return [
+            sum(map(mul, weights, self._features(rows, context)))
+            for rows in range(self.most_rows + 1)
+        ]
 
     def step(self, nominal: float) -> float:
         """The cost of a draft step that reads a share `nominal` of the weights."""
@@ -46,7 +49,7 @@ class Costs:
     def saw_verification(self, rows: int, context: int, seconds: float) -> None:
         if self.fixed:
             return
-        features = self._features(np.array(rows), context)
+        features = np.array(self._features(rows, context))
         expected = float(features @ self.weights)
         shares = features * self.table / expected
         if not self.unit:
@@ -56,5 +59,5 @@ class Costs:
         # Only what sets this round apart from recent ones can explain its error.
         unusual = shares - self._usual
         self._usual = self._usual + 0.3 * unusual
-        self.weights[1:] += (1.5 * error * unusual * self.table)[1:]
+        self.weights[1:] += (4 * error * unusual * self.table)[1:]
         self.weights = np.clip(self.weights, self.table / 4, self.table * 8)

@@ -67,7 +67,8 @@ class Speculator:
                 context.commit(self._tree, self._node)
             self._tree, self._node = tree, _ = Tree(self.text[-1]), 0
             committed = perf_counter()
-            self._drawn = self.planner.plan(tree, self.text, self.limit - len(self.text) - 1)
+            room = min(self.limit - 1, context.model.context) - len(self.text)
+            self._drawn = self.planner.plan(tree, self.text, room)
             drafted = perf_counter()
             logits: np.ndarray = context.model.lm_head.scores(context.run(tree)).cpu().numpy()
             verifying = perf_counter() - drafted + committed - began

@@ -56,6 +56,11 @@ class Backend(ABC):
     def compile(self, ops: Sequence[Op]) -> Program:
         """A function that runs `ops` in order."""
 
+    @abstractmethod
+    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        """One product on its own, for any number of rows."""
+
+    @torch.inference_mode(False)  # Buffers outlive whatever mode their first user was in.
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self.device)
 
@@ -72,10 +77,3 @@ class Backend(ABC):
         if (name, width) not in self._scratch:
             self._scratch[name, width] = self.buffer(width)
         return self._scratch[name, width]
-
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        """One product on its own, for any number of rows."""
-        x = x.to(self.device, torch.float32).contiguous()
-        out = x.new_empty(len(x), matrix.outputs)
-        self.compile([matrix.product(x, out)])(Rows.chain(0, len(x)))
-        return out

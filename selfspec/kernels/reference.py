@@ -38,6 +38,7 @@ class TorchBackend(Backend):
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> Tensor:
         return matrix.packed[list(outputs)].float()
 
+    @torch.inference_mode(False)
     def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
         zeros = partial(torch.zeros, heads, capacity, dtype=self.dtype, device=self.device)
         return zeros(key), zeros(value)
@@ -49,6 +50,11 @@ class TorchBackend(Backend):
                 run(op, call)
 
         return program
+
+    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        out = self.zeros(len(x), matrix.outputs)
+        run(matrix.product(x.to(self.device), out), Call(Rows.chain(0, len(x)), self.device))
+        return out
 
 
 class Call:

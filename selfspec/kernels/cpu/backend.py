@@ -4,9 +4,9 @@ import logging
 import math
 import mmap
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -23,6 +23,7 @@ from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16, TILE
 from selfspec.kernels.ops import Op
 from selfspec.kernels.rows import Rows
 
+MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 SLAB = 64 << 20
 STEP = 32 * PANEL  # Outputs converted at a time, which bounds the memory that packing takes.
 _LOCK = threading.Lock()  # Numba's `workqueue` threading layer aborts on concurrent calls.
@@ -34,7 +35,7 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__()
-        self.threads = min(threads or torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+        self.threads = min(threads or torch.get_num_threads(), MOST_THREADS)
         self._slab = torch.empty(0, dtype=torch.uint8)
         self._workspace = np.empty((0, 0), np.float32)
         with _LOCK:
@@ -82,23 +83,25 @@ class CpuBackend(Backend):
         records = encode(ops)
         # The most floats that a task needs beside attention's scores: a row, a state or queries.
         needs = records["x"]["width"], records["state"]["stride"], TILE * records["keys"]["width"]
-        fixed = 2048 + int(np.max(needs, initial=0))
+        return partial(self._run, records, int(np.max(needs, initial=0)), ops)
 
-        def program(rows: Rows, alive: object = ops) -> None:
-            parents = np.array(rows.parents, np.int64)
-            floats = fixed + TILE * (rows.base + len(parents) + 2 * PANEL)
-            with _LOCK:
-                if len(self._workspace) != self.threads or self._workspace.shape[1] < floats:
-                    self._workspace = self.zeros(self.threads, floats // 8 * 16).numpy()
-                theirs = numba.get_num_threads()
-                numba.set_num_threads(self.threads)
-                try:
-                    interpret(records, rows.base, rows.first, parents, self._workspace)
-                finally:
-                    numba.set_num_threads(theirs)
+    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        x = x.to(self.device, torch.float32).contiguous()
+        out = x.new_empty(len(x), matrix.outputs)
+        op = matrix.product(x, out)
+        self._run(encode([op]), 0, [op], Rows.chain(0, len(x)))
+        return out
 
-        return program
+    def _run(self, records: np.ndarray, floats: int, alive: Sequence[Op], rows: Rows) -> None:
+        """`alive` holds the tensors that `records` point to."""
+        parents = np.array(rows.parents, np.int64)
+        floats += 2048 + TILE * (rows.base + len(parents) + 2 * PANEL)
+        with _LOCK, _using(self.threads) if self.threads < MOST_THREADS else nullcontext():
+            if len(self._workspace) != self.threads or self._workspace.shape[1] < floats:
+                self._workspace = self.zeros(self.threads, floats // 8 * 16).numpy()
+            interpret(records, rows.base, rows.first, parents, self._workspace)
 
+    @torch.inference_mode(False)
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Weights lie end to end in huge pages, which spares a TLB miss every 4 KiB."""
         size = math.prod(shape) * dtype.itemsize
@@ -110,6 +113,16 @@ class CpuBackend(Backend):
             self._slab = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._slab = self._slab[:size], self._slab[-(-size // 64) * 64 :]
         return taken.view(dtype).view(shape)
+
+
+@contextmanager
+def _using(threads: int) -> Iterator[None]:
+    theirs = numba.get_num_threads()
+    numba.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        numba.set_num_threads(theirs)
 
 
 class _Announcer(event.Listener):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from struct import Struct
 from typing import get_args
 
 import numpy as np
@@ -25,22 +26,30 @@ _SCALARS = {int: np.int64, bool: np.int64, float: np.float32}
 _FIELDS = {f.name: _SCALARS.get(f.type, VIEW) for op in CODES for f in dataclasses.fields(op)}  # type: ignore[arg-type]
 RECORD = np.dtype([("code", np.int64), *_FIELDS.items()], align=True)
 
+# Filling a NumPy record field by field is several times slower than packing its bytes.
+_INTEGER, _FLOAT, _VIEW = Struct("q"), Struct("f"), Struct("5q")
+_LAYOUTS = {
+    name: ({"i": _INTEGER, "f": _FLOAT, "V": _VIEW}[kind.kind], offset)
+    for name, (kind, offset, *_) in (RECORD.fields or {}).items()
+}
+
 
 def encode(ops: Sequence[Op]) -> np.ndarray:
     """The records hold bare addresses: keep `ops` for as long as you keep them."""
-    records = np.zeros(len(ops), RECORD)
-    for record, op in zip(records, ops, strict=True):
-        record["code"] = CODES[type(op)]
+    records = bytearray(len(ops) * RECORD.itemsize)
+    for index, op in enumerate(ops):
+        start = index * RECORD.itemsize
+        _INTEGER.pack_into(records, start, CODES[type(op)])
         for name, value in vars(op).items():
-            if isinstance(value, Tensor):
-                record[name] = _view(value)
-            elif value is not None:
-                record[name] = value
-    return records
+            if value is not None:
+                layout, offset = _LAYOUTS[name]
+                values = _view(value) if layout is _VIEW else (value,)
+                layout.pack_into(records, start + offset, *values)
+    return np.frombuffer(records, RECORD)
 
 
 def _view(x: Tensor) -> tuple[int, ...]:
     if not x.is_cpu or (x.stride(-1) != 1 and x.shape[-1] != 1):
         raise ValueError("the CPU kernels need contiguous rows in main memory")
     width = x.shape[2] if x.ndim == 4 else x.shape[-1]  # A cache's last axis is the panel's.
-    return x.data_ptr(), x.stride(0), len(x), width, KINDS[x.dtype]
+    return x.data_ptr(), x.stride(0), x.shape[0], width, KINDS[x.dtype]

@@ -4,6 +4,7 @@ A panel holds PANEL outputs' weights, input by input, so it is read straight thr
 is one running sum in input order, whatever the number of rows: that is the row invariance.
 """
 
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -25,7 +26,9 @@ from selfspec.kernels.cpu.machine import (
 
 FP32, BF16, FP16, INT8 = range(4)
 SIZES = (4, 2, 2, 1)
-AHEAD = 4096  # Bytes to prefetch ahead; the hardware alone stops at each page's end.
+# Bytes to prefetch ahead, and into which cache (2 is L2, 3 is L1). The hardware's own prefetcher
+# stops at the end of each page.
+PREFETCHES = (4096, 2), (512, 3)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -69,9 +72,9 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             for weight, total in zip(weights, sums[row], strict=True):
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)
-        for line in range(0, step, 64):
-            ahead = b.gep(source, [I64(AHEAD + line)])
-            call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
+        for line, (distance, level) in product(range(0, step, 64), PREFETCHES):
+            ahead = b.gep(source, [I64(distance + line)])
+            call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(level), I32(1))
     for row in range(rows):
         for half, total in enumerate(sums[row]):
             target = b.gep(y, [b.add(b.mul(I64(row), y_stride), I64(half * LANES))])

@@ -1,0 +1,124 @@
+"""bench, check and chat."""
+
+import io
+import sys
+
+import pytest
+import tiny
+from tiny import cli, records
+
+import selfspec
+from selfspec.analysis.sweep import predicted_speedup
+from selfspec.blocks.context import Context
+from selfspec.cli import output
+
+
+def test_bench(capsys, folder):
+    args = (
+        "bench",
+        "--model",
+        folder,
+        "--limit",
+        2,
+        "--max-new-tokens",
+        12,
+        "--draft",
+        "auto",
+        "early-exit",
+    )
+    rows = records(cli(capsys, *args, "--json")[1])
+    assert [row["draft"] for row in rows] == [
+        "none",
+        "auto",
+        "early-exit",
+        "transformers (float32)",
+    ]
+    assert [row["same_as_plain"] for row in rows] == [2] * 4
+    assert rows[1]["speedup"] == pytest.approx(
+        rows[1]["tokens_per_second"] / rows[0]["tokens_per_second"]
+    )
+    assert rows[1]["speedup_by_task"].keys() == {"conversation", "code"}
+    assert all(0 < share < 1 for share in rows[2]["time_share"].values())
+    assert "draft/verify/rest" in cli(capsys, *args)[1]
+
+
+def test_sweep(capsys, folder, tmp_path):
+    args = (
+        "bench",
+        "--model",
+        folder,
+        "--sweep",
+        "--limit",
+        1,
+        "--max-new-tokens",
+        6,
+        "--plot",
+        tmp_path / "s.png",
+    )
+    rows = records(cli(capsys, *args, "--json")[1])
+    assert [(row["exit_layer"], row["num_draft_tokens"]) for row in rows] == [
+        (n, k) for n in (1, 2) for k in range(1, 13)
+    ]
+    assert [row["speedup"] for row in rows if row["best"]] == [max(row["speedup"] for row in rows)]
+    assert (tmp_path / "s.png").read_bytes().startswith(b"\x89PNG")
+    assert len(cli(capsys, *args)[1].splitlines()) == 13
+    assert predicted_speedup(0.8, 5, 0) == pytest.approx(3.69, abs=0.005)  # The paper's table 1.
+
+
+def test_passes(capsys, tmp_path):
+    model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=450)
+    costs, against = records(cli(capsys, "bench", "--model", model, "--passes", 30, "--json")[1])
+    assert costs["cost_by_draft"].keys() == {"early-exit", "layer-skip", "component"}
+    assert costs["cost_by_rows"]["1"] == 1 and against["baseline"] == "transformers (float32)"
+
+
+def test_check_passes_on_a_hybrid(capsys, tmp_path):
+    status, out, _ = cli(
+        capsys, "check", "Hello", "--model", tiny.save(tmp_path, "granitemoehybrid")
+    )
+    assert status == 0 and "seeded component against plain" in out and "FAILED" not in out
+
+
+def test_check_reports_the_first_difference(capsys, folder, monkeypatch):
+    run = Context.run
+    monkeypatch.setattr(
+        Context, "run", lambda self, tree: run(self, tree) * (-1 if len(tree) == 4 else 1)
+    )
+    status, out, _ = cli(
+        capsys, "check", "Hello", "--model", folder, "--draft", "early-exit", "--json"
+    )
+    failed = [record["first_difference"] for record in records(out) if not record["ok"]]
+    assert status == 1 and failed[0]["position"] == 1 and failed[0]["gap"] > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "falcon_h1"])
+def test_chat_reuses_its_state_and_equals_a_cold_run(capsys, tmp_path, monkeypatch, family):
+    model, lines = tiny.save(tmp_path, family), ["x" * 200, "And then?"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    read, lengths = Context.read, []
+    monkeypatch.setattr(
+        Context, "read", lambda self, tokens: (lengths.append(len(tokens)), read(self, tokens))[1]
+    )
+    replies = records(cli(capsys, "chat", "--model", model, "--max-new-tokens", 8, "--json")[1])
+    assert lengths[-1] < 120 < replies[1]["stats"]["num_prompt_tokens"]
+    turns = zip(
+        ["user", "assistant", "user"], [lines[0], replies[0]["text"], lines[1]], strict=True
+    )
+    cold = selfspec.load(model).generate(
+        [{"role": r, "content": c} for r, c in turns], max_new_tokens=8
+    )
+    assert replies[1]["token_ids"] == cold.token_ids
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_chat(capsys, folder, monkeypatch):
+    shown = []
+
+    def show(chunk, colour):
+        shown.append(chunk)
+        if len(shown) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(output, "show", show)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo\n"))
+    assert cli(capsys, "chat", "--model", folder, "--max-new-tokens", 8)[0] == 0
+    assert len(shown) == 3 + 8

@@ -1,0 +1,69 @@
+"""The planner, against a drafter whose quality we choose and a clock that we set."""
+
+import numpy as np
+import pytest
+import torch
+
+from selfspec.blocks.context import Tree
+from selfspec.decoding.budget import TreePlanner
+from selfspec.decoding.costs import Costs
+from selfspec.decoding.rules import Rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.lookup import Lookup
+
+
+class Counting(Drafter):
+    """The text counts upward. This is sure of the next number, or of a wrong one."""
+
+    ids, cost, error, steps, done = np.arange(4000), 0.07, 0, 0, 0
+
+    def step(self, tree):
+        first, self.done = self.done if len(tree) > 1 else 0, len(tree)
+        self.steps += 1
+        wanted = torch.tensor(tree.tokens[first:]) + 1 + self.error
+        return -4.0 * (torch.arange(4000) - wanted[:, None]).abs()
+
+
+def speedup(planner, text, count):
+    start, cost = len(text), 0
+    while len(text) < start + count:
+        tree, steps, node = Tree(text[-1]), planner.drafter.steps, 0
+        planner.plan(tree, text, 50)
+        prices = planner.costs.verification(100)
+        cost += prices[len(tree)] / prices[1] + (planner.drafter.steps - steps) * 0.1
+        while node is not None:
+            text.append(text[-1] + 1)
+            planner.push(text[-1])
+            node = next((c for c in tree.children(node) if tree.tokens[c] == text[-1]), None)
+    return (len(text) - start) / cost
+
+
+def test_it_backs_off_from_a_useless_drafter_and_comes_back():
+    drafter, text = Counting(), [0]
+    planner = TreePlanner(Rule(Sampling()), drafter, True, Costs(12, fixed=True))
+    planner.start(text)
+    drafter.error = 500
+    assert speedup(planner, text, 128) > 0.96
+    drafter.error = 0
+    speedup(planner, text, 200)
+    assert speedup(planner, text, 200) > 2.5
+
+
+@pytest.mark.parametrize("row", [0.01, 0.15])
+def test_costs_follow_the_timings_through_changing_load(row):
+    costs, rng = Costs(12), np.random.default_rng(0)
+    for turn in range(400):
+        rows, load = int(rng.integers(1, 11)), 1 + turn // 50 % 2
+        costs.saw_verification(
+            rows, 100, 0.03 * load * (1 + row * (rows - 1)) * rng.uniform(0.95, 1.05)
+        )
+    prices = costs.verification(100)
+    assert prices[8] / prices[1] == pytest.approx(1 + 7 * row, rel=0.1)
+
+
+def test_lookup_prefers_the_longest_match_and_follows_it():
+    lookup = Lookup([1, 2, 3, 4, 9, 3, 5, 1, 2, 3])
+    assert [guess[:2] for guess in lookup.guesses(lookup.matches)] == [(4, 3), (5, 1)]
+    assert lookup.guesses(lookup.extend(lookup.matches, 4)) == [(9, 4, 1.0)]
+    assert lookup.guesses(lookup.extend(lookup.matches, 77)) == []

@@ -1,0 +1,152 @@
+"""The output distribution is the target's. The models here are tables of logits."""
+
+import itertools
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from selfspec.decoding.budget import TreePlanner
+from selfspec.decoding.costs import Costs
+from selfspec.decoding.loop import decode
+from selfspec.decoding.planner import ChainPlanner
+from selfspec.decoding.rules import Candidate, Rejection, make_rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.text import TextStream
+from selfspec.drafting.drafter import Drafter
+
+SIZE, PROMPT, RUNS = 4, [0, 1, 2, 0, 1], 2500
+TARGET = torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0))
+DRAFT = TARGET + 0.8 * torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(1))
+
+
+class Bigrams:
+    model = SimpleNamespace(
+        lock=threading.Lock(), context=99, lm_head=SimpleNamespace(scores=lambda ids: TARGET[ids])
+    )
+
+    def prefill(self, prompt):
+        return TARGET[prompt[-1:]]
+
+    def run(self, tree):
+        return tree.tokens
+
+    def commit(self, tree, node):
+        pass
+
+
+class TrimmedDrafter(Drafter):
+    ids, cost, done = np.array([3, 0, 1]), 0.01, 0
+
+    def step(self, tree):
+        first, self.done = self.done if len(tree) > 1 else 0, len(tree)
+        return DRAFT[tree.tokens[first:]][:, self.ids]
+
+
+class Biased(Rejection):
+    """Resamples from p instead of the residual."""
+
+    def choose(self, logits, position, candidates):
+        p = self.sampling.probabilities(logits)
+        if (
+            candidates
+            and self.rng.random()
+            * candidates[0].q[list(candidates[0].ids).index(candidates[0].token)]
+            < p[candidates[0].token]
+        ):
+            return candidates[0].token
+        return super().choose(logits, position, [])
+
+
+def exact(sampling, logits, history):
+    """By transformers' own processors."""
+    steps = [
+        RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+        TemperatureLogitsWarper(sampling.temperature),
+    ]
+    steps += [
+        TopKLogitsWarper(sampling.top_k or 10**6),
+        TopPLogitsWarper(sampling.top_p),
+        MinPLogitsWarper(sampling.min_p),
+    ]
+    scores = logits[None].clone()
+    for step in steps:
+        scores = step(torch.tensor([history]), scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+def surprise(sampling, rule, tree):
+    """Chi-square over the triples after the first token, in standard deviations."""
+    seen, accepted = Counter(), 0
+    for seed in range(RUNS):
+        planner = (
+            TreePlanner(rule(seed), TrimmedDrafter(), True, Costs(12, fixed=True))
+            if tree
+            else ChainPlanner(rule(seed), TrimmedDrafter(), False, 2)
+        )
+        *_, last = decode(Bigrams(), planner, PROMPT, 4, (), TextStream(None, ()))
+        seen[tuple(last.result.token_ids[1:])] += 1
+        accepted += last.result.stats.num_accepted_draft_tokens
+    assert accepted > RUNS / 4
+    expected = Counter()
+    for tokens in itertools.product(range(SIZE), repeat=4):
+        text = PROMPT + list(tokens)
+        steps = range(len(PROMPT), len(text))
+        expected[tokens[1:]] += RUNS * np.prod(
+            [exact(sampling, TARGET[text[i - 1]], text[:i])[text[i]] for i in steps]
+        )
+    assert all(expected[triple] > 0 for triple in seen)
+    cells = [(seen[t], count) for t, count in expected.items() if count >= 5]
+    rare = RUNS - sum(a for a, _ in cells), RUNS - sum(b for _, b in cells)
+    cells += [rare] if rare[1] > 1 else []
+    return (sum((a - b) ** 2 / b for a, b in cells) - len(cells)) / (2 * len(cells)) ** 0.5
+
+
+@pytest.mark.parametrize("tree", [False, True])
+@pytest.mark.parametrize("name", ["rejection", "coupled"])
+@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 3, 0.9, 0.1, 1.4)])
+def test_triples_have_the_exact_distribution(sampling, name, tree):
+    assert surprise(sampling, lambda seed: make_rule(name, sampling, seed, SIZE), tree) < 3.5
+
+
+def test_a_biased_rule_fails_that_test():
+    assert surprise(Sampling(0.7), lambda seed: Biased(Sampling(0.7), seed), False) > 5
+
+
+@given(st.floats(0.05, 3), st.integers(0, 400), st.floats(0, 1), st.floats(0, 1), st.floats(0.5, 2))
+def test_sampling_is_transformers(temperature, top_k, top_p, min_p, penalty):
+    sampling = Sampling(temperature, top_k, round(top_p, 2), min_p, penalty)
+    logits, history = (
+        3 * torch.randn(300, generator=torch.Generator().manual_seed(top_k)),
+        [5, 9, 5, 200],
+    )
+    ours = sampling.probabilities(sampling.penalise(logits.numpy(), history))
+    np.testing.assert_allclose(ours, exact(sampling, logits, history), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("temperature", [1, 1e-6, 1e-300])
+def test_a_draft_equal_to_the_target_is_always_accepted(temperature):
+    rule, logits = Rejection(Sampling(temperature), 0), TARGET[0].numpy()
+    for _ in range(200):
+        candidate = rule.propose(logits, np.arange(SIZE), 0)
+        assert rule.choose(logits, 0, [candidate]) == candidate.token
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_draft_with_disjoint_support_is_always_rejected():
+    rule, logits = Rejection(Sampling(1, top_k=2), 0), np.float32([3, 3, 0, 0])
+    candidates = [Candidate(2, np.array([0.5, 0.5]), np.array([2, 3])), Candidate(3)]
+    assert {rule.choose(logits, 0, candidates) for _ in range(100)} == {0, 1}

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import tiny
+import torch
+
+import selfspec
+from selfspec.drafting import head_file
+from selfspec.drafting.head_file import HeadFile
+
+
+@pytest.fixture
+def head():
+    return tiny.untrained_head(tiny.decoder()._engine)
+
+
+def test_a_head_is_found_once_remembered(head, folder, tmp_path, fresh_cache):
+    head.save(tmp_path / "h")
+    assert selfspec.load(folder)._engine.head is None
+    head_file.remember(head.fingerprint, tmp_path / "h")
+    assert selfspec.load(folder)._engine.head.exit_layer == 1
+    assert selfspec.load(folder, head="none")._engine.head is None
+
+
+def test_a_head_loads_from_the_hub(head, tmp_path, monkeypatch):
+    head.save(tmp_path)
+    monkeypatch.setattr(
+        head_file, "snapshot_download", lambda name, **_: {"me/head": tmp_path}[name]
+    )
+    torch.testing.assert_close(
+        HeadFile.open("me/head").tensors["up"].float(), head.tensors["up"], atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("foreign", "another model"),
+        ("tensor", "tensor fuse is missing"),
+        ("truncated", "damaged"),
+        ("flipped", "checksum"),
+        ("newer", "format version 2"),
+        ("description", "missing or damaged"),
+    ],
+)
+def test_faulty_heads_get_named_errors(head, folder, tmp_path, fault, words):
+    if fault == "foreign":
+        head.fingerprint = tiny.decoder("qwen2")._engine.fingerprint
+    if fault == "tensor":
+        del head.tensors["fuse"]
+    head.save(tmp_path)
+    weights, about = tmp_path / "head.safetensors", tmp_path / "head.json"
+    if fault in ("truncated", "flipped"):
+        weights.write_bytes(weights.read_bytes()[:-4] + b"oops" * (fault == "flipped"))
+    if fault == "newer":
+        about.write_text(json.dumps(json.loads(about.read_text()) | {"format_version": 2}))
+    if fault == "description":
+        about.write_text("[")
+    with pytest.raises(selfspec.SelfspecError, match=words):
+        selfspec.load(folder, head=tmp_path)

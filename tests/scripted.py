@@ -1,0 +1,42 @@
+"""Drafts that are right for a chosen number of tokens."""
+
+from selfspec.blocks.context import Context
+from selfspec.decoding.loop import decode
+from selfspec.decoding.planner import Planner
+from selfspec.decoding.rules import make_rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.text import TextStream
+
+
+class Scripted(Planner):
+    """Drafts `length` tokens of `truth`, spoiled from slot `right` on. None drafts nothing."""
+
+    def __init__(self, rule, truth, rights, length):
+        super().__init__(rule)
+        self.truth, self.rights, self.length, self.round = truth, rights, length, 0
+
+    def plan(self, tree, text, room):
+        right = self.rights[self.round % len(self.rights)]
+        self.round += 1
+        if right is not None:
+            for slot, token in enumerate(self.truth[len(text) :][: min(self.length, room)]):
+                tree.add(slot, token if slot < right else (token + 1) % 256)
+        return {}
+
+
+def run(
+    model,
+    prompt,
+    count,
+    truth=(),
+    rights=(None,),
+    length=5,
+    ends=(),
+    stops=(),
+    tokenizer=None,
+    seed=None,
+    **sampling,
+):
+    rule = make_rule(None, Sampling(**sampling), seed, model.vocabulary)
+    planner = Scripted(rule, [*prompt, *truth], rights, length)
+    return list(decode(Context(model), planner, prompt, count, ends, TextStream(tokenizer, stops)))

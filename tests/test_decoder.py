@@ -1,0 +1,187 @@
+import gc
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+import torch
+
+import selfspec
+from selfspec.decoding import engine
+from selfspec.kernels import TorchBackend
+
+DRAFTS = [
+    dict(draft="auto"), dict(draft="lookup"), dict(draft="early-exit"), dict(draft="layer-skip"),
+    dict(draft="auto", num_draft_tokens=4), dict(draft="lookup", num_draft_tokens=7),
+    dict(draft="early-exit", num_draft_tokens=2),
+    dict(draft="layer-skip", skip="1:mlp,2:attention", num_draft_tokens=2),
+]  # fmt: skip
+SEEDED = dict(temperature=0.6, top_p=0.95, seed=5)
+
+
+def ids(decoder, prompt="Hello there", **options):
+    return decoder.generate(prompt, **{"max_new_tokens": 40} | options).token_ids
+
+
+@pytest.mark.parametrize(
+    "sampling", [dict(repetition_penalty=1.2), SEEDED], ids=["greedy", "seeded"]
+)
+@pytest.mark.parametrize("family", ["llama", "gpt2", *tiny.HYBRIDS])
+def test_every_drafter_gives_plains_500_tokens(family, sampling):
+    decoder = tiny.decoder(family, head=True)
+    plain = ids(decoder, draft="none", max_new_tokens=500, **sampling)
+    assert len(plain) == 500
+    for draft in DRAFTS + [dict(draft="component", num_draft_tokens=3)] * (family in tiny.HYBRIDS):
+        result = decoder.generate("Hello there", max_new_tokens=500, **draft, **sampling)
+        assert result.token_ids == plain, draft
+        assert result.stats.num_draft_tokens > 0, draft
+
+
+@pytest.mark.parametrize("family", ["llama", *tiny.HYBRIDS])
+@pytest.mark.parametrize("layer", [1, 2, 3])
+def test_every_exit_layer(family, layer):
+    decoder = tiny.decoder(family)
+    assert ids(decoder, draft="early-exit", exit_layer=layer, num_draft_tokens=3) == ids(
+        decoder, draft="none"
+    )
+
+
+def test_verification_reuses_the_drafts_work_below_the_cut(monkeypatch):
+    decoder = tiny.decoder()
+    model, rows = decoder._engine.model, []
+    run = model.run
+
+    def counting(route, hidden, *args):
+        rows.append(len(hidden) * (model.route[0] in route))
+        return run(route, hidden, *args)
+
+    monkeypatch.setattr(model, "run", counting)
+    stats = decoder.generate(
+        [7], draft="layer-skip", skip="2", num_draft_tokens=3, max_new_tokens=30
+    ).stats
+    assert sum(rows) == 1 + stats.num_spec_steps + stats.num_draft_tokens
+
+
+def test_seeds():
+    decoder = tiny.decoder(head=True)
+    assert ids(decoder, temperature=1, seed=1) != ids(decoder, temperature=1, seed=2)
+    assert ids(decoder, temperature=1) != ids(decoder, temperature=1)
+    runs = []
+    for load in 0.3, 3:  # What the clock has taught must not matter.
+        decoder._engine.costs.weights[1:] *= load
+        runs.append(ids(decoder, temperature=0.5, seed=1, rule="rejection", max_new_tokens=200))
+    assert runs[0] == runs[1]
+
+
+def test_defaults_come_from_the_checkpoint():
+    module = tiny.build("llama")
+    greedy = ids(selfspec.load(module, tiny.tokenizer()))
+    module.generation_config.update(do_sample=True, temperature=2.0, eos_token_id=[greedy[3], 258])
+    decoder = selfspec.load(module, tiny.tokenizer())
+    assert decoder._engine.sampling(decoder._defaults).top_k == 0
+    assert (
+        ids(decoder, seed=1) == ids(decoder, seed=1, temperature=2) != ids(decoder, temperature=0)
+    )
+    result = decoder.generate("Hello there", temperature=0)
+    assert (result.token_ids, result.finish_reason) == (
+        greedy[: greedy.index(greedy[3]) + 1],
+        "stop",
+    )
+
+
+def test_logprobs_are_the_targets():
+    module, prompt = tiny.build("llama"), tiny.tokens(9)
+    result = tiny.decoder().generate(prompt, max_new_tokens=20, logprobs=True, **SEEDED)
+    logits = module(torch.tensor([prompt + result.token_ids])).logits[0, 8:-1]
+    expected = logits.log_softmax(-1)[range(20), result.token_ids]
+    assert result.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_an_abandoned_stream_or_an_exception_leaves_no_trace(family, monkeypatch):
+    decoder, prompt = tiny.decoder(family, head=True), tiny.tokens(30)
+    cold = ids(decoder, prompt)
+    held = decoder.stream(prompt, num_draft_tokens=4)
+    for count in range(1, 7):
+        stream = decoder.stream(prompt, num_draft_tokens=4)
+        taken = [next(stream).token_ids[0] for _ in range(count)]
+        stream.close()
+        assert next(held).token_ids == (taken[-1],)
+        assert taken + ids(decoder, prompt + taken, max_new_tokens=40 - count) == cold
+
+    state = decoder._engine._idle.state
+    commit = state.commit
+    monkeypatch.setattr(state, "commit", lambda *args: (commit(*args), 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        ids(decoder, prompt)
+    assert ids(decoder, prompt) == cold
+
+
+def test_threads_share_a_decoder():
+    decoder, prompts = tiny.decoder("falcon_h1", head=True), [f"Prompt {n}" for n in range(8)]
+    expected = [ids(decoder, prompt, draft="none") for prompt in prompts]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda prompt: ids(decoder, prompt), prompts)) == expected
+
+
+def test_inference_mode_may_come_and_go():
+    module = tiny.build("llama")
+    with torch.inference_mode():
+        decoder = selfspec.load(module, tiny.tokenizer())
+        inside = ids(decoder)
+    assert ids(decoder) == inside
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_the_torch_backend_generates_on_one_device_or_several(family, monkeypatch):
+    expected = ids(tiny.decoder(family), draft="none")
+    monkeypatch.setattr(engine, "backend_for", lambda device, *_: TorchBackend(device))
+    backends, module = [TorchBackend(torch.device("cpu")) for _ in range(2)], tiny.build(family)
+    late = set(module.model.layers[2:].modules()) | {module.lm_head}
+    for spread in False, True:
+        if spread:
+            monkeypatch.setattr(engine.Parts, "backend", lambda _, part: backends[part in late])
+        decoder = selfspec.load(module, tiny.tokenizer())
+        decoder._engine.use_head(tiny.untrained_head(decoder._engine))
+        assert ids(decoder) == ids(decoder, draft="layer-skip", num_draft_tokens=2) == expected
+
+
+def test_memory_is_flat_over_200_generations():
+    decoder, sizes = tiny.decoder(head=True), []
+    tracemalloc.start()
+    for turn in range(220):
+        ids(decoder, f"Prompt {turn}", max_new_tokens=4, temperature=1, seed=turn)
+        if turn in (19, 219):
+            gc.collect()
+            tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
+            sizes.append((tracemalloc.get_traced_memory()[0], tensors))
+    tracemalloc.stop()
+    assert sizes[1][0] - sizes[0][0] < 100_000
+    assert sizes[1][1] - sizes[0][1] < 50
+
+
+def test_the_library_is_silent_and_changes_no_settings(folder):
+    code = f"""
+import os, torch, transformers, numpy
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
+torch.set_num_threads(1)
+log = transformers.utils.logging
+def settings():
+    return (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_rng_state().tolist(),
+            numpy.geterr(), log.get_verbosity(), log.is_progress_bar_enabled(), dict(os.environ))
+before = settings()
+import selfspec
+selfspec.load({folder!r}, threads=2).generate("Hi", max_new_tokens=5, temperature=1)
+assert settings() == before
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_a_layerskip_checkpoint_exits_early_without_a_head():
+    module = tiny.build("llama")
+    module.config.name_or_path = "facebook/layerskip-llama3.2-1B"
+    decoder = selfspec.load(module)
+    assert decoder._engine.draft(decoder._defaults).route == decoder._engine.model.below(1)

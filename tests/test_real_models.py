@@ -1,0 +1,65 @@
+"""Downloaded checkpoints. The hybrids run only on request: pytest -m published"""
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import selfspec
+from selfspec import dropin
+from selfspec.drafting.head_file import HeadFile
+from selfspec.files import shipped_folder
+from selfspec.loading.audit import our_logits
+
+PUBLISHED = [
+    "tiiuae/Falcon-H1-0.5B-Base",
+    "Qwen/Qwen3.5-0.8B-Base",
+    "ibm-granite/granite-4.0-h-350m",
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        tiny.SMOL,
+        "openai-community/gpt2",
+        *(pytest.param(name, marks=pytest.mark.published) for name in PUBLISHED),
+    ],
+)
+def test_logits_and_greedy_text_are_transformers(name):
+    module = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    inputs = AutoTokenizer.from_pretrained(name)(
+        "The tide comes in twice a day because", return_tensors="pt"
+    )
+    expected = module.generate(**inputs, max_new_tokens=24, do_sample=False)
+    assert torch.equal(
+        module.generate(
+            **inputs, max_new_tokens=24, do_sample=False, custom_generate=selfspec.speculate
+        ),
+        expected,
+    )
+    engine = dropin._ENGINES[module][1]
+    with torch.no_grad():
+        torch.testing.assert_close(
+            our_logits(engine.model, expected[0].tolist()),
+            module(expected).logits[0],
+            atol=1e-3,
+            rtol=0,
+        )
+    if name == tiny.SMOL:  # Loaded as fp32, it packs back to bf16 and still finds its head.
+        assert engine.head and engine.model.lm_head.matrix.packed.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("sampling", [dict(temperature=0), dict(temperature=0.7, seed=1)])
+def test_the_shipped_head_drafts_well_and_changes_nothing(smol, sampling):
+    prompt, options = "How do bees make honey?", dict(sampling, max_new_tokens=48)
+    plain = smol.generate(prompt, draft="none", **options)
+    drafted = smol.generate(prompt, draft="early-exit", num_draft_tokens=2, **options)
+    assert drafted.token_ids == smol.generate(prompt, **options).token_ids == plain.token_ids
+    assert drafted.stats.mean_acceptance_length > 1.3
+
+
+@pytest.mark.parametrize(("size", "parameters"), [("135M", 134_515_008), ("360M", 361_821_120)])
+def test_shipped_heads_open_and_are_small(size, parameters):
+    head = HeadFile.open(shipped_folder() / f"SmolLM2-{size}-Instruct")
+    assert sum(x.numel() for x in head.tensors.values()) <= 0.04 * parameters

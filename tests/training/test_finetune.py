@@ -1,0 +1,153 @@
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from tiny import cli, records
+
+import selfspec
+from selfspec.blocks.context import Context, Tree
+from selfspec.drafting.exit_head import HeadDrafter
+from selfspec.prompts import PromptFormat
+from selfspec.training.scripts import Playwright
+from selfspec.training.store import Store
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "finetune_exit_head.py"
+SMALL = "--tokens", "2400", "--length", "100", "--epochs", "2", "--json"
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", *tiny.HYBRIDS])
+def test_every_layout_trains_on_the_models_true_states(capsys, tmp_path, fresh_cache, family):
+    model = tiny.save(tmp_path / "model", family, chat=family != "gpt2")
+    (report,) = records(cli(capsys, "finetune", "--model", model, *SMALL)[1])
+    assert len(report["top4_by_depth"]) == 3 and report["speedup"]["auto"] > 0
+    assert sorted(os.listdir(report["head"])) == ["head.json", "head.safetensors", "loss.png"]
+    engine = selfspec.load(model)._engine
+    shard = load_file(next(fresh_cache.rglob("text-00000*")))
+    final = torch.cat(list(Context(engine.model).read(shard["tokens"][5].tolist())))
+    torch.testing.assert_close(shard["final"][5].float(), final, atol=5e-3, rtol=2e-3)
+    assert engine.head is not None
+
+
+def test_live_agreement_matches_the_trainers_figure(capsys, folder, tmp_path, fresh_cache):
+    args = (
+        "finetune",
+        "--model",
+        folder,
+        "--out",
+        tmp_path / "head",
+        "--tokens",
+        9000,
+        "--length",
+        128,
+        "--epochs",
+        12,
+    )
+    (report,) = records(cli(capsys, *args, "--json")[1])
+    assert (
+        report["loss_curve"][-1] < 0.7 * report["loss_curve"][0]
+        and report["top1_by_depth"][0] > 0.2
+    )
+    engine, hits = selfspec.load(folder)._engine, []
+    for texts in Store(next(fresh_cache.rglob("process-0")), 1).held_out():
+        tokens = texts["tokens"][0].tolist()
+        context = Context(engine.model, engine.model.below(1), record=True)
+        drafter = HeadDrafter(context, engine.head)
+        for position in texts["reply"][0].nonzero()[:, 0].tolist():
+            list(context.read(tokens[len(context.tokens) : position]))
+            best = drafter.step(Tree(tokens[position])).argmax()
+            hits.append(drafter.ids[best] == int(texts["top_ids"][0, position, 0]))
+    assert sum(hits) / len(hits) == pytest.approx(report["top1_by_depth"][0], abs=0.03)
+
+    before = (tmp_path / "head" / "head.safetensors").read_bytes()
+    status, _, err = cli(capsys, *args)
+    assert status == 2 and "--overwrite" in err
+    assert (tmp_path / "head" / "head.safetensors").read_bytes() == before
+
+
+def test_own_data_is_what_the_model_reads(capsys, folder, tmp_path, fresh_cache):
+    (tmp_path / "mine.txt").write_text("My very own prompt\n")
+    assert (
+        cli(capsys, "finetune", "--model", folder, "--data", tmp_path / "mine.txt", *SMALL)[0] == 0
+    )
+    expected = PromptFormat(tiny.tokenizer(), 1024, 259).encode("My very own prompt")
+    assert (
+        load_file(next(fresh_cache.rglob("text-*")))["tokens"][0, : len(expected)].tolist()
+        == expected
+    )
+
+
+def test_scripts_use_the_template_that_generation_uses():
+    prompts = PromptFormat(tiny.tokenizer(), 1024, 259)
+    playwright = Playwright(prompts)
+    assert playwright.first + "Hi" + playwright.answer == prompts.render("Hi")
+    for seed in range(200):  # Every opening can be filled in.
+        script = playwright.script(random.Random(seed))
+        assert [next(script) for _ in range(400)][:6] == prompts.encode("Hi")[:6]
+
+
+def test_a_batch_is_the_same_size_however_much_is_stored(tmp_path):
+    store, model = Store(tmp_path, 1), tiny.model("llama")
+    for _ in range(5):
+        store.add({"tokens": torch.zeros(8, 20, dtype=torch.int32)})
+        store.add_exit(model, max(store.shapes))
+        assert max(
+            store.read(*batch)["early"].shape for batch in store.epoch(60, random.Random(0))
+        ) == (3, 20, 40)
+    assert (
+        sum(len(texts) for _, texts in store.epoch(60, random.Random(0)))
+        + len(list(store.held_out()))
+        == 40
+    )
+
+
+def test_a_killed_run_resumes(capsys, folder, fresh_cache):
+    args = "--model", folder, "--minutes", "0.15", *SMALL, "--epochs", "100000"
+    with subprocess.Popen([sys.executable, SCRIPT, *args], stderr=subprocess.DEVNULL) as process:
+        while not (saved := list(fresh_cache.rglob("trainer-*"))) and process.poll() is None:
+            time.sleep(0.05)
+        process.kill()
+    steps, texts = len(load_file(saved[0])["losses"]), sorted(fresh_cache.rglob("text-*"))
+    status, out, err = cli(capsys, "finetune", *args, "--minutes", "0.01")
+    assert status == 0 and "Resuming training" in err and records(out)[0]["steps"] == steps
+    assert sorted(fresh_cache.rglob("text-*")) == texts and not saved[0].exists()
+
+
+def test_two_processes_on_loopback(folder, tmp_path, fresh_cache):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        "2",
+    ]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
+    command = [
+        *launch,
+        SCRIPT,
+        "--model",
+        folder,
+        "--device",
+        "cpu",
+        "--out",
+        tmp_path / "head",
+        *SMALL,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert len(records(done.stdout)) == 1
+    assert json.loads((tmp_path / "head" / "head.json").read_text())["recipe"]["processes"] == 2
+    first, second = (load_file(path)["tokens"] for path in fresh_cache.rglob("text-00000*"))
+    assert not torch.equal(first, second)
