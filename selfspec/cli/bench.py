@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_prompting(parser, None)
     flags.add_drafting(parser, several=True)
-    flags.add_sampling(parser, stop=False)
+    flags.add_sampling(parser, several=True)
 
 
 def run(args: Namespace) -> None:
@@ -83,8 +84,12 @@ def _race(
 ) -> None:  # fmt: skip
     from selfspec.analysis.benchmark import ours, race, summarise
 
-    names = ["none", *(args.drafts or ["auto"])]
-    contenders = {name: ours(decoder, **flags.for_draft(options, name)) for name in names}
+    rules = args.rules or [None]
+    contenders = {"none": ours(decoder, draft="none", rule=rules[0])}
+    for name, rule in product(args.drafts or ["auto"], rules):
+        label = f"{name} ({rule})" if len(rules) > 1 else name
+        contenders.setdefault(label, ours(decoder, rule=rule, **flags.for_draft(options, name)))
+    names = list(contenders)
     if baseline:
         contenders[baseline.name] = partial(baseline.run, options, engine.sampling(options))
     trials = race(contenders, entries, progress=True)

@@ -64,7 +64,7 @@ def add_drafting(parser: ArgumentParser, several: bool = False) -> None:
     add("--num-draft-tokens", type=int, metavar="K", help="draft chains of K, whatever they cost")
 
 
-def add_sampling(parser: ArgumentParser, stop: bool = True) -> None:
+def add_sampling(parser: ArgumentParser, several: bool = False) -> None:
     add = parser.add_argument_group("sampling", "Defaults come from the checkpoint.").add_argument
     add("--temperature", type=float, metavar="T", help="0 is greedy; any higher value samples")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
@@ -72,8 +72,10 @@ def add_sampling(parser: ArgumentParser, stop: bool = True) -> None:
     add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
     add("--repetition-penalty", type=float, metavar="X", help="1 is none")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--rule", choices=RULES, help="verification rule (default: coupled if seeded)")
-    if stop:
+    if several:
+        add("--rule", dest="rules", nargs="+", choices=RULES, help="verification rules")
+    else:
+        add("--rule", choices=RULES, help="verification rule (default: coupled if seeded)")
         add("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
 
 
