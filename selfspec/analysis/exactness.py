@@ -8,7 +8,10 @@ from selfspec.decoding.engine import Engine
 from selfspec.loading.audit import our_logits, their_logits
 
 TOLERANCE = 1e-3
-MODES = {"greedy": {"temperature": 0}, "seeded": {"temperature": 0.8, "seed": 1, "rule": "coupled"}}
+MODES: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "seeded": {"temperature": 0.8, "seed": 1, "rule": "coupled"},
+}
 
 
 def check(

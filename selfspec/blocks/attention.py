@@ -35,7 +35,8 @@ class Attention(Block):
     window: int = 0
 
     def cache(self, capacity: int) -> Memory:
-        keys, values = self.backend.cache(self.key_heads, *[self.head_width] * 2, capacity)
+        width = self.head_width
+        keys, values = self.backend.cache(self.key_heads, width, width, capacity)
         return {"keys": keys, "values": values}
 
     def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:

@@ -12,14 +12,14 @@ class Costs:
     alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
     """
 
-    def __init__(self, tile_rows: int, fixed: bool = False) -> None:
+    def __init__(self, gpu: bool = False, fixed: bool = False) -> None:
         self.fixed = fixed
-        self.free_rows = tile_rows // 2  # Up to about here, memory is the limit, not arithmetic.
-        self.most_rows = min(2 * tile_rows, 32)
         #                        pass  row   late row  1,000 positions  those, for each row
-        self.table = np.array([1.0, 0.025, 0.07, 0.12, 0.04])
-        if tile_rows > 32:  # A GPU.
+        self.table = np.array([1.0, 0.02, 0.11, 0.12, 0.04])
+        self.free_rows, self.most_rows = 6, 24  # Memory limits the first rows; then arithmetic.
+        if gpu:
             self.table[1:] /= 8
+            self.free_rows = self.most_rows = 32
         self.weights = self.table.copy()
         self.unit = 0.0  # Seconds.
         self.overheads: dict[float, float] = {}

@@ -45,7 +45,8 @@ class Engine:
         audit(self.model, module, self.fingerprint)
         self.parameters = sum(x.numel() for x in module.parameters())
         self.head: ExitHead | None = None
-        self.costs = Costs(self.model.backend.tile_rows)
+        self.gpu = self.model.backend.device.type != "cpu"
+        self.costs = Costs(self.gpu)
         self._idle: Context | None = None
 
         config = module.generation_config
@@ -137,5 +138,5 @@ class Engine:
             return ChainPlanner(rule, drafter, lookup, options.num_draft_tokens)
         # Under this rule the text depends on the drafts, so a seeded run must not heed the clock.
         repeat = isinstance(rule, Rejection) and options.seed is not None
-        costs = Costs(self.model.backend.tile_rows, fixed=True) if repeat else self.costs
+        costs = Costs(self.gpu, fixed=True) if repeat else self.costs
         return TreePlanner(rule, drafter, lookup, costs)

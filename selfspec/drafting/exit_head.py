@@ -139,7 +139,7 @@ class HeadDrafter(Drafter):
     def step(self, tree: Tree) -> Tensor:
         context, first = self.context, len(tree.early)
         context.run_lower(tree)
-        tokens, early, previous = tree.tokens[first:], tree.early[first:], []
+        tokens, early, previous = tree.tokens[first:], tree.early[first:], list[Tensor]()
         if first == 0:
             # The last round's tokens run again with their true final states, in the same call.
             self.catch_up(leave=8)

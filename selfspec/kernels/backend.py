@@ -31,7 +31,6 @@ class Matrix:
 
 class Backend(ABC):
     device: torch.device
-    tile_rows: int  # Rows that a product serves with one reading of its weights.
 
     def __init__(self) -> None:
         self._scratch: dict[tuple[str, int], Tensor] = {}

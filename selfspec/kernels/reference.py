@@ -10,7 +10,7 @@ from torch import Tensor
 
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix, Program
-from selfspec.kernels.rows import MAX_ROWS, Rows
+from selfspec.kernels.rows import Rows
 
 ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     ops.Activation.NONE: lambda x: x,
@@ -23,8 +23,6 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
 
 
 class TorchBackend(Backend):
-    tile_rows = MAX_ROWS
-
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.device, self.dtype = device, dtype

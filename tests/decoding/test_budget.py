@@ -41,7 +41,7 @@ def speedup(planner, text, count):
 
 def test_it_backs_off_from_a_useless_drafter_and_comes_back():
     drafter, text = Counting(), [0]
-    planner = TreePlanner(Rule(Sampling()), drafter, True, Costs(12, fixed=True))
+    planner = TreePlanner(Rule(Sampling()), drafter, True, Costs(fixed=True))
     planner.start(text)
     drafter.error = 500
     assert speedup(planner, text, 128) > 0.96
@@ -52,7 +52,7 @@ def test_it_backs_off_from_a_useless_drafter_and_comes_back():
 
 @pytest.mark.parametrize("row", [0.01, 0.15])
 def test_costs_follow_the_timings_through_changing_load(row):
-    costs, rng = Costs(12), np.random.default_rng(0)
+    costs, rng = Costs(), np.random.default_rng(0)
     for turn in range(400):
         rows, load = int(rng.integers(1, 11)), 1 + turn // 50 % 2
         costs.saw_verification(

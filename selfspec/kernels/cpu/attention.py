@@ -11,7 +11,7 @@ from numpy import float32, int64
 
 from selfspec.kernels.cpu.dense import total
 from selfspec.kernels.cpu.machine import PANEL, TILE, exp, floats, integers, kernel, larger, row_of
-from selfspec.kernels.cpu.tile import FP32, tile
+from selfspec.kernels.cpu.tile import lone_tile
 from selfspec.kernels.cpu.tree import trace
 from selfspec.kernels.rows import MAX_ROWS
 
@@ -121,13 +121,13 @@ def attend(op: Any, rows: Any, task: int, scratch: int) -> None:
             query[i] = q[i] * op.factor
     for slot in range(low, high, PANEL):
         keys = _key(op, head, slot)
-        tile(int64(FP32), count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
+        lone_tile(count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
     for j in range(count):
         row = rows.first + (start + j) // op.group
         divisors[j] = _weigh(op, rows, row, scores + 4 * j * stride, low, high, path)
     for column in range(0, value_width, PANEL):
         values = _value(op, head, low, column)
-        tile(int64(FP32), count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
+        lone_tile(count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
         for j in range(count):
             row, member = divmod(start + j, op.group)
             out = row_of(op.out, row, (head * op.group + member) * value_width + column)

@@ -31,7 +31,6 @@ _LOCK = threading.Lock()  # Numba's `workqueue` threading layer aborts on concur
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    tile_rows = TILE
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__()

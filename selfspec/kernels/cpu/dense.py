@@ -18,9 +18,11 @@ def product(op: Any, rows: Any, panel: int, scratch: int) -> None:
     weights = op.weight.at + column * inputs * SIZES[op.weight.kind]
     width = min(PANEL, op.out.width - column)
     scale, bias = row_of(op.scale, 0, column), row_of(op.bias, 0, column)
-    for start in range(0, rows.count, TILE):
-        count, x = min(TILE, rows.count - start), op.x.at + 4 * start * op.x.stride
-        tile(op.weight.kind, count, weights, inputs, x, op.x.stride, scratch, PANEL)
+    turns = (rows.count + TILE - 1) // TILE
+    for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
+        start = rows.count * turn // turns
+        count, x = rows.count * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
+        tile(op.weight.kind, count, weights, inputs, x, op.x.stride, scratch, PANEL, turn, turns)
         for row in range(count):
             y, out = floats(scratch + 4 * row * PANEL), row_of(op.out, start + row, column)
             if op.scale.at:

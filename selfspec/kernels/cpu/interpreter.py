@@ -97,7 +97,7 @@ def _interpret(
     threads = len(scratch)
     counters = np.zeros(len(records) * (threads + 1) * LINE // 8, np.int64)
     for thread in prange(threads):
-        rows = RawRows(base, first, len(parents) - first, np.int64(parents.ctypes.data))
+        rows = RawRows(base, first, len(parents) - first, int(np.int64(parents.ctypes.data)))
         mine = np.int64(scratch[thread].ctypes.data)
         _work(records, rows, np.int64(thread), threads, np.int64(counters.ctypes.data), mine)
 

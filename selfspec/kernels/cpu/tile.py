@@ -4,12 +4,12 @@ A panel holds PANEL outputs' weights, input by input, so it is read straight thr
 is one running sum in input order, whatever the number of rows: that is the row invariance.
 """
 
-from itertools import product
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numpy import int64
 
 from selfspec.kernels.cpu.machine import (
     F32,
@@ -26,9 +26,8 @@ from selfspec.kernels.cpu.machine import (
 
 FP32, BF16, FP16, INT8 = range(4)
 SIZES = (4, 2, 2, 1)
-# Bytes to prefetch ahead, and into which cache (2 is L2, 3 is L1). The hardware's own prefetcher
-# stops at the end of each page.
-PREFETCHES = (4096, 2), (512, 3)
+# Bytes to prefetch ahead, into L1 and into L2. The hardware's prefetcher stops at each page's end.
+NEAR, FAR = 512, 4096
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -56,8 +55,8 @@ def _opaque(b: Any, pointer: Any) -> Any:
 
 
 def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
-    panel, inputs, x, x_stride, y, y_stride = args
-    panel = b.inttoptr(panel, I8.as_pointer())
+    panel, inputs, x, x_stride, y, y_stride, ahead, pace = args
+    panel, ahead = b.inttoptr(panel, I8.as_pointer()), b.inttoptr(ahead, I8.as_pointer())
     x, y = b.inttoptr(x, F32.as_pointer()), b.inttoptr(y, F32.as_pointer())
     step, zero = PANEL * SIZES[kind], FLOATS([0.0] * LANES)
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
@@ -72,16 +71,18 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             for weight, total in zip(weights, sums[row], strict=True):
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)
-        for line, (distance, level) in product(range(0, step, 64), PREFETCHES):
-            ahead = b.gep(source, [I64(distance + line)])
-            call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(level), I32(1))
+        near, far = b.gep(source, [I64(NEAR)]), b.gep(ahead, [b.mul(loop.index, pace)])
+        for line in range(0, step, 64):
+            for start, locality in (far, 2), (near, 3):
+                at = b.gep(start, [I64(line)])
+                call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(locality), I32(1))
     for row in range(rows):
         for half, total in enumerate(sums[row]):
             target = b.gep(y, [b.add(b.mul(I64(row), y_stride), I64(half * LANES))])
             b.store(b.load(total), b.bitcast(target, FLOATS.as_pointer()), align=4)
 
 
-@instruction(types.void(*[types.int64] * 7))
+@instruction(types.void(*[types.int64] * 9))
 def _dispatch(b: Any, case: Any, *args: Any) -> None:
     done = b.append_basic_block()
     switch = b.switch(case, done)
@@ -97,7 +98,22 @@ def _dispatch(b: Any, case: Any, *args: Any) -> None:
 
 @kernel
 def tile(
-    kind: int, rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int
+    kind: int, rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int,
+    turn: int, turns: int,
+) -> None:  # fmt: skip
+    """y[:rows, :PANEL] = x[:rows, :inputs] @ panel. Addresses count bytes; strides, floats.
+
+    If `turns` tiles share the panel, each prefetches its part of the next, so memory never idles.
+    """
+    step = PANEL * SIZES[kind]
+    ahead = panel + (FAR if turns == 1 else inputs * step * (turns + turn) // turns)
+    pace = (step + turns - 1) // turns
+    _dispatch(kind * TILE + rows, panel, inputs, x, x_stride, y, y_stride, ahead, pace)
+
+
+@kernel
+def lone_tile(
+    rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int
 ) -> None:
-    """y[:rows, :PANEL] = x[:rows, :inputs] @ panel. Addresses count bytes; strides, floats."""
-    _dispatch(kind * TILE + rows, panel, inputs, x, x_stride, y, y_stride)
+    """A tile that has an fp32 panel to itself."""
+    tile(int64(FP32), rows, panel, inputs, x, x_stride, y, y_stride, int64(0), int64(1))
