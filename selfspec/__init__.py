@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Any
 from selfspec.errors import SelfspecError
 
 if TYPE_CHECKING:
+    from selfspec.analysis.comparison.study import compare
     from selfspec.decoder import Decoder, load
     from selfspec.decoding.loop import Chunk, Result
     from selfspec.decoding.stats import Stats
     from selfspec.dropin import speculate
 
-__all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "load", "speculate"]
+__all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "compare", "load", "speculate"]
 
 _HOMES = {
     "Chunk": "decoding.loop",
     "Decoder": "decoder",
     "Result": "decoding.loop",
     "Stats": "decoding.stats",
+    "compare": "analysis.comparison.study",
     "load": "decoder",
     "speculate": "dropin",
 }

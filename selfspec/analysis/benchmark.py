@@ -1,8 +1,7 @@
 """Times ways of decoding against each other, interleaved prompt by prompt."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from selfspec.prompt_file import Entry, read_prompts
 class Trial:
     task: str
     result: Result
-    origins: Counter[str] = field(default_factory=Counter)
+    origins: Sequence[str] = ()
 
 
 Contender = Callable[[Entry], Trial]
@@ -32,7 +31,7 @@ def ours(decoder: Decoder, **options: Any) -> Contender:
     def run(entry: Entry) -> Trial:
         chunks = list(decoder.stream(entry.prompt, **options))
         assert chunks[-1].result
-        return Trial(entry.task, chunks[-1].result, Counter(chunk.origin for chunk in chunks))
+        return Trial(entry.task, chunks[-1].result, [chunk.origin for chunk in chunks])
 
     return run
 

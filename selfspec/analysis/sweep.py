@@ -29,7 +29,7 @@ def sweep(
     for (layer, k), runs in trials.items():
         stats = pooled(runs)
         accepted, rejected = (
-            sum(run.origins[x] for run in runs) for x in ("accepted", "recovered")
+            sum(run.origins.count(x) for run in runs) for x in ("accepted", "recovered")
         )
         acceptance = accepted / max(accepted + rejected, 1)
         cost = (

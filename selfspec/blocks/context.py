@@ -44,11 +44,14 @@ class Context:
     """Cuts the model after `lower`: draft and verification share the work below the cut.
 
     With `record`, it keeps each committed position's residual at the cut and its final state.
+    `upper` is the rest of the model, unless it is given.
     """
 
-    def __init__(self, model: Model, lower: Route = (), record: bool = False) -> None:
+    def __init__(
+        self, model: Model, lower: Route = (), record: bool = False, upper: Route | None = None
+    ) -> None:
         self.model, self.lower, self.record = model, lower, record
-        self.upper = model.route[len(lower) :]
+        self.upper = model.route[len(lower) :] if upper is None else upper
         self.state = model.new_state()
         self.tokens: list[int] = []
         self.early: list[Tensor] = []

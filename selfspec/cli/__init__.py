@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from selfspec.cli import bench, chat, check, finetune, generate
+from selfspec.cli import bench, chat, check, compare, finetune, generate
 from selfspec.errors import SelfspecError
 
-COMMANDS = generate, chat, finetune, bench, check
+COMMANDS = generate, chat, finetune, compare, bench, check
 
 
 class Parser(argparse.ArgumentParser):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from selfspec.cli import flags, output
-from selfspec.options import Options, check_number
+from selfspec.options import Options
 from selfspec.prompt_file import read_prompts
 from selfspec.training.recipe import Recipe
 
@@ -50,7 +50,6 @@ def run(args: Namespace) -> None:
     recipe = Recipe(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     )
-    check_number("threads", args.threads, 1)
     data = [entry.prompt for entry in read_prompts(args.data)] if args.data else []
     options = Options(max_new_tokens=48, temperature=0)
     checkpoint = flags.open_checkpoint(args, options)

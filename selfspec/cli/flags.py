@@ -85,17 +85,22 @@ def options(args: Namespace) -> Options:
     return Options().but(**{name: getattr(args, name, None) for name in names})
 
 
+def use_threads(args: Namespace) -> None:
+    check_number("threads", args.threads, 1, whole=True)
+    import torch
+
+    if args.threads:
+        torch.set_num_threads(min(args.threads, os.cpu_count() or 1))
+
+
 def open_checkpoint(
     args: Namespace, chosen: Options, entries: Sequence[Entry] = ()
 ) -> "Checkpoint":
     """Checks all that can be checked before the weights are read."""
-    import torch
-
     from selfspec.drafting.layer_skip import check_exit_layer, parse_skip
     from selfspec.loading.checkpoint import Checkpoint
 
-    if args.threads:
-        torch.set_num_threads(min(args.threads, os.cpu_count() or 1))
+    use_threads(args)
     checkpoint = Checkpoint(args.model)
     if chosen.exit_layer is not None:
         check_exit_layer(chosen.exit_layer, checkpoint.layers)

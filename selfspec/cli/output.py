@@ -43,9 +43,14 @@ def summary(stats: "Stats") -> str:
     return ", ".join([*parts, f"first token after {stats.prefill_seconds:.2f} s"])
 
 
+def inert(text: str) -> str:
+    """Control characters in users' labels are shown, not obeyed."""
+    return text if text.isprintable() else ascii(text)
+
+
 def table(rows: Sequence[Sequence[object]]) -> None:
-    """The first row is the header. Control characters in users' labels are shown, not obeyed."""
-    cells = [[str(x) if str(x).isprintable() else ascii(x) for x in row] for row in rows]
+    """The first row is the header."""
+    cells = [[inert(str(x)) for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *others in cells:
         print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")

@@ -20,6 +20,15 @@ class Candidate:
     q: np.ndarray | None = None
     ids: np.ndarray | None = None
 
+    def distribution(self, like: np.ndarray) -> np.ndarray:
+        """q over the whole vocabulary."""
+        q = np.zeros_like(like)
+        if self.q is None:
+            q[self.token] = 1
+        else:
+            q[self.ids] = self.q
+        return q
+
 
 class Rule:
     """Greedy decoding, and the base of the rules that sample."""
@@ -46,11 +55,7 @@ class Rejection(Rule):
     def choose(self, logits: np.ndarray, position: int, candidates: Sequence[Candidate]) -> int:
         p = self.sampling.probabilities(logits)
         for candidate in candidates:
-            q = np.zeros_like(p)
-            if candidate.q is None:
-                q[candidate.token] = 1
-            else:
-                q[candidate.ids] = candidate.q
+            q = candidate.distribution(p)
             if self.rng.random() * q[candidate.token] < p[candidate.token]:
                 return candidate.token
             residual = np.maximum(p - q, 0, out=q)

@@ -1,0 +1,1 @@
+"""How well models draft for themselves. `study.compare` is the way in."""

@@ -1,0 +1,48 @@
+"""What a comparison measures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from selfspec.errors import SelfspecError
+from selfspec.options import DRAFTS, MOST_DRAFT_TOKENS, check_number
+
+PROTOCOLS = ("running", "paper")
+COMPARED = tuple(name for name in DRAFTS if name != "none")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Empty `drafts` means all that apply; empty `exit_layers` and `skips`, the usual ones."""
+
+    drafts: Sequence[str] = ()
+    exit_layers: Sequence[int] = ()
+    skips: Sequence[str] = ()
+    k: Sequence[int] = (2, 4, 8)
+    temperatures: Sequence[float] = (0.0, 0.6)
+    protocol: str = "running"
+    max_new_tokens: int = 32
+    raw: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in "drafts", "exit_layers", "skips", "k", "temperatures":
+            given = getattr(self, name)
+            values = [given] if isinstance(given, str | int | float) else given
+            object.__setattr__(self, name, tuple(dict.fromkeys(values)))
+        if not self.k or not self.temperatures:
+            raise SelfspecError("give at least one k and one temperature")
+        for k in self.k:
+            check_number("k", k, 1, MOST_DRAFT_TOKENS, whole=True)
+        for temperature in self.temperatures:
+            check_number("temperature", temperature, 0)
+        for layer in self.exit_layers:
+            check_number("exit_layer", layer, 1, whole=True)
+        check_number("seed", self.seed, 0, whole=True)
+        check_number("max_new_tokens", self.max_new_tokens, max(self.k) + 2, whole=True)
+        if self.protocol not in PROTOCOLS:
+            raise SelfspecError(f"protocol is {self.protocol!r}; choose running or paper")
+        for name in self.drafts:
+            if name not in COMPARED:
+                raise SelfspecError(f"draft is {name!r}; choose from {', '.join(COMPARED)}")
+            if self.protocol == "paper" and name in ("auto", "lookup"):
+                raise SelfspecError(f"draft {name} has no part in protocol paper; use running")

@@ -1,0 +1,130 @@
+"""One model under comparison: what each prompt shows, and what they add up to."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+from selfspec.analysis.benchmark import ours
+from selfspec.analysis.comparison import paper, running, tally
+from selfspec.analysis.comparison.choices import Choice, choices, layout
+from selfspec.analysis.comparison.settings import Settings
+from selfspec.analysis.comparison.tally import Tally
+from selfspec.analysis.sweep import predicted_speedup
+from selfspec.decoder import Decoder
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.rules import make_rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.options import Options
+from selfspec.prompt_file import Entry
+from selfspec.prompts import Prompt, PromptFormat
+
+Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.
+TIMED = 4  # The paper's protocol generates no text, so only its first prompts are timed.
+UNTRIMMED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+FIGURES = (
+    "alpha", "acceptance", "tokens_per_round", "top1_agreement", "tv_distance",
+    "log_perplexity_ratio", "draft_cost", "speedup", "adaptive_speedup",
+)  # fmt: skip
+
+
+class Subject:
+    def __init__(self, engine: Engine, prompts: PromptFormat, settings: Settings) -> None:
+        self.engine, self.prompts, self.settings = engine, prompts, settings
+        self.choices = choices(engine, settings)
+        self.decoder = Decoder(engine, prompts, Options().but(**UNTRIMMED))
+        self.decoder.generate([0], max_new_tokens=4)  # Warms everything up.
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if self.settings.protocol == "running":
+            return self.prompts.encode(prompt, self.settings.raw)
+        longest = min(paper.LONGEST, self.prompts.context - max(self.settings.k) - 1)
+        text = self.prompts.render(prompt, raw=True)[: 100 * paper.LONGEST]
+        return self.prompts.tokenize(text, start=True)[:longest]
+
+    def measure(self, prompt: list[int], number: int) -> Sample:
+        settings, model = self.settings, self.engine.model
+        sample: Sample = {_key(*cell): {} for cell in self._cells()}
+        seed, generates = settings.seed + number, settings.protocol == "running"
+        target = paper.Reader(model, model.route, prompt)
+        timed = settings.temperatures if generates or number < TIMED else ()
+        for choice in self.choices:
+            with choice.applied(self.engine) as route:
+                draft = paper.Reader(model, route, prompt) if route else None
+                shared = paper.divergence(target, draft) if draft else {}
+                for temperature in timed:
+                    found = self._generate(choice, prompt, temperature, seed)
+                    for k, figures in found.items():
+                        sample[_key(choice, k, temperature)] |= figures
+                if generates:
+                    shared |= self._along_reply(choice, prompt)
+            for k, temperature in product(settings.k, settings.temperatures):
+                figures = sample[_key(choice, k, temperature)]
+                figures |= shared
+                if draft and not generates:
+                    rule = make_rule("rejection", Sampling(temperature), seed, model.vocabulary)
+                    length = paper.accepted_prefix(target, draft, rule, k)
+                    figures |= tally.of_rounds([length], length < k, k)
+        return sample
+
+    def rows(self, samples: Sequence[Sample]) -> Iterator[dict[str, Any]]:
+        for choice, k, temperature in self._cells():
+            tallies = [sample[_key(choice, k, temperature)] for sample in samples]
+            row: dict[str, Any] = {
+                "layout": layout(self.engine.model),
+                "layers": self.engine.model.layers,
+                "draft": choice.name,
+                "k": k,
+                "temperature": temperature,
+                "protocol": self.settings.protocol,
+                "exit_layer": choice.options.exit_layer,
+                "head": choice.head,
+                "flags": choice.flags,
+            }
+            for name in FIGURES:
+                row[name], row[f"{name}_ci"] = tally.estimate(tallies, name)
+            log, interval = row.pop("log_perplexity_ratio"), row.pop("log_perplexity_ratio_ci")
+            known = row["acceptance"] is not None and row["draft_cost"] is not None
+            yield row | {
+                "perplexity_ratio": None if log is None else math.exp(log),
+                "perplexity_ratio_ci": interval and [math.exp(x) for x in interval],
+                "predicted_speedup": (
+                    predicted_speedup(row["acceptance"], k, row["draft_cost"]) if known else None
+                ),
+                "acceptance_by_position": [
+                    tally.estimate(tallies, f"position {i}")[0] for i in range(k)
+                ],
+                "alpha_by_prompt": [tally.estimate([one], "alpha")[0] for one in tallies],
+            }
+
+    def _cells(self) -> Iterator[tuple[Choice, int, float]]:
+        for choice, temperature in product(self.choices, self.settings.temperatures):
+            yield from ((choice, k, temperature) for k in self.settings.k)
+
+    def _generate(
+        self, choice: Choice, prompt: list[int], temperature: float, seed: int
+    ) -> dict[int, Tally]:
+        """Plain decoding, the adaptive budget and each k, one straight after another."""
+        limit = min(self.settings.max_new_tokens, self.prompts.context - len(prompt))
+        common = {"temperature": temperature, "seed": seed, "max_new_tokens": limit}
+        draft = {name: getattr(choice.options, name) for name in ("draft", "exit_layer", "skip")}
+        plain = self.decoder.generate(prompt, draft="none", rule="rejection", **common).stats
+        adaptive = running.speed(self.decoder.generate(prompt, **draft, **common).stats, plain)
+        found = {}
+        for k in self.settings.k:
+            run = ours(self.decoder, num_draft_tokens=k, rule="rejection", **draft, **common)
+            trial = run(Entry(prompt))
+            found[k] = running.rounds(trial.origins, k, limit)
+            found[k] |= running.speed(trial.result.stats, plain)
+            found[k]["adaptive_speedup"] = adaptive.get("speedup", (0, 0))
+        return found
+
+    def _along_reply(self, choice: Choice, prompt: list[int]) -> Tally:
+        limit = self.settings.max_new_tokens
+        reply = self.decoder.generate(prompt, draft="none", temperature=0, max_new_tokens=limit)
+        options = choice.options.but(**UNTRIMMED)
+        return running.divergence(self.engine, options, prompt, reply.token_ids)
+
+
+def _key(choice: Choice, k: int, temperature: float) -> str:
+    return f"{choice.name}|{k}|{float(temperature)}"

@@ -1,0 +1,168 @@
+"""`compare`, with a slow computation on transformers' own models as the oracle."""
+
+import copy
+import json
+import math
+
+import pytest
+import tiny
+import torch
+from tiny import cli, records
+
+import selfspec
+from selfspec.analysis.comparison import running, tally
+from selfspec.analysis.comparison.advice import recommend
+from selfspec.analysis.comparison.subject import Subject
+
+PROMPTS = ["one", "two by two", "three of a kind", "x" * 600, "5 + 5", "six?", "seven seas", "ate"]
+QUICK = dict(k=2, temperatures=0, max_new_tokens=6, drafts="layer-skip")
+
+
+def gentle(folder, family):
+    """A model whose layers change little, so that drafts are often, but not always, right."""
+    module = tiny.build(family, tie_word_embeddings=False)
+    with torch.no_grad():
+        for name, x in module.named_parameters():
+            x.mul_(0.3 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1)
+    module.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return module
+
+
+def reduced(module, draft):
+    """Hooks make transformers' model leave out what the draft does."""
+    module = copy.deepcopy(module)
+    for index, layer in enumerate(module.model.layers):
+        attends = hasattr(layer, "self_attn")
+        if draft == "component" and attends:
+            layer.self_attn.o_proj.register_forward_hook(lambda _, __, out: 0 * out)
+        dropped = {"early-exit": index > 1, "layer-skip": index == 1, "component-no-mlp": attends}
+        if dropped.get(draft):
+            layer.register_forward_hook(lambda _, x, y: (x[0], *y[1:]) if type(y) is tuple else x[0])
+    return module
+
+
+@torch.no_grad()
+def logprobs(module, ids):
+    return module(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts"),
+    [
+        ("llama", {"early-exit", "layer-skip"}),
+        ("falcon_h1", {"early-exit", "layer-skip", "component"}),
+        ("qwen3_5_text", {"early-exit", "layer-skip", "component", "component-no-mlp"}),
+    ],
+)
+def test_the_paper_protocol_agrees_prompt_by_prompt(tmp_path, family, drafts):
+    target = gentle(tmp_path, family)
+    options = dict(protocol="paper", skips="1", k=[2, 4], temperatures=0, max_new_tokens=6)
+    rows = selfspec.compare([tmp_path], PROMPTS, **options)
+    assert {row["draft"] for row in rows} == drafts
+    seen = set()
+    for name in drafts:
+        draft, lengths, p, q, following = reduced(target, name), [], [], [], []
+        for prompt in PROMPTS:
+            ids = text = tiny.tokenizer()(prompt).input_ids[:512]
+            for _ in range(4):
+                text = [*text, int((theirs := logprobs(draft, text))[-1].argmax())]
+            ours = logprobs(target, text)
+            right = ours[len(ids) - 1 : -1].argmax(1) == torch.tensor(text[len(ids) :])
+            lengths.append(int(right.cumprod(0).sum()))
+            p.append(ours[: len(ids) - 1])
+            q.append(theirs[: len(ids) - 1])
+            following += ids[1:]
+        p, q = torch.cat(p), torch.cat(q)
+        gap = float((p - q)[range(len(p)), following].mean())
+        for row in (row for row in rows if row["draft"] == name):
+            assert row["alpha_by_prompt"] == [min(n, row["k"]) / row["k"] for n in lengths]
+            assert row["perplexity_ratio"] == pytest.approx(math.exp(gap), rel=1e-3)
+            distance, same = (p.exp() - q.exp()).abs().sum(1) / 2, p.argmax(1) == q.argmax(1)
+            assert row["tv_distance"] == pytest.approx(float(distance.mean()), abs=1e-4)
+            assert row["top1_agreement"] == pytest.approx(float(same.float().mean()), abs=5e-3)
+        seen.update(lengths)
+    assert len(seen) >= 3
+
+
+def test_sampled_acceptance_is_the_overlap_of_the_distributions(tmp_path):
+    target = gentle(tmp_path, "llama")
+    ids = tiny.tokenizer()("Hi").input_ids
+    p, q = ((logprobs(x, ids)[-1] / 0.6).softmax(0) for x in (target, reduced(target, "early-exit")))
+    options = dict(protocol="paper", drafts="early-exit", k=1, temperatures=0.6)
+    (row,) = selfspec.compare([tmp_path], ["Hi"] * 300, **options)
+    assert row["alpha"] == pytest.approx(float(torch.minimum(p, q).sum()), abs=0.08)
+    assert 0.05 < row["alpha_ci"][1] - row["alpha_ci"][0] < 0.13
+
+
+def test_running_rounds_leave_out_those_that_the_limit_shortened():
+    origins = "plain accepted accepted bonus recovered accepted recovered accepted bonus".split()
+    counts = running.rounds(origins, 2, 9)
+    assert (counts["alpha"], counts["acceptance"], counts["position 1"]) == ((3, 6), (3, 5), (1, 3))
+    assert tally.estimate([running.rounds(["plain"], 2, 9)], "alpha") == (None, None)
+
+
+def test_a_draft_that_skips_nothing_of_weight_is_always_accepted(tmp_path):
+    module = tiny.build("falcon_h1")
+    for layer in module.model.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+    module.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    for row in selfspec.compare([tmp_path], limit=2, drafts="component", k=3, max_new_tokens=10):
+        assert (row["alpha"], row["tokens_per_round"], row["top1_agreement"]) == (1, 4, 1)
+        assert (row["tv_distance"], row["perplexity_ratio"]) == pytest.approx((0, 1), abs=1e-6)
+
+
+def test_the_command_skips_a_bad_model_and_keeps_results(capsys, folder, tmp_path):
+    hybrid, out = tiny.save(tmp_path / "_$^$", "granitemoehybrid"), tmp_path / "out"
+    args = ["compare", "--model", folder, "--model", tmp_path, "--model", hybrid, "--out", out]
+    args += ["-k", 2, 3, "--limit", 2, "--max-new-tokens", 8]
+    status, lines, errors = cli(capsys, *args, "--json")
+    rows = records(lines)
+    assert status == 0 and f"Skipping {tmp_path}" in errors and "at temperature 0.6" in errors
+    keys = {(row["model"], row["draft"], row["k"], row["temperature"]) for row in rows}
+    assert len(keys) == len(rows) == (3 + 5) * 4
+    assert json.loads((out / "results.json").read_text())["rows"] == rows
+    assert len(list(out.glob("*.png"))) == 4
+    assert "interleaved Mamba2" in cli(capsys, *args)[1]
+
+
+def test_it_resumes_but_never_mixes_settings(folder, tmp_path, monkeypatch):
+    measure, numbers = Subject.measure, []
+
+    def interrupted(self, prompt, number):
+        numbers.append(number)
+        if len(numbers) == 3:
+            raise KeyboardInterrupt
+        return measure(self, prompt, number)
+
+    monkeypatch.setattr(Subject, "measure", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        selfspec.compare([folder], limit=3, out=tmp_path, **QUICK)
+    (row,) = selfspec.compare([folder], limit=3, out=tmp_path, **QUICK)
+    assert numbers == [0, 1, 2, 2] and len(row["alpha_by_prompt"]) == 3
+    selfspec.compare([folder], limit=3, out=tmp_path, skips="0", **QUICK)
+    assert numbers[4:] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["-k", 0], "k must be"),
+        (["--temperature", "nan"], "temperature must be"),
+        (["--protocol", "paper", "--draft", "lookup"], "no part in protocol paper"),
+        (["--draft", "component"], "needs a hybrid"),
+        (["--exit-layer", 9], "out of range"),
+    ],
+)
+def test_bad_input(capsys, folder, args, cause):
+    status, out, errors = cli(capsys, "compare", "--model", folder, *args)
+    assert (status, out) == (2, "") and cause in errors
+
+
+def test_advice_needs_an_interval_clear_of_plain():
+    row = dict(model="m", temperature=0, k=4, flags="--draft lookup", speedup=1.3)
+    row |= dict(speedup_ci=[0.9, 1.7], adaptive_speedup=None)
+    assert "no draft pays" in next(recommend([row]))
+    row["speedup_ci"] = [1.2, 1.4]
+    assert "--draft lookup --num-draft-tokens 4 (1.30x" in next(recommend([row]))
