@@ -63,10 +63,8 @@ def load(
     defaults = Options().but(**options)
     if isinstance(model, str | Path):
         checkpoint = Checkpoint(model)
-        engine, prompts = (
-            start_engine(checkpoint, head, device, device_map, threads),
-            checkpoint.prompts,
-        )
+        engine = start_engine(checkpoint, head, device, device_map, threads)
+        prompts = checkpoint.prompts
         prompts.tokenizer = tokenizer or prompts.tokenizer
     else:
         check_number("threads", threads, 1, whole=True)

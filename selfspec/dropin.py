@@ -15,6 +15,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.speculator import Speculator
 from selfspec.errors import SelfspecError
+from selfspec.loading.audit import hooks
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.options import Options
 
@@ -126,8 +127,9 @@ def _prompts(ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> list[lis
 
 
 def _engine(model: Any, head: str | Path | None) -> Engine:
-    """Prepares a model once, and again if its weights have moved or been updated."""
-    key = head, [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
+    """Prepares a model once, and again if its weights or hooks have changed."""
+    weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
+    key = head, weights, hooks(model)
     with _LOCK:
         if model not in _ENGINES or _ENGINES[model][0] != key:
             _ENGINES.pop(model, None)

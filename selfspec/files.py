@@ -12,9 +12,14 @@ from typing import Any
 from selfspec.errors import SelfspecError, first_line
 
 
+def user_path(text: str | Path) -> Path:
+    """Expands a leading ~, unless it names no user."""
+    return Path(os.path.expanduser(text))
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("SELFSPEC_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
 
 

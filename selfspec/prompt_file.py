@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from selfspec.errors import SelfspecError
+from selfspec.files import user_path
 from selfspec.prompts import Prompt, as_messages
 
 _MARKS = {
@@ -17,6 +18,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# A first line that begins as JSON does, and does not go on in words.
+_JSON_LINE = re.compile(r'\s*((\[\s*)*\{\s*"|\[\s*").*[][{},"]\s*$', re.MULTILINE)
 _GAP = re.compile(r"[\s,\ufeff]*")
 
 
@@ -29,11 +32,11 @@ class Entry:
 
 def read_prompts(path: str | Path) -> list[Entry]:
     try:
-        text = decode_text(Path(path).expanduser().read_bytes(), str(path))
+        text = decode_text(user_path(path).read_bytes(), str(path))
     except OSError as error:
         raise SelfspecError(f"cannot read {path}: {error.strerror}") from error
     suffix = Path(path).suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"', text):
+    if suffix in (".json", ".jsonl", ".ndjson") or _JSON_LINE.match(text):
         entries = list(_json_entries(text, str(path)))
     else:
         lines = enumerate(text.split("\n"), 1)

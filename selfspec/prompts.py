@@ -1,6 +1,7 @@
 """From a prompt to token ids. Generation and training both come through here."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from jinja2 import TemplateError
@@ -18,13 +19,16 @@ class PromptFormat:
         self.tokenizer = tokenizer
         self.context = context
         self.vocabulary = vocabulary
-        self.chat = bool(getattr(tokenizer, "chat_template", None))
+
+    @property
+    def chat(self) -> bool:
+        return bool(getattr(self.tokenizer, "chat_template", None))
 
     def encode(self, prompt: Prompt, raw: bool = False, system: str | None = None) -> list[int]:
         """Checked ids for text, chat messages or ready-made ids."""
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise SelfspecError("a prompt is text, a list of messages or a list of token ids")
-        ids = [item for item in prompt if isinstance(item, int)] if type(prompt) is list else []
+        ids = [] if isinstance(prompt, str) else [int(x) for x in prompt if isinstance(x, Integral)]
         if not ids or len(ids) < len(prompt):
             text = self.render(prompt, raw, system)
             self._refuse_huge(text)

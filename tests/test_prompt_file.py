@@ -35,6 +35,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
             '{"messages": [{"role": "user", "content": [{"type": "text", "text": "Grüße"}]}]}',
             [TURN],
         ),
+        ("p.txt", '{"a": 1,} Fix this.\nb', ['{"a": 1,} Fix this.', "b"]),
         ("p.txt", LINES, ["one", TURN]),
         ("p.txt", "[INST] hi\n{braces}\u2028too", ["[INST] hi", "{braces}\u2028too"]),
     ],

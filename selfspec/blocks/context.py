@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from selfspec.blocks.model import Model, Route
+from selfspec.blocks.state import State
 from selfspec.kernels.rows import MAX_ROWS, Rows
 
 
@@ -52,7 +53,7 @@ class Context:
     ) -> None:
         self.model, self.lower, self.record = model, lower, record
         self.upper = model.route[len(lower) :] if upper is None else upper
-        self.state = model.new_state()
+        self.state = State([branch.block for branch in (*lower, *self.upper)])
         self.tokens: list[int] = []
         self.early: list[Tensor] = []
         self.final: list[Tensor] = []

@@ -87,9 +87,6 @@ class Model:
         self._final = self.backend.buffer(self.width)
         self._normalise = self.backend.compile([norm.op(self._final, self._final)])
 
-    def new_state(self) -> State:
-        return State([branch.block for branch in self.route])
-
     def below(self, layer: int) -> Route:
         return tuple(branch for branch in self.route if branch.layer < layer)
 

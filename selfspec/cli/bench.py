@@ -3,12 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfspec.cli import flags, output
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable
+from selfspec.files import check_writable, user_path
 from selfspec.options import Options, check_number
 from selfspec.prompt_file import Entry, read_prompts
 
@@ -34,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--plot",
-        type=Path,
+        type=user_path,
         default="sweep.png",
         metavar="FILE",
         help="for --sweep (default: %(default)s)",
@@ -50,6 +49,7 @@ def run(args: Namespace) -> None:
         args.max_new_tokens = 32 if args.sweep else 128
     check_number("max_new_tokens", args.max_new_tokens, 2)
     check_number("limit", args.limit, 1)
+    args.rule = args.rules and args.rules[0]
     options = flags.options(args)
     entries = read_prompts(args.prompts) if args.prompts else []
     if args.sweep:
@@ -85,15 +85,16 @@ def _race(
     from selfspec.analysis.benchmark import ours, race, summarise
 
     rules = args.rules or [None]
-    contenders = {"none": ours(decoder, draft="none", rule=rules[0])}
-    for name, rule in product(args.drafts or ["auto"], rules):
-        label = f"{name} ({rule})" if len(rules) > 1 else name
-        contenders.setdefault(label, ours(decoder, rule=rule, **flags.for_draft(options, name)))
-    names = list(contenders)
+    contenders, plain = {}, {}
+    for rule, name in product(rules, ["none", *(args.drafts or ["auto"])]):
+        suffix = f" ({rule})" if len(rules) > 1 else ""
+        contenders[name + suffix] = ours(decoder, rule=rule, **flags.for_draft(options, name))
+        plain[name + suffix] = "none" + suffix
+    first = next(iter(plain))
     if baseline:
         contenders[baseline.name] = partial(baseline.run, options, engine.sampling(options))
     trials = race(contenders, entries, progress=True)
-    rows = {name: summarise(runs, trials["none"]) for name, runs in trials.items()}
+    rows = {name: summarise(runs, trials[plain.get(name, first)]) for name, runs in trials.items()}
     if args.json:
         for name, row in rows.items():
             output.json_line({"model": args.model, "draft": name} | row)
@@ -107,8 +108,8 @@ def _race(
         "draft/verify/rest",
         "same as plain",
     )
-    output.table([header, *(_cells(name, row, name in names) for name, row in rows.items())])
-    if tasks := list(rows["none"]["speedup_by_task"]):
+    output.table([header, *(_cells(name, row, name in plain) for name, row in rows.items())])
+    if tasks := list(rows[first]["speedup_by_task"]):
         print()
         speeds = [
             [t, *(f"{row['speedup_by_task'][t]:.2f}x" for row in rows.values())] for t in tasks

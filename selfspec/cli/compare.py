@@ -3,12 +3,12 @@
 import dataclasses
 from argparse import ArgumentParser, Namespace
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from selfspec.analysis.comparison.advice import recommend
 from selfspec.analysis.comparison.settings import COMPARED, PROTOCOLS, Settings
 from selfspec.cli import flags, output
+from selfspec.files import user_path
 from selfspec.prompt_file import read_prompts
 
 COLUMNS = {
@@ -45,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=int, metavar="N", help=f"default: {Settings.max_new_tokens}")
     add("--seed", type=int, metavar="N", help=f"default: {Settings.seed}")
     add("--json", action="store_true", help="a line for each model, draft, k and temperature")
-    add("--out", type=Path, metavar="DIR", help="keep results and figures here, and resume")
+    add("--out", type=user_path, metavar="DIR", help="keep results and figures here, and resume")
     flags.add_machine(parser)
 
 

@@ -5,19 +5,20 @@ import dataclasses
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from pathlib import Path
 
 from selfspec.cli import flags, output
+from selfspec.files import user_path
 from selfspec.options import Options
-from selfspec.prompt_file import read_prompts
+from selfspec.prompt_file import Entry, read_prompts
 from selfspec.training.recipe import Recipe
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--out", type=Path, metavar="DIR", help="the head's folder (default: in the cache)")
+    add("--out", type=user_path, metavar="DIR", help="the head's folder (default: in the cache)")
     add("--overwrite", action="store_true", help="replace a finished head")
     add("--data", metavar="FILE", help="your own prompts or text, in the formats of --prompts")
+    add("--raw", action="store_true", help="use no chat template: the model continues text")
     add("--json", action="store_true", help="print the outcome as one JSON line")
     flags.add_model(parser, inference=False)
     add = parser.add_argument_group("recipe").add_argument
@@ -70,17 +71,14 @@ def run(args: Namespace) -> None:
     plots.save(
         plots.loss_curve(args.model, metrics["loss_curve"], metrics["steps"]), folder / "loss.png"
     )
-    output.note(f"Saved the head in {folder}; `generate` will find it by itself.")
+    found = "; `generate` will find it by itself" if recipe.exit_state else ""
+    output.note(f"Saved the head in {folder}{found}.")
 
     decoder = Decoder(engine, checkpoint.prompts, options)
     room = checkpoint.prompts.context // 2
-    entries = [
-        dataclasses.replace(
-            entry,
-            prompt=checkpoint.prompts.tokenize(checkpoint.prompts.render(entry.prompt))[-room:],
-        )
-        for entry in built_in_prompts()[:6]
-    ]
+    prompts = checkpoint.prompts
+    texts = [prompts.render(entry.prompt, recipe.raw) for entry in built_in_prompts()[:6]]
+    entries = [Entry(prompts.tokenize(text)[-room:]) for text in texts]
     drafts = "lookup", "early-exit", "auto"
     trials = race({name: ours(decoder, draft=name) for name in ("none", *drafts)}, entries, True)
     speedups = {name: speedup(trials[name], trials["none"]) for name in drafts}

@@ -12,7 +12,7 @@ class Costs:
     alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
     """
 
-    def __init__(self, gpu: bool = False, fixed: bool = False) -> None:
+    def __init__(self, *, gpu: bool = False, fixed: bool = False) -> None:
         self.fixed = fixed
         #                        pass  row   late row  1,000 positions  those, for each row
         self.table = np.array([1.0, 0.02, 0.11, 0.12, 0.04])

@@ -46,7 +46,7 @@ class Engine:
         self.parameters = sum(x.numel() for x in module.parameters())
         self.head: ExitHead | None = None
         self.gpu = self.model.backend.device.type != "cpu"
-        self.costs = Costs(self.gpu)
+        self.costs = Costs(gpu=self.gpu)
         self._idle: Context | None = None
 
         config = module.generation_config
@@ -138,5 +138,5 @@ class Engine:
             return ChainPlanner(rule, drafter, lookup, options.num_draft_tokens)
         # Under this rule the text depends on the drafts, so a seeded run must not heed the clock.
         repeat = isinstance(rule, Rejection) and options.seed is not None
-        costs = Costs(self.gpu, fixed=True) if repeat else self.costs
+        costs = Costs(gpu=self.gpu, fixed=True) if repeat else self.costs
         return TreePlanner(rule, drafter, lookup, costs)

@@ -12,12 +12,17 @@ class TextStream:
     def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
         self.tokenizer, self.stops = tokenizer, stops
         self.stopped = False
+        special = tokenizer.added_tokens_decoder if stops else {}  # These leave no text.
+        self._stop_ids = {id for id, x in special.items() if x.special and x.content in stops}
         self._window: list[int] = []  # A token's text can depend on the tokens just before it.
         self._settled = 0  # Tokens of the window that are there only for that reason.
         self._taken = 0  # Characters of the window's text that have moved on to `_held`.
         self._held = ""
 
     def push(self, token: int) -> str:
+        if token in self._stop_ids:
+            rest, self.stopped = self.close(), True
+            return rest
         self._window.append(token)
         text = self._decode()
         new = text.rstrip(INCOMPLETE)[self._taken :]

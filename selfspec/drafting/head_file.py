@@ -12,7 +12,14 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from selfspec.errors import SelfspecError, first_line
-from selfspec.files import cache_folder, read_versioned, replacing, shipped_folder, write_json
+from selfspec.files import (
+    cache_folder,
+    read_versioned,
+    replacing,
+    shipped_folder,
+    user_path,
+    write_json,
+)
 from selfspec.loading.checkpoint import explain, quiet
 
 FORMAT_VERSION = 1
@@ -72,9 +79,10 @@ class HeadFile:
         )
         description = {name: value for name, value in vars(self).items() if name != "tensors"}
         description |= {"shape": asdict(self.shape), "sha256": hashlib.sha256(weights).hexdigest()}
-        with replacing(folder / WEIGHTS) as scratch:
+        # Both files are whole before either takes an older head's place.
+        with replacing(folder / DESCRIPTION) as about, replacing(folder / WEIGHTS) as scratch:
+            write_json(about, {"format_version": FORMAT_VERSION} | description)
             scratch.write_bytes(weights)
-        write_json(folder / DESCRIPTION, {"format_version": FORMAT_VERSION} | description)
 
     @classmethod
     def open(cls, source: str | Path) -> "HeadFile":
@@ -89,6 +97,8 @@ class HeadFile:
             for name, shape in head.shape.tensors.items():
                 if name not in head.tensors or head.tensors[name].shape != shape:
                     raise ValueError(f"tensor {name} is missing or misshapen")
+            if "vocabulary" not in head.tensors:
+                raise ValueError("tensor vocabulary is missing")
             if hashlib.sha256(weights).hexdigest() != about["sha256"]:
                 raise ValueError(f"{WEIGHTS} does not match its checksum")
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -100,7 +110,7 @@ class HeadFile:
 
 
 def _fetch(source: str | Path) -> Path:
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     if folder.exists():
         return folder.parent if folder.is_file() else folder
     try:

@@ -28,7 +28,8 @@ def audit(model: Model, module: Any, fingerprint: str) -> None:
     facts = [fingerprint, module.config.to_json_string(), transformers.__version__, dtypes]
     facts += [model.backend.device.type, *(path.read_bytes() for path in adapters)]
     note = cache_folder() / "checked" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    if note.exists():
+    hooked = bool(hooks(module))
+    if note.exists() and not hooked:
         return
     logging.getLogger(__name__).info("Checking this checkpoint against transformers, once.")
     count = min(16, model.context)
@@ -39,14 +40,24 @@ def audit(model: Model, module: Any, fingerprint: str) -> None:
     error = float((ours - theirs).square().mean().sqrt() / theirs.std(-1).mean().clamp(min=1e-9))
     limit = FULL_PRECISION if dtypes == {torch.float32} else HALF_PRECISION
     if not error <= limit:
+        cause = (
+            "its forward hooks change its output, and we cannot run them; remove them"
+            if hooked
+            else f"the {module.config.model_type} adapter misreads this checkpoint. Use "
+            "transformers for it, and please report this"
+        )
         raise SelfspecError(
             f"our logits differ from transformers' by {error:.2%} of their spread (limit "
-            f"{limit:.1%}): the {module.config.model_type} adapter misreads this checkpoint. "
-            "Use transformers for it, and please report this"
+            f"{limit:.1%}): {cause}"
         )
     with suppress(OSError):  # Without a cache folder we check every time.
         note.parent.mkdir(parents=True, exist_ok=True)
         note.touch()
+
+
+def hooks(module: nn.Module) -> list[int]:
+    """The ids of the forward hooks on a model."""
+    return [key for x in module.modules() for key in (*x._forward_pre_hooks, *x._forward_hooks)]
 
 
 def our_logits(model: Model, tokens: list[int]) -> Tensor:

@@ -1,6 +1,7 @@
 """Reads a checkpoint through transformers: safetensors only, and never its code."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ class Checkpoint:
     """Opens the small files at once, so that bad input is caught before the weights are read."""
 
     def __init__(self, name: str | Path) -> None:
-        self.name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+        self.name = os.path.expanduser(name)
         if Path(self.name).is_file():
             raise SelfspecError(f"{name} is a file; give the model's folder or its Hub name")
         if Path(self.name).is_dir() and not Path(self.name, "config.json").exists():

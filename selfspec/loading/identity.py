@@ -11,7 +11,8 @@ from selfspec.kernels.backend import Matrix
 def fingerprint(model: Model) -> str:
     """A hash of eight rows of every matrix, and of the norms. Stored heads rely on it.
 
-    Values are rounded to bf16 first, so the dtype that a checkpoint is loaded in does not matter.
+    Values are rounded to what both bf16 and fp16 can hold, so that loading in another dtype keeps
+    the hash. Only fp32 weights loaded as fp16 escape that, by being rounded twice.
     """
     matrices = [(table.backend, table.matrix) for table in (model.embedding, model.lm_head)]
     for block in (branch.block for branch in model.route):
@@ -22,5 +23,5 @@ def fingerprint(model: Model) -> str:
     ]
     digest = hashlib.sha256()
     for sample in samples + [branch.norm.weight for branch in model.route]:
-        digest.update(sample.cpu().bfloat16().view(torch.int16).numpy().tobytes())
+        digest.update(sample.cpu().bfloat16().half().view(torch.int16).numpy().tobytes())
     return digest.hexdigest()[:32]

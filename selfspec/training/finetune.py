@@ -1,14 +1,9 @@
 """A whole fine-tuning run: write texts, train the head, save it."""
 
-import hashlib
-import json
-import logging
-import random
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -19,21 +14,17 @@ from selfspec.drafting import head_file
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, check_writable, read_versioned, write_json
+from selfspec.files import cache_folder, check_writable
 from selfspec.loading.checkpoint import Checkpoint, choose_device
-from selfspec.prompts import Prompt, PromptFormat
+from selfspec.prompts import Prompt
 from selfspec.training.batch import streamline
 from selfspec.training.network import choose_shape
 from selfspec.training.objective import Objective, token_mass
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import Playwright
-from selfspec.training.store import Store
+from selfspec.training.run import Run
 from selfspec.training.trainer import Trainer
-from selfspec.training.writer import Actor, write
 
-FORMAT_VERSION = 1  # Of a run's folder.
-WRITING, WORKING = 0.55, 0.93  # Shares of the budget: writing, and writing with training.
-log = logging.getLogger(__name__)
+WORKING = 0.93  # The share of the budget for writing and training; the rest is for measuring.
 
 
 def finetune(
@@ -54,11 +45,12 @@ def finetune(
     place = place if place.index is not None else accelerator.device
     module = checkpoint.module(device_map=None if place.type == "cpu" else {"": place})
     engine = Engine(module, threads)
-    out = out or cache_folder() / "heads" / f"{Path(checkpoint.name).name}-{engine.fingerprint[:8]}"
+    name = f"{Path(checkpoint.name).name}-{engine.fingerprint[:8]}{recipe.suffix}"
+    out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
 
     run = Run(engine, recipe, data, accelerator)
-    if not run.checkpoint.exists():
+    if run.wants_text:
         streamline(module, engine.model.backend)
         run.write_texts(module, checkpoint.prompts)
     del module
@@ -86,74 +78,12 @@ def finetune(
     )  # fmt: skip
     if accelerator.is_main_process:
         head.save(out)
-        head_file.remember(engine.fingerprint, out)
+        if recipe.exit_state:
+            head_file.remember(engine.fingerprint, out)
         engine.use_head(out)
     run.finish()
     accelerator.end_training()
     return (engine, head, out) if accelerator.is_main_process else None
-
-
-class Run:
-    """One process's folder in the cache. Its texts outlive the run, and later runs add to them."""
-
-    def __init__(
-        self, engine: Engine, recipe: Recipe, data: Sequence[Prompt], accelerator: Any
-    ) -> None:
-        self.engine, self.recipe, self.data = engine, recipe, data
-        self.rank, self.processes = accelerator.process_index, accelerator.num_processes
-        self.silent = not accelerator.is_main_process
-        source = json.dumps([recipe.seed, recipe.length, list(data)]).encode()
-        name = f"{engine.fingerprint[:16]}-{hashlib.sha256(source).hexdigest()[:8]}"
-        folder = cache_folder() / "runs" / name / f"process-{self.rank}"
-        check_writable(folder)
-        self.note = folder / "run.json"
-        noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
-        self.seconds: float = noted.get("writing_seconds", 0.0)
-        self.store = Store(folder, recipe.exit_layer)
-        blind = "" if recipe.exit_state else "-blind"
-        self.checkpoint = folder / f"trainer-exit{recipe.exit_layer}{blind}.safetensors"
-        if self.store.tokens:
-            stage = "Resuming training on" if self.checkpoint.exists() else "Resuming with"
-            log.info("%s the %d tokens in %s", stage, self.store.tokens, folder)
-
-    def write_texts(self, module: Any, prompts: PromptFormat) -> None:
-        recipe, store = self.recipe, self.store
-        playwright = Playwright(prompts, self.data)
-        ends = self.engine.ends | {prompts.tokenizer.eos_token_id}
-        length, wanted = min(recipe.length, prompts.context), recipe.tokens / self.processes
-        deadline = monotonic() + WRITING * 60 * recipe.minutes - self.seconds
-        texts = min(24, recipe.batch_size)  # Until we know how many fit in the time.
-        bar = tqdm(
-            desc="Writing", unit=" tokens", initial=store.tokens, disable=self.silent, mininterval=2
-        )
-        while not store.tokens or (store.tokens < wanted and monotonic() < deadline):
-            began, before = monotonic(), bar.n
-            texts = max(2, min(texts, -int((store.tokens - wanted) // length)))
-
-            def go_on(texts: int = texts, before: int = before) -> bool:
-                bar.update(texts)
-                return monotonic() < deadline or bar.n - before < 48 * texts
-
-            rng = random.Random(f"{recipe.seed}/{self.rank}/{len(store.shapes)}")
-            actors = [
-                Actor(playwright.script(random.Random(rng.random())), ends) for _ in range(texts)
-            ]
-            store.add(write(module, actors, length, rng.getrandbits(32), go_on))
-            took = monotonic() - began
-            self.seconds += took
-            self._note()
-            texts = min(recipe.batch_size, int(texts * (deadline - monotonic()) / took))
-            if texts < 2:
-                break
-        bar.close()
-
-    def finish(self) -> None:
-        self.seconds = 0.0
-        self._note()
-        self.checkpoint.unlink(missing_ok=True)
-
-    def _note(self) -> None:
-        write_json(self.note, {"format_version": FORMAT_VERSION, "writing_seconds": self.seconds})
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:

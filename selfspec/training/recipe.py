@@ -14,6 +14,7 @@ class Recipe:
     length: int = 288  # Of each text.
     batch_size: int = 96  # Texts written at once.
     seed: int = 0
+    raw: bool = False  # True writes without the chat template.
     exit_state: bool = True  # False hides the exit layer's state, to measure what it adds.
 
     def __post_init__(self) -> None:
@@ -22,3 +23,8 @@ class Recipe:
             check_number(name, getattr(self, name), least, whole=True)
         check_number("batch_size", self.batch_size, 2, whole=True)
         check_number("seed", self.seed, 0, 2**31, whole=True)
+
+    @property
+    def suffix(self) -> str:
+        """Keeps an ablation's files apart from a real head's."""
+        return "" if self.exit_state else "-blind"

@@ -28,24 +28,28 @@ Script = Iterator[int | Free]
 class Playwright:
     """Makes endless scripts, from our openings or from the user's own prompts."""
 
-    def __init__(self, prompts: PromptFormat, own: Sequence[Prompt] = ()) -> None:
-        self.prompts = prompts
-        self.own = own
+    def __init__(
+        self, prompts: PromptFormat, own: Sequence[Prompt] = (), raw: bool = False
+    ) -> None:
+        self.prompts, self.own = prompts, own
+        self.raw = raw or not prompts.chat
         if prompts.chat:
             # What the template puts around turns, found by rendering a marker in each.
             turns = [{"role": role, "content": "\ue000"} for role in ("user", "assistant", "user")]
-            self.first, self.answer, self.next, _ = prompts.render(turns).split("\ue000")
+            self.first, _, self.next, self.answer = prompts.render(turns).split("\ue000")
 
     def script(self, rng: random.Random) -> Script:
         if self.own:
             return self._own(rng)
-        return self._conversation(rng) if self.prompts.chat else self._documents(rng)
+        return self._documents(rng) if self.raw else self._conversation(rng)
 
     def _own(self, rng: random.Random) -> Script:
         while True:
-            text = self.prompts.render(rng.choice(self.own))
-            yield from self.prompts.tokenize(text, start=not self.prompts.chat)
+            text = self.prompts.render(rng.choice(self.own), self.raw)
+            yield from self.prompts.tokenize(text, start=self.raw)
             yield _reply(rng)
+            if (end := self.prompts.tokenizer.eos_token_id) is not None:
+                yield end
 
     def _documents(self, rng: random.Random) -> Script:
         start = True

@@ -12,11 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from selfspec.blocks.context import Context
 from selfspec.blocks.model import Model
-from selfspec.blocks.state import State
 from selfspec.errors import SelfspecError
 from selfspec.files import replacing
-from selfspec.kernels.rows import MAX_ROWS, Rows
 from selfspec.training.network import normalise
 
 Texts = dict[str, Tensor]  # Each is [texts, positions, ...].
@@ -45,19 +44,11 @@ class Store:
             return
         with safe_open(path, "pt") as file:
             tokens = file.get_tensor("tokens")
-        route = model.below(self.exit_layer)
-        state = State([branch.block for branch in route])
+        context = Context(model, model.below(self.exit_layer), record=True, upper=())
         early = torch.empty(*tokens.shape, model.width, dtype=torch.float16)
         for text, out in zip(tokens, early, strict=True):
-            state.rewind(0)
-            for chunk in text.split(MAX_ROWS):
-                rows, span = (
-                    Rows.chain(state.length, len(chunk)),
-                    range(state.length, state.length + len(chunk)),
-                )
-                hidden = model.run(route, model.embed(chunk.tolist(), span), rows, state)
-                out[span.start : span.stop] = normalise(hidden)
-                state.commit(rows.parents, len(chunk) - 1)
+            context.prefill(text.tolist())
+            out[:] = normalise(torch.stack(context.early))
         with replacing(self._exit(path)) as scratch:
             save_file({"early": early}, scratch)
 

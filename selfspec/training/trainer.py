@@ -36,12 +36,8 @@ class Trainer:
     def __init__(
         self, accelerator: Any, objective: Objective, store: Store, shape: HeadShape, recipe: Recipe
     ) -> None:
-        self.accelerator, self.objective, self.store, self.recipe = (
-            accelerator,
-            objective,
-            store,
-            recipe,
-        )
+        self.accelerator, self.objective = accelerator, objective
+        self.store, self.recipe = store, recipe
         batches = store.epoch(BATCH_TOKENS, random.Random(0))
         self.most_steps = recipe.epochs * len(batches)
         raw = objective.moments(store.read(*batch) for batch in batches[:16])

@@ -38,7 +38,9 @@ def reduced(module, draft):
             layer.self_attn.o_proj.register_forward_hook(lambda _, __, out: 0 * out)
         dropped = {"early-exit": index > 1, "layer-skip": index == 1, "component-no-mlp": attends}
         if dropped.get(draft):
-            layer.register_forward_hook(lambda _, x, y: (x[0], *y[1:]) if type(y) is tuple else x[0])
+            layer.register_forward_hook(
+                lambda _, x, y: (x[0], *y[1:]) if type(y) is tuple else x[0]
+            )
     return module
 
 
@@ -88,7 +90,9 @@ def test_the_paper_protocol_agrees_prompt_by_prompt(tmp_path, family, drafts):
 def test_sampled_acceptance_is_the_overlap_of_the_distributions(tmp_path):
     target = gentle(tmp_path, "llama")
     ids = tiny.tokenizer()("Hi").input_ids
-    p, q = ((logprobs(x, ids)[-1] / 0.6).softmax(0) for x in (target, reduced(target, "early-exit")))
+    p, q = (
+        (logprobs(x, ids)[-1] / 0.6).softmax(0) for x in (target, reduced(target, "early-exit"))
+    )
     options = dict(protocol="paper", drafts="early-exit", k=1, temperatures=0.6)
     (row,) = selfspec.compare([tmp_path], ["Hi"] * 300, **options)
     assert row["alpha"] == pytest.approx(float(torch.minimum(p, q).sum()), abs=0.08)
@@ -96,7 +100,8 @@ def test_sampled_acceptance_is_the_overlap_of_the_distributions(tmp_path):
 
 
 def test_running_rounds_leave_out_those_that_the_limit_shortened():
-    origins = "plain accepted accepted bonus recovered accepted recovered accepted bonus".split()
+    origins = ["plain", "accepted", "accepted", "bonus", "recovered"]
+    origins += ["accepted", "recovered", "accepted", "bonus"]
     counts = running.rounds(origins, 2, 9)
     assert (counts["alpha"], counts["acceptance"], counts["position 1"]) == ((3, 6), (3, 5), (1, 3))
     assert tally.estimate([running.rounds(["plain"], 2, 9)], "alpha") == (None, None)

@@ -92,7 +92,7 @@ def surprise(sampling, rule, tree):
     seen, accepted = Counter(), 0
     for seed in range(RUNS):
         planner = (
-            TreePlanner(rule(seed), TrimmedDrafter(), True, Costs(12, fixed=True))
+            TreePlanner(rule(seed), TrimmedDrafter(), True, Costs(fixed=True))
             if tree
             else ChainPlanner(rule(seed), TrimmedDrafter(), False, 2)
         )

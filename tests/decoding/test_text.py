@@ -38,3 +38,7 @@ def test_any_bytes_join_to_the_tokenizers_own_text(ids):
 
 def test_a_character_comes_out_whole_and_as_soon_as_it_is():
     assert pieces(TOKENIZER.encode("a漢b")) == ["a", "", "", "漢", "b", ""]
+
+
+def test_a_special_token_can_be_a_stop():
+    assert "".join(pieces(TOKENIZER.encode("a<</s>b<s>c"), ["<s>"])) == "a<b"

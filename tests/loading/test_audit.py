@@ -32,6 +32,15 @@ def test_a_slightly_wrong_multiplier_is_refused_every_time(fresh_cache, monkeypa
             selfspec.load(tiny.build("falcon_h1").bfloat16())
 
 
+def test_hooks_are_refused_if_they_change_the_logits():
+    module = tiny.build("llama")
+    module.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    selfspec.load(module)
+    module.model.layers[0].mlp.register_forward_hook(lambda _, __, out: -out)
+    with pytest.raises(selfspec.SelfspecError, match="forward hooks"):
+        selfspec.load(module)
+
+
 def test_fingerprints_ignore_dtype_and_backend_but_not_weights():
     module = tiny.build("llama")
     prints = {
@@ -39,7 +48,7 @@ def test_fingerprints_ignore_dtype_and_backend_but_not_weights():
         fingerprint(tiny.ours(module, "torch")),
         fingerprint(tiny.ours(module.bfloat16())),
     }
-    assert len(prints) == 1
+    assert len(prints | {fingerprint(tiny.ours(module.half()))}) == 1
     module.model.layers[2].mlp.up_proj.weight.data *= 1.01
     assert fingerprint(tiny.ours(module)) not in prints
 

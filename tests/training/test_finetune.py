@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from tiny import cli, records
 
 import selfspec
@@ -94,19 +95,21 @@ def test_scripts_use_the_template_that_generation_uses():
         assert [next(script) for _ in range(400)][:6] == prompts.encode("Hi")[:6]
 
 
-def test_a_batch_is_the_same_size_however_much_is_stored(tmp_path):
-    store, model = Store(tmp_path, 1), tiny.model("llama")
+def test_memory_stays_flat_however_much_is_stored(tmp_path):
+    def resident():
+        gc.collect()
+        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+        return sum(x.nbytes for x in tensors)
+
+    store, model, sizes = Store(tmp_path, 1), tiny.model("llama"), []
     for _ in range(5):
         store.add({"tokens": torch.zeros(8, 20, dtype=torch.int32)})
         store.add_exit(model, max(store.shapes))
-        assert max(
-            store.read(*batch)["early"].shape for batch in store.epoch(60, random.Random(0))
-        ) == (3, 20, 40)
-    assert (
-        sum(len(texts) for _, texts in store.epoch(60, random.Random(0)))
-        + len(list(store.held_out()))
-        == 40
-    )
+        batches = store.epoch(60, random.Random(0))
+        assert max(store.read(*batch)["early"].shape for batch in batches) == (3, 20, 40)
+        sizes.append(resident())
+    assert sizes[-1] <= sizes[0]
+    assert sum(len(texts) for _, texts in batches) + len(list(store.held_out())) == 40
 
 
 def test_a_killed_run_resumes(capsys, folder, fresh_cache):
@@ -115,10 +118,29 @@ def test_a_killed_run_resumes(capsys, folder, fresh_cache):
         while not (saved := list(fresh_cache.rglob("trainer-*"))) and process.poll() is None:
             time.sleep(0.05)
         process.kill()
-    steps, texts = len(load_file(saved[0])["losses"]), sorted(fresh_cache.rglob("text-*"))
-    status, out, err = cli(capsys, "finetune", *args, "--minutes", "0.01")
-    assert status == 0 and "Resuming training" in err and records(out)[0]["steps"] == steps
-    assert sorted(fresh_cache.rglob("text-*")) == texts and not saved[0].exists()
+    content, texts = saved[0].read_bytes(), sorted(fresh_cache.rglob("text-*"))
+    state, note = load(content), saved[0].with_name("run.json").read_bytes()
+
+    def again(*more):
+        saved[0].write_bytes(content)
+        saved[0].with_name("run.json").write_bytes(note)
+        status, out, err = cli(capsys, "finetune", *args, "--overwrite", *more)
+        assert status == 0 and not saved[0].exists()
+        return records(out)[0], err
+
+    report, err = again("--minutes", "0.01")  # No time is left, so the head is the saved one.
+    assert "Resuming training" in err and report["steps"] == len(state["losses"])
+    head = load_file(Path(report["head"], "head.safetensors"))
+    assert torch.equal(head["down"], state["w.down"].half()) and head["down"].any()
+    assert again("--minutes", "0.05")[0]["steps"] > len(state["losses"])
+    assert sorted(fresh_cache.rglob("text-*")) == texts
+    again("--tokens", "3000", "--epochs", "1")  # A larger budget writes more.
+    assert len(list(fresh_cache.rglob("text-*"))) > len(texts)
+
+
+def test_an_ablation_does_not_become_the_default_head(capsys, folder, fresh_cache):
+    assert cli(capsys, "finetune", "--model", folder, "--no-exit-state", "--raw", *SMALL)[0] == 0
+    assert selfspec.load(folder)._engine.head is None
 
 
 def test_two_processes_on_loopback(folder, tmp_path, fresh_cache):

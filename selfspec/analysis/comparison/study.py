@@ -19,7 +19,7 @@ from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.decoder import start_engine
 from selfspec.drafting import head_file
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable, read_versioned, write_json
+from selfspec.files import check_writable, read_versioned, user_path, write_json
 from selfspec.loading.checkpoint import Checkpoint, choose_device
 from selfspec.options import check_number
 from selfspec.prompt_file import read_prompts
@@ -56,7 +56,7 @@ def compare(
     names = [str(models)] if isinstance(models, str | Path) else list(map(str, models))
     if not names or not prompts:
         raise SelfspecError("give at least one model and one prompt")
-    folder = None if out is None else Path(out)
+    folder = None if out is None else user_path(out)
     if folder:
         check_writable(folder)
         if (folder / "results.json").exists():

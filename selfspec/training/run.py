@@ -1,0 +1,92 @@
+"""A run's folder in the cache, and the writing of its texts within the time budget."""
+
+import hashlib
+import json
+import logging
+import random
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from tqdm import tqdm
+
+from selfspec.decoding.engine import Engine
+from selfspec.files import cache_folder, check_writable, read_versioned, write_json
+from selfspec.prompts import Prompt, PromptFormat
+from selfspec.training.recipe import Recipe
+from selfspec.training.scripts import Playwright
+from selfspec.training.store import Store
+from selfspec.training.writer import Actor, write
+
+FORMAT_VERSION = 1
+WRITING = 0.55  # Its share of the budget.
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """One process's part. Its texts outlive the run, and later runs add to them."""
+
+    def __init__(
+        self, engine: Engine, recipe: Recipe, data: Sequence[Prompt], accelerator: Any
+    ) -> None:
+        self.engine, self.recipe, self.data = engine, recipe, data
+        self.rank, self.processes = accelerator.process_index, accelerator.num_processes
+        self.silent = not accelerator.is_main_process
+        source = json.dumps([recipe.seed, recipe.length, list(data), recipe.raw]).encode()
+        name = f"{engine.fingerprint[:16]}-{hashlib.sha256(source).hexdigest()[:8]}"
+        folder = cache_folder() / "runs" / name / f"process-{self.rank}"
+        check_writable(folder)
+        self.note = folder / "run.json"
+        noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
+        self.seconds: float = noted.get("writing_seconds", 0.0)
+        self.store = Store(folder, recipe.exit_layer)
+        self.checkpoint = folder / f"trainer-exit{recipe.exit_layer}{recipe.suffix}.safetensors"
+        minutes, tokens = noted.get("minutes", 0), noted.get("tokens", 0)
+        larger = recipe.minutes > minutes or recipe.tokens > tokens
+        self.wants_text = larger or not self.checkpoint.exists()
+        if self.store.tokens:
+            stage = "Resuming with" if self.wants_text else "Resuming training on"
+            log.info("%s the %d tokens in %s", stage, self.store.tokens, folder)
+
+    def write_texts(self, module: Any, prompts: PromptFormat) -> None:
+        recipe, store = self.recipe, self.store
+        playwright = Playwright(prompts, self.data, recipe.raw)
+        ends = self.engine.ends | {prompts.tokenizer.eos_token_id}
+        length, wanted = min(recipe.length, prompts.context), recipe.tokens / self.processes
+        deadline = monotonic() + WRITING * 60 * recipe.minutes - self.seconds
+        texts = min(24, recipe.batch_size)  # Until we know how many fit in the time.
+        bar = tqdm(
+            desc="Writing", unit=" tokens", initial=store.tokens, disable=self.silent, mininterval=2
+        )
+        while not store.tokens or (store.tokens < wanted and monotonic() < deadline):
+            began, before = monotonic(), bar.n
+            texts = max(2, min(texts, -int((store.tokens - wanted) // length)))
+
+            def go_on(texts: int = texts, before: int = before) -> bool:
+                bar.update(texts)
+                return monotonic() < deadline or bar.n - before < 48 * texts
+
+            rng = random.Random(f"{recipe.seed}/{self.rank}/{len(store.shapes)}")
+            actors = [
+                Actor(playwright.script(random.Random(rng.random())), ends) for _ in range(texts)
+            ]
+            store.add(write(module, actors, length, rng.getrandbits(32), go_on))
+            self.checkpoint.unlink(missing_ok=True)  # Training starts anew on more text.
+            took = monotonic() - began
+            self.seconds += took
+            self._note()
+            texts = min(recipe.batch_size, int(texts * (deadline - monotonic()) / took))
+            if texts < 2:
+                break
+        bar.close()
+        self._note()
+
+    def finish(self) -> None:
+        self.seconds = 0.0
+        self._note()
+        self.checkpoint.unlink(missing_ok=True)
+
+    def _note(self) -> None:
+        budget = {"minutes": self.recipe.minutes, "tokens": self.recipe.tokens}
+        version = {"format_version": FORMAT_VERSION}
+        write_json(self.note, version | budget | {"writing_seconds": self.seconds})
