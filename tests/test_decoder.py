@@ -9,6 +9,7 @@ import tiny
 import torch
 
 import selfspec
+from selfspec.blocks.context import Context
 from selfspec.decoding import engine
 from selfspec.kernels import TorchBackend
 
@@ -50,14 +51,13 @@ def test_every_exit_layer(family, layer):
 
 def test_verification_reuses_the_drafts_work_below_the_cut(monkeypatch):
     decoder = tiny.decoder()
-    model, rows = decoder._engine.model, []
-    run = model.run
+    first, rows, run = decoder._engine.model.route[0], [], Context._run
 
-    def counting(route, hidden, *args):
-        rows.append(len(hidden) * (model.route[0] in route))
-        return run(route, hidden, *args)
+    def counting(self, half, route, those):
+        rows.append(those.count * (first in route))
+        run(self, half, route, those)
 
-    monkeypatch.setattr(model, "run", counting)
+    monkeypatch.setattr(Context, "_run", counting)
     stats = decoder.generate(
         [7], draft="layer-skip", skip="2", num_draft_tokens=3, max_new_tokens=30
     ).stats
@@ -70,7 +70,7 @@ def test_seeds():
     assert ids(decoder, temperature=1) != ids(decoder, temperature=1)
     runs = []
     for load in 0.3, 3:  # What the clock has taught must not matter.
-        decoder._engine.costs.weights[1:] *= load
+        decoder._engine.costs.weights[1:] = [load * x for x in decoder._engine.costs.table[1:]]
         runs.append(ids(decoder, temperature=0.5, seed=1, rule="rejection", max_new_tokens=200))
     assert runs[0] == runs[1]
 

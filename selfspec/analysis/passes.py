@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -25,7 +26,7 @@ REPEATS = 11
 def measure_passes(engine: Engine, positions: int) -> dict[str, Any]:
     """Medians of interleaved timings, at `positions` tokens of context."""
     model = engine.model
-    context = Context(model, model.below(engine.head.exit_layer if engine.head else 0), True)
+    context = Context(model, model.below(engine.head.exit_layer if engine.head else 0))
     context.prefill(_tokens(positions, model.vocabulary))
     context.state.reserve(positions + max(ROWS))
 
@@ -39,8 +40,8 @@ def measure_passes(engine: Engine, positions: int) -> dict[str, Any]:
     for name in "early-exit", "layer-skip", "component":
         with suppress(SelfspecError):  # It does not apply to this model.
             draft = engine.draft(Options(draft=name))
-            uncut = Context(model)
-            uncut.state, uncut.tokens = context.state, context.tokens
+            uncut = copy(context)  # The same state, so that one prefill serves every draft.
+            uncut.lower = ()
             drafter = (
                 HeadDrafter(context, engine.head)
                 if engine.head and draft.head

@@ -12,12 +12,8 @@ Memory = dict[str, Tensor]  # What one block remembers of one text.
 
 
 @dataclass(eq=False)
-class Block(ABC):
+class Stateful:
     backend: Backend
-
-    @abstractmethod
-    def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
-        """Ops that read `x` and add the block's output to `residual`."""
 
     def commit(self, memory: Memory) -> list[ops.Op]:
         """Ops that make the accepted rows part of the text."""
@@ -34,6 +30,12 @@ class Block(ABC):
     def pending(self) -> Memory:
         """Room for the provisional rows' inputs, from which `commit` replays them."""
         return {}
+
+
+class Block(Stateful, ABC):
+    @abstractmethod
+    def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
+        """Ops that read `x` and add the block's output to `residual`."""
 
 
 @dataclass

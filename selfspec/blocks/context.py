@@ -1,12 +1,14 @@
 """One text in a model: the committed tokens, and a tree of guesses on top of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
+from selfspec.blocks.forward import Trail, lower_half, upper_half
 from selfspec.blocks.model import Model, Route
 from selfspec.blocks.state import State
+from selfspec.errors import SelfspecError
+from selfspec.kernels.backend import Program
 from selfspec.kernels.rows import MAX_ROWS, Rows
 
 
@@ -15,8 +17,7 @@ class Tree:
 
     def __init__(self, token: int) -> None:
         self.tokens, self.parents, self.depths = [token], [-1], [0]
-        self.early: list[Tensor] = []  # The residual at the cut, for the nodes that got there.
-        self.final: Tensor = torch.empty(0)
+        self.lowered = 0  # Nodes that have been taken as far as the cut.
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Tree":
@@ -44,47 +45,50 @@ class Tree:
 class Context:
     """Cuts the model after `lower`: draft and verification share the work below the cut.
 
-    With `record`, it keeps each committed position's residual at the cut and its final state.
     `upper` is the rest of the model, unless it is given.
     """
 
-    def __init__(
-        self, model: Model, lower: Route = (), record: bool = False, upper: Route | None = None
-    ) -> None:
-        self.model, self.lower, self.record = model, lower, record
+    def __init__(self, model: Model, lower: Route = (), upper: Route | None = None) -> None:
+        self.model, self.lower = model, lower
         self.upper = model.route[len(lower) :] if upper is None else upper
-        self.state = State([branch.block for branch in (*lower, *self.upper)])
+        self._trail = Trail(model.backend, model.width)
+        self.state = State([*(branch.block for branch in lower + self.upper), self._trail])
         self.tokens: list[int] = []
-        self.early: list[Tensor] = []
-        self.final: list[Tensor] = []
         self.sound = True  # False if an exception interrupted a change to the committed state.
 
-    def run_lower(self, tree: Tree) -> tuple[Tensor, Rows]:
-        """Takes the nodes that are new since the last call as far as the cut."""
-        rows = Rows(len(self.tokens), tuple(tree.parents), len(tree.early))
-        positions = [rows.base + depth for depth in tree.depths[rows.first :]]
-        hidden = self.model.embed(tree.tokens[rows.first :], positions)
-        hidden = self.model.run(self.lower, hidden, rows, self.state)
-        tree.early += hidden.unbind()
-        return hidden, rows
+    @property
+    def trail(self) -> Tensor:
+        """See `Trail`. It moves as it grows."""
+        return self.state.memory[self._trail]["trail"]
+
+    def run_lower(self, tree: Tree) -> Rows:
+        """Takes the nodes that are new since the last call as far as the cut, and names them."""
+        model = self.model
+        rows = Rows(len(self.tokens), tuple(tree.parents), tree.lowered, tree.tokens)
+        if model.positions and rows.base + max(tree.depths) >= model.context:
+            raise SelfspecError(f"the text is longer than the model's {model.context} positions")
+        if not 0 <= min(tree.tokens) <= max(tree.tokens) < model.embedding.matrix.outputs:
+            raise SelfspecError("the text has a token id outside the model's vocabulary")
+        self._run(lower_half, self.lower, rows)
+        tree.lowered = len(tree)
+        return rows
+
+    def run_upper(self, route: Route, rows: Rows) -> Tensor:
+        """Takes `rows` on from the cut, and returns their final states."""
+        self._run(upper_half, route, rows)
+        end = rows.base + len(rows.parents)
+        return self.trail[end - rows.count : end, 2 * self.model.width :].clone()
 
     def run(self, tree: Tree) -> Tensor:
         """Every node's final state under the full model."""
-        if len(tree.early) < len(tree):
+        if tree.lowered < len(tree):
             self.run_lower(tree)
-        rows = Rows(len(self.tokens), tree.parents)
-        hidden = self.model.run(self.upper, torch.stack(tree.early), rows, self.state)
-        tree.final = self.model.normalise(hidden)
-        return tree.final
+        return self.run_upper(self.upper, Rows(len(self.tokens), tree.parents))
 
     def commit(self, tree: Tree, node: int) -> None:
-        path = tree.path(node)
         self.sound = False
         self.state.commit(tree.parents, node)
-        self.tokens += [tree.tokens[step] for step in path]
-        if self.record:
-            self.early += [tree.early[step].clone() for step in path]
-            self.final += tree.final[path].unbind()
+        self.tokens += [tree.tokens[step] for step in tree.path(node)]
         self.sound = True
 
     def read(self, tokens: Sequence[int]) -> Iterator[Tensor]:
@@ -94,9 +98,9 @@ class Context:
             if start + MAX_ROWS >= len(tokens):
                 self.state.mark()  # A chat template may write the end of this prompt differently.
             tree = Tree.chain(tokens[start : start + MAX_ROWS])
-            self.run(tree)
+            final = self.run(tree)
             self.commit(tree, len(tree) - 1)
-            yield tree.final
+            yield final
 
     def prefill(self, prompt: Sequence[int]) -> Tensor:
         """Makes `prompt` the text, reusing what is there, and returns the next token's logits."""
@@ -106,8 +110,14 @@ class Context:
         self.sound = False
         self.state.rewind(shared)
         kept = self.state.length
-        del self.tokens[kept:], self.early[kept:], self.final[kept:]
+        del self.tokens[kept:]
         self.sound = True
         for final in self.read(prompt[kept:]):
             last = final[-1:]
         return self.model.lm_head.scores(last)
+
+    def _run(self, half: Callable[..., Program], route: Route, rows: Rows) -> None:
+        def build() -> Program:
+            return half(self.model, route, self.state, self.trail)
+
+        self.state.compiled((half, route), rows, build)(rows)

@@ -7,18 +7,13 @@ interleaved stack's is [attention] or [recurrent], then [mlp].
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from torch import Tensor
 
 from selfspec.blocks.attention import Attention
 from selfspec.blocks.block import Block, Norm
 from selfspec.blocks.recurrent import Recurrent
-from selfspec.blocks.state import State
-from selfspec.errors import SelfspecError
-from selfspec.kernels.backend import Backend, Matrix, Program
-from selfspec.kernels.ops import Op
-from selfspec.kernels.rows import Rows
+from selfspec.kernels.backend import Backend, Matrix
 
 Stage = tuple[Norm, Sequence[Block]]
 
@@ -73,7 +68,7 @@ class Model:
         positions: Table | None = None,
     ) -> None:
         self.embedding, self.positions, self.lm_head = embedding, positions, lm_head
-        self.context = context
+        self.norm, self.context = norm, context
         self.route: Route = tuple(
             Branch(index, stage_norm, block)
             for index, stages in enumerate(layers)
@@ -84,8 +79,6 @@ class Model:
         self.width, self.vocabulary = lm_head.matrix.inputs, lm_head.matrix.outputs
         self.backend = lm_head.backend
         self.lock = threading.RLock()
-        self._final = self.backend.buffer(self.width)
-        self._normalise = self.backend.compile([norm.op(self._final, self._final)])
 
     def below(self, layer: int) -> Route:
         return tuple(branch for branch in self.route if branch.layer < layer)
@@ -93,41 +86,3 @@ class Model:
     def bytes(self, route: Route) -> int:
         """The weights that a pass over `route` and the LM head reads."""
         return self.lm_head.matrix.packed.nbytes + sum(branch.bytes for branch in route)
-
-    def embed(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
-        if self.positions and max(positions) >= self.context:
-            raise SelfspecError(f"the text is longer than the model's {self.context} positions")
-        hidden = self.embedding[tokens]
-        return hidden + self.positions[positions] if self.positions else hidden
-
-    def run(self, route: Route, hidden: Tensor, rows: Rows, state: State) -> Tensor:
-        """The one forward: prefill, draft and verification differ only in their arguments."""
-        for residual, program in state.compiled(route, rows, lambda: self._compile(route, state)):
-            hidden = residual[: rows.count].copy_(hidden)
-            program(rows)
-        return hidden.clone()
-
-    def normalise(self, hidden: Tensor) -> Tensor:
-        """The final norm, which gives the LM head's input."""
-        final = self._final[: len(hidden)].copy_(hidden)
-        self._normalise(Rows.chain(0, len(hidden)))
-        return final.clone()
-
-    def _compile(self, route: Route, state: State) -> list[tuple[Tensor, Program]]:
-        """A program for each run of branches on one device."""
-        programs = []
-        for backend, branches in groupby(route, lambda branch: branch.block.backend):
-            residual, x = (backend.scratch(name, self.width) for name in ("residual", "normed"))
-            steps: list[Op] = []
-            norm = rope = None
-            for branch in branches:
-                block = branch.block
-                if isinstance(block, Attention) and block.rope and block.rope is not rope:
-                    rope = block.rope
-                    steps.append(rope.op())
-                if branch.norm is not norm:
-                    norm = branch.norm
-                    steps.append(norm.op(residual, x))
-                steps += block.forward(x, residual, state.memory[block])
-            programs.append((residual, backend.compile(steps)))
-        return programs

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from selfspec.blocks.block import Block, Memory
+from selfspec.blocks.block import Memory, Stateful
 from selfspec.kernels.rows import Rows
 
 GRAIN = 256  # Caches grow in multiples of this many positions.
@@ -15,9 +15,9 @@ GRAIN = 256  # Caches grow in multiples of this many positions.
 class State:
     """Rows run on top of `length` committed positions, and leave no trace until `commit`."""
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[Stateful]) -> None:
         self.length = 0
-        self.memory: dict[Block, Memory] = {block: block.summary() for block in blocks}
+        self.memory: dict[Stateful, Memory] = {block: block.summary() for block in blocks}
         self.summaries = [x for memory in self.memory.values() for x in memory.values()]
         for block, memory in self.memory.items():
             memory.update(block.pending())

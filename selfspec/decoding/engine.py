@@ -107,11 +107,10 @@ class Engine:
         draft, model, head = self.draft(options), self.model, self.head
         lower = model.below(head.exit_layer) if head else ()
         lower = layer_skip.shared_part(model, draft.route) if draft.route else lower
-        record = bool(head) and not draft.route
         with model.lock:
             context, self._idle = self._idle, None
-            if not context or (context.lower, context.record) != (lower, record):
-                context = Context(model, lower, record)
+            if not context or context.lower != lower:
+                context = Context(model, lower)
             drafter: Drafter | None = None
             if draft.route:
                 drafter = layer_skip.LayerSkip(context, draft.route)

@@ -20,6 +20,7 @@ from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter
 from selfspec.drafting.head_file import EPS, TAPS, HeadFile
 from selfspec.kernels import ops
+from selfspec.kernels.backend import Program
 from selfspec.kernels.ops import Activation
 from selfspec.kernels.rows import MAX_ROWS, Rows
 
@@ -124,60 +125,41 @@ class HeadDrafter(Drafter):
         self.extra = head.backend.zeros(0, self.model.width)
         self.inputs = head.backend.scratch("head inputs", 3 * self.model.width)
         self.outputs = head.backend.scratch("head outputs", self.model.width)
-        self.behind = 0  # Committed positions that the current tree's rows begin with.
-        self.predicted: list[Tensor] = []
+        self.logits = head.backend.scratch("head logits", len(head.ids))
 
-    def catch_up(self, leave: int = 0) -> None:
-        if self.behind:
-            self.state.commit(range(-1, self.behind - 1), self.behind - 1)
-            self.behind = 0
-        while (count := min(len(self.context.tokens) - leave - self.state.length, MAX_ROWS)) > 0:
+    def catch_up(self) -> None:
+        tokens = self.context.tokens
+        self._admit(tokens[self.state.length :])
+        while (count := min(len(tokens) - self.state.length, MAX_ROWS)) > 0:
             rows = Rows.chain(self.state.length, count)
-            self._run("remember", rows, *self._committed(count))
+            self._run(rows, predict=False)
             self.state.commit(rows.parents, count - 1)
 
     def step(self, tree: Tree) -> Tensor:
-        context, first = self.context, len(tree.early)
-        context.run_lower(tree)
-        tokens, early, previous = tree.tokens[first:], tree.early[first:], list[Tensor]()
-        if first == 0:
-            # The last round's tokens run again with their true final states, in the same call.
-            self.catch_up(leave=8)
-            self.behind = len(context.tokens) - self.state.length
-            self.predicted = []
-            old_tokens, old_early, previous = self._committed(self.behind)
-            tokens, early = old_tokens + tokens, old_early + early
-        previous += [
-            self.predicted[p] if p >= 0 else context.final[-1] for p in tree.parents[first:]
-        ]
-        parents = [*range(-1, self.behind - 1), *(p + self.behind for p in tree.parents)]
-        rows = Rows(self.state.length, parents, len(parents) - len(tokens))
-        self._run("forward", rows, tokens, early, previous)
-        final = self.outputs[len(tokens) - (len(tree) - first) : len(tokens)].clone()
-        self.predicted += final.unbind()
-        frequent = self.head.backend.multiply(self.head.scorer, final)
-        return torch.cat([frequent, final @ self.extra.T], 1)
+        rows = self.context.run_lower(tree)
+        if rows.first == 0:  # The last round's tokens run again, with their true final states.
+            self.catch_up()
+            self._admit(tree.tokens)
+        self._run(rows, predict=True)
+        return torch.cat([self.logits[: rows.count], self.outputs[: rows.count] @ self.extra.T], 1)
 
-    def _committed(self, count: int) -> tuple[list[int], list[Tensor], list[Tensor]]:
-        """The inputs for the next `count` committed positions."""
-        context, start = self.context, self.state.length
-        previous = [
-            context.final[i - 1] if i else torch.zeros_like(context.final[0])
-            for i in range(start, start + count)
-        ]
-        return context.tokens[start : start + count], context.early[start : start + count], previous
-
-    def _run(
-        self, part: str, rows: Rows, tokens: list[int], early: list[Tensor], previous: list[Tensor]
-    ) -> None:
-        head = self.head
-        if new := sorted(set(tokens) - head.known - self.extra_ids):
+    def _admit(self, tokens: list[int]) -> None:
+        if new := sorted(set(tokens) - self.head.known - self.extra_ids):
             self.extra_ids.update(new)
             self.ids = np.concatenate([self.ids, new])
             self.extra = torch.cat([self.extra, self.model.lm_head[new]])
-        columns = self.model.embedding[tokens], torch.stack(early), torch.stack(previous)
-        self.inputs[: len(tokens)] = torch.cat([x.to(head.backend.device) for x in columns], 1)
-        arguments = self.inputs, self.outputs, self.state.memory[head]
-        self.state.compiled(
-            part, rows, lambda: head.backend.compile(getattr(head, part)(*arguments))
-        )(rows)
+
+    def _run(self, rows: Rows, predict: bool) -> None:
+        """Predictions stand in the trail, as final states, until verification overwrites them."""
+        head, trail, x, y = self.head, self.context.trail, self.inputs, self.outputs
+
+        def build() -> Program:
+            cut, memory = 2 * self.model.width, self.state.memory[head]
+            final = trail[:, cut:]
+            reads = ops.Read(trail[:, :cut], x[:, :cut]), ops.Read(final, x[:, cut:], late=True)
+            if not predict:
+                return head.backend.compile([*reads, *head.remember(x, y, memory)])
+            results = ops.Write(y, final), head.scorer.product(y, self.logits)
+            return head.backend.compile([*reads, *head.forward(x, y, memory), *results])
+
+        self.state.compiled((predict, trail.data_ptr()), rows, build)(rows)

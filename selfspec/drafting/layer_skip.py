@@ -23,10 +23,8 @@ class LayerSkip(Drafter):
         self.cost = model.bytes(route) / model.bytes(model.route)
 
     def step(self, tree: Tree) -> Tensor:
-        model = self.context.model
-        hidden, rows = self.context.run_lower(tree)
-        hidden = model.run(self.rest, hidden, rows, self.context.state)
-        return model.lm_head.scores(model.normalise(hidden))
+        final = self.context.run_upper(self.rest, self.context.run_lower(tree))
+        return self.context.model.lm_head.scores(final)
 
 
 def shared_part(model: Model, route: Route) -> Route:

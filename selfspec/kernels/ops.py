@@ -2,6 +2,7 @@
 
 Activations are fp32 buffers of [MAX_ROWS, width], or column slices of them; row 0 is the call's
 first row. Buffers marked *pending* are indexed by provisional row instead and outlive the call.
+A *trail* has a row for each committed position, and after those one for each provisional row.
 `Keep...` ops commit the path that ends at the call's last row.
 """
 
@@ -19,6 +20,41 @@ class Activation(IntEnum):
     RELU = 3
     GELU = 4
     GELU_TANH = 5
+
+
+@dataclass
+class Embed:
+    """out = the packed `weight`'s row for each token, times `factor`.
+
+    If `by_position`, the row for each position is added to `out` instead.
+    """
+
+    out: Tensor
+    weight: Tensor
+    factor: float
+    by_position: bool = False
+
+
+@dataclass
+class Write:
+    """Saves the rows of `x` in the trail `out`."""
+
+    x: Tensor
+    out: Tensor
+
+
+@dataclass
+class Read:
+    """Fetches the rows from the trail `x`; if `late`, their parents (zero before the text)."""
+
+    x: Tensor
+    out: Tensor
+    late: bool = False
+
+
+@dataclass
+class KeepRows:
+    x: Tensor  # A trail.
 
 
 @dataclass
@@ -181,6 +217,6 @@ class KeepScan(Recurrence):
 
 
 Op = (
-    Norm | Product | Activate | Angles | Rotate | Store | Attend | KeepCache
-    | Copy | Convolve | KeepWindow | Scan | KeepScan
+    Embed | Write | Read | KeepRows | Norm | Product | Activate | Angles | Rotate | Store | Attend
+    | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan
 )  # fmt: skip

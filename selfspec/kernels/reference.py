@@ -87,11 +87,14 @@ class Call:
 
     @cached_property
     def parents(self) -> Tensor:
-        return torch.tensor(list(self.rows.parents)).to(self.device, non_blocking=True)
+        return self.tensor(self.rows.parents)
 
     @cached_property
     def path(self) -> Tensor:
-        return torch.tensor(self.rows.path(self.end - 1)).to(self.device, non_blocking=True)
+        return self.tensor(self.rows.path(self.end - 1))
+
+    def tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(list(values)).to(self.device, non_blocking=True)
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
@@ -106,6 +109,31 @@ def write(out: Tensor, y: Tensor, add: bool = False) -> None:
 @singledispatch
 def run(op: object, call: Call) -> None:
     raise NotImplementedError(op)
+
+
+@run.register
+def _embed(op: ops.Embed, call: Call) -> None:
+    ids = call.positions if op.by_position else call.tensor(call.rows.tokens)
+    write(op.out, op.weight[ids[call.new]].float() * op.factor, op.by_position)
+
+
+@run.register
+def _write(op: ops.Write, call: Call) -> None:
+    op.out[call.rows.base :][call.new] = op.x[: call.n]
+
+
+@run.register
+def _read(op: ops.Read, call: Call) -> None:
+    if op.late:
+        slots = call.parents[call.new] + call.rows.base
+        write(op.out, op.x[slots].masked_fill_(slots[:, None] < 0, 0))
+    else:
+        write(op.out, op.x[call.rows.base :][call.new])
+
+
+@run.register
+def _keep_rows(op: ops.KeepRows, call: Call) -> None:
+    write(op.x[call.rows.base :], op.x[call.rows.base + call.path])
 
 
 @run.register

@@ -17,6 +17,7 @@ class Rows:
     base: int
     parents: Sequence[int]
     first: int = 0
+    tokens: Sequence[int] = ()  # One for each of `parents`, if the call embeds them.
 
     @classmethod
     def chain(cls, base: int, count: int) -> "Rows":

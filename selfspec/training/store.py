@@ -44,11 +44,11 @@ class Store:
             return
         with safe_open(path, "pt") as file:
             tokens = file.get_tensor("tokens")
-        context = Context(model, model.below(self.exit_layer), record=True, upper=())
+        context = Context(model, model.below(self.exit_layer), upper=())
         early = torch.empty(*tokens.shape, model.width, dtype=torch.float16)
         for text, out in zip(tokens, early, strict=True):
             context.prefill(text.tolist())
-            out[:] = normalise(torch.stack(context.early))
+            out[:] = normalise(context.trail[: len(text)].chunk(3, 1)[1])
         with replacing(self._exit(path)) as scratch:
             save_file({"early": early}, scratch)
 

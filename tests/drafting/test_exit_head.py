@@ -23,11 +23,11 @@ def test_drafts_match_the_training_network_at_every_depth(backend, tolerance):
     )
     network.w["sink"].data.fill_(0.4)
     tensors = network.export() | {"vocabulary": torch.arange(10, 259)}
-    whole = Context(model, model.below(1), record=True)
+    whole = Context(model, model.below(1))
     whole.prefill(text)
-    early, final = torch.stack(whole.early), torch.stack(whole.final)
+    _, early, final = whole.trail[:130].chunk(3, 1)
 
-    context = Context(model, model.below(1), record=True)
+    context = Context(model, model.below(1))
     context.prefill(text[:110])
     drafter = HeadDrafter(context, ExitHead(model, HeadFile("", "", 1, shape, tensors, {}, {})))
     for start in 110, 113, 116:

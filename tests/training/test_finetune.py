@@ -60,7 +60,7 @@ def test_live_agreement_matches_the_trainers_figure(capsys, folder, tmp_path, fr
     engine, hits = selfspec.load(folder)._engine, []
     for texts in Store(next(fresh_cache.rglob("process-0")), 1).held_out():
         tokens = texts["tokens"][0].tolist()
-        context = Context(engine.model, engine.model.below(1), record=True)
+        context = Context(engine.model, engine.model.below(1))
         drafter = HeadDrafter(context, engine.head)
         for position in texts["reply"][0].nonzero()[:, 0].tolist():
             list(context.read(tokens[len(context.tokens) : position]))

@@ -93,12 +93,12 @@ class CpuBackend(Backend):
 
     def _run(self, records: np.ndarray, floats: int, alive: Sequence[Op], rows: Rows) -> None:
         """`alive` holds the tensors that `records` point to."""
-        parents = np.array(rows.parents, np.int64)
-        floats += 2048 + TILE * (rows.base + len(parents) + 2 * PANEL)
+        tree, end = np.array((*rows.parents, *rows.tokens), np.int64), len(rows.parents)
+        floats += 2048 + TILE * (rows.base + end + 2 * PANEL)
         with _LOCK, _using(self.threads) if self.threads < MOST_THREADS else nullcontext():
             if len(self._workspace) != self.threads or self._workspace.shape[1] < floats:
                 self._workspace = self.zeros(self.threads, floats // 8 * 16).numpy()
-            interpret(records, rows.base, rows.first, parents, self._workspace)
+            interpret(records, rows.base, rows.first, end, tree, self._workspace)
 
     @torch.inference_mode(False)
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -138,6 +138,6 @@ def _start() -> None:
     """Compiles the kernels, or loads them from disk."""
     threads = torch.get_num_threads()
     with event.install_listener("numba:compile", _Announcer()):
-        interpret(encode([]), 0, 0, np.zeros(0, np.int64), np.zeros((1, 1), np.float32))
+        interpret(encode([]), 0, 0, 0, np.zeros(0, np.int64), np.zeros((1, 1), np.float32))
     if torch.get_num_threads() != threads:  # Starting Numba's threads resets the shared OpenMP.
         torch.set_num_threads(threads)

@@ -31,11 +31,11 @@ def product(op: Any, rows: Any, panel: int, scratch: int) -> None:
             if op.bias.at:
                 for i in range(width):
                     y[i] += bias[i]
-            _emit(y, out, width, op.add)
+            emit(y, out, width, op.add)
 
 
 @kernel
-def _emit(y: Any, out: Any, width: int, add: int) -> None:
+def emit(y: Any, out: Any, width: int, add: int) -> None:
     if add:
         for i in range(width):
             out[i] += y[i]
@@ -70,8 +70,8 @@ def norm(op: Any, row: int, scratch: int) -> None:
         for i in range(width):
             y[i] = (x[i] - mean) * factor * weight[i]
         if op.bias.at:
-            _emit(row_of(op.bias, 0, start), y, width, op.bias.at)
-        _emit(y, row_of(op.out, row, start), width, op.add)
+            emit(row_of(op.bias, 0, start), y, width, op.bias.at)
+        emit(y, row_of(op.out, row, start), width, op.add)
 
 
 @kernel
@@ -105,7 +105,7 @@ def activate(op: Any, row: int, scratch: int) -> None:
         times = row_of(op.times, row, 0)
         for i in range(width):
             y[i] *= times[i]
-    _emit(y, row_of(op.out, row, 0), width, op.add)
+    emit(y, row_of(op.out, row, 0), width, op.add)
 
 
 @kernel
@@ -125,8 +125,3 @@ def rotate(op: Any, row: int) -> None:
         a, b = row_of(op.x, row, start), row_of(op.x, row, start + half)
         for i in range(half):
             a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
-
-
-@kernel
-def copy(op: Any, rows: Any, row: int) -> None:
-    _emit(row_of(op.x, row, 0), row_of(op.out, rows.first + row, 0), op.x.width, op.add)

@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit, prange
 
 from selfspec.kernels import ops
-from selfspec.kernels.cpu import attention, dense, recurrent
+from selfspec.kernels.cpu import attention, dense, moves, recurrent
 from selfspec.kernels.cpu.encoding import CODES
 from selfspec.kernels.cpu.machine import PANEL, acquire, fetch_add, kernel, yield_thread
 from selfspec.kernels.cpu.tree import RawRows, depth
@@ -23,6 +23,8 @@ ANGLES, ROTATE, STORE = CODES[ops.Angles], CODES[ops.Rotate], CODES[ops.Store]
 ATTEND, KEEP_CACHE, COPY = CODES[ops.Attend], CODES[ops.KeepCache], CODES[ops.Copy]
 CONVOLVE, KEEP_WINDOW = CODES[ops.Convolve], CODES[ops.KeepWindow]
 SCAN, KEEP_SCAN = CODES[ops.Scan], CODES[ops.KeepScan]
+EMBED, WRITE, READ = CODES[ops.Embed], CODES[ops.Write], CODES[ops.Read]
+KEEP_ROWS = CODES[ops.KeepRows]
 LINE = 64  # Each counter has a cache line to itself.
 
 
@@ -32,7 +34,7 @@ def _tasks(op: Any, rows: Any) -> Any:
         return (op.out.width + PANEL - 1) // PANEL
     if op.code == ATTEND:
         return op.heads * attention.tiles_a_head(op, rows)
-    if op.code == KEEP_WINDOW:
+    if op.code in (KEEP_WINDOW, KEEP_ROWS):
         return 1
     return op.heads if op.heads else rows.count
 
@@ -50,7 +52,15 @@ def _perform(op: Any, rows: Any, task: int, scratch: int) -> None:
     elif op.code == ROTATE:
         dense.rotate(op, task)
     elif op.code == COPY:
-        dense.copy(op, rows, task)
+        moves.copy(op, task, rows.first + task)
+    elif op.code == WRITE:
+        moves.copy(op, task, rows.base + rows.first + task)
+    elif op.code == READ:
+        moves.read(op, rows, task)
+    elif op.code == EMBED:
+        moves.embed(op, rows, task)
+    elif op.code == KEEP_ROWS:
+        moves.keep_rows(op, rows, scratch)
     elif op.code == STORE:
         attention.store(op, rows, task)
     elif op.code == ATTEND:
@@ -92,12 +102,14 @@ def _work(records: Any, rows: Any, me: int, threads: int, counters: int, scratch
 
 
 def _interpret(
-    records: np.ndarray, base: int, first: int, parents: np.ndarray, scratch: np.ndarray
+    records: np.ndarray, base: int, first: int, end: int, tree: np.ndarray, scratch: np.ndarray
 ) -> None:
+    """`tree` holds `end` parents, then any tokens."""
     threads = len(scratch)
     counters = np.zeros(len(records) * (threads + 1) * LINE // 8, np.int64)
     for thread in prange(threads):
-        rows = RawRows(base, first, len(parents) - first, int(np.int64(parents.ctypes.data)))
+        parents = int(np.int64(tree.ctypes.data))
+        rows = RawRows(base, first, end - first, parents, parents + 8 * end)
         mine = np.int64(scratch[thread].ctypes.data)
         _work(records, rows, np.int64(thread), threads, np.int64(counters.ctypes.data), mine)
 

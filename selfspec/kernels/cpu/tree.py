@@ -9,7 +9,8 @@ class RawRows(NamedTuple):
     base: int
     first: int
     count: int  # type: ignore[assignment]
-    parents: int  # The address of an array of int64.
+    parents: int  # These two are addresses of arrays of int64.
+    tokens: int
 
 
 @kernel
