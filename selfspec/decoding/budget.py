@@ -6,7 +6,6 @@ from itertools import count
 from time import perf_counter
 
 import numpy as np
-import torch
 
 from selfspec.blocks.context import Tree
 from selfspec.decoding.costs import Costs
@@ -18,7 +17,8 @@ from selfspec.drafting.lookup import Matches
 
 CHILDREN = 5  # Of each node that the drafter expands.
 BREADTH = 3  # Nodes expanded in one step.
-SURE = 0.85  # A looked-up guess this likely leaves the drafter nothing to add.
+SURE = 0.7  # A looked-up guess this likely leaves the drafter little to add.
+SPARE = 0.1  # Even a cheap row is worth this, since some other guess would have taken it.
 
 
 class TreePlanner(Planner):
@@ -46,8 +46,10 @@ class TreePlanner(Planner):
         spent = 0.0
         if room > 0 and self._known(root) < SURE and self._awake():
             spent = self._draft(tree, root, text, room, rate, prices)
-            self.balance = 0.97 * self.balance - spent / prices[1]
         self._fill(tree, root, room, rate, prices)
+        if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
+            rows = prices[min(len(tree), self.costs.free_rows)] - prices[1]
+            self.balance = 0.97 * self.balance - (spent + rows) / prices[1]
         self.tokens, self.spent = 0.95 * self.tokens, 0.95 * self.spent + spent + prices[len(tree)]
         return {}
 
@@ -70,11 +72,8 @@ class TreePlanner(Planner):
     def _awake(self) -> bool:
         """A drafter that runs at a loss rests, twice as long each time, and then tries again."""
         if self.balance < 0:
-            self.rest, self.next_rest, self.balance = (
-                self.next_rest,
-                min(2 * self.next_rest, 64),
-                0.1,
-            )
+            self.rest, self.next_rest = self.next_rest, min(2 * self.next_rest, 64)
+            self.balance = 0.1
         elif self.balance > 2:
             self.next_rest = 4
         self.rest = max(self.rest - 1, 0)
@@ -107,12 +106,12 @@ class TreePlanner(Planner):
             frontier, gain = [], 0.0
             for guess in pool[: min(BREADTH, (len(prices) - 2 - len(tree)) // 2)]:
                 rows = len(tree) + 2 * len(frontier) + 2  # Its own, and one for a child.
-                row = rate * (prices[rows + 1] - prices[rows])
+                row = max(rate * (prices[rows + 1] - prices[rows]), SPARE)
                 worth = guess.chance * self.promise * (1 - self._known(guess) ** 2) - row
                 if worth > 0:
                     frontier.append(guess)
                     gain += worth
-            if gain <= rate * step:
+            if gain <= rate * step or spent + step > self.balance:
                 return spent
             for guess in frontier:
                 pool.remove(guess)
@@ -124,17 +123,8 @@ class TreePlanner(Planner):
         """The drafter's likeliest tokens after each node of `frontier`."""
         assert self.drafter
         logits, ids = self.drafter.step(tree).cpu().numpy(), self.drafter.ids
-        scores = [
-            self.rule.forecast(row, ids, len(text) + guess.depth)
-            for row, guess in zip(
-                self.rule.sampling.penalise(logits, text, ids), frontier, strict=True
-            )
-        ]
-        p, order = (
-            torch.from_numpy(np.stack(scores)).softmax(1).nan_to_num().topk(min(CHILDREN, len(ids)))
-        )
-        tokens = ids[order.numpy()].tolist()
-        return [dict(zip(*pair, strict=True)) for pair in zip(tokens, p.tolist(), strict=True)]
+        rows = zip(self.rule.sampling.penalise(logits, text, ids), frontier, strict=True)
+        return [_likeliest(self.rule.forecast(x, ids, len(text) + at.depth), ids) for x, at in rows]
 
     def _fill(self, tree: Tree, root: Guess, room: int, rate: float, prices: list[float]) -> None:
         """Adds the best of the remaining guesses, as many as pay."""
@@ -174,6 +164,17 @@ class TreePlanner(Planner):
             assert guess.parent
             guess.matches = self.lookup.extend(self._matches(guess.parent), guess.token)
         return guess.matches
+
+
+def _likeliest(scores: np.ndarray, ids: np.ndarray) -> dict[int, float]:
+    """The top few of a softmax that leaves out the far tail."""
+    top = scores.max()
+    (near,) = (scores > top - 9).nonzero()  # None, if the scores are not finite.
+    weights = np.exp(scores[near] - top)
+    best = weights.argsort()[: -CHILDREN - 1 : -1]
+    return dict(
+        zip(ids[near[best]].tolist(), (weights[best] / weights.sum()).tolist(), strict=True)
+    )
 
 
 def _plant(tree: Tree, guess: Guess) -> None:

@@ -2,8 +2,6 @@
 
 from operator import mul
 
-import numpy as np
-
 
 class Costs:
     """Verification's cost is linear in a few features of its rows and context.
@@ -15,27 +13,29 @@ class Costs:
     def __init__(self, *, gpu: bool = False, fixed: bool = False) -> None:
         self.fixed = fixed
         #                        pass  row   late row  1,000 positions  those, for each row
-        self.table = np.array([1.0, 0.02, 0.11, 0.12, 0.04])
+        self.table = [1.0, 0.03, 0.11, 0.12, 0.04]
         self.free_rows, self.most_rows = 6, 24  # Memory limits the first rows; then arithmetic.
         if gpu:
-            self.table[1:] /= 8
+            self.table[1:] = [weight / 8 for weight in self.table[1:]]
             self.free_rows = self.most_rows = 32
         self.weights = self.table.copy()
         self.unit = 0.0  # Seconds.
         self.overheads: dict[float, float] = {}
-        self._usual: np.ndarray | float = 0.0
+        self._usual: list[float] = []
 
     def _features(self, rows: int, context: int) -> tuple[float, ...]:
         long = context / 1000
         return 1, rows - 1, max(rows - self.free_rows, 0), long, long * (rows - 1)
 
+    def _cost(self, rows: int, context: int) -> float:
+        return float(sum(map(mul, self.weights, self._features(rows, context))))
+
     def verification(self, context: int) -> list[float]:
         """The cost of 0, 1, ... `most_rows` rows."""
-        weights = self.weights.tolist()
-        return [
-            sum(map(mul, weights, self._features(rows, context)))
-            for rows in range(self.most_rows + 1)
-        ]
+        one, two, last = (self._cost(rows, context) for rows in (1, 2, self.most_rows))
+        early = [one + (two - one) * (rows - 1) for rows in range(self.free_rows + 1)]
+        late = self.most_rows - self.free_rows
+        return early + [early[-1] + (last - early[-1]) * (i + 1) / late for i in range(late)]
 
     def step(self, nominal: float) -> float:
         """The cost of a draft step that reads a share `nominal` of the weights."""
@@ -49,15 +49,15 @@ class Costs:
     def saw_verification(self, rows: int, context: int, seconds: float) -> None:
         if self.fixed:
             return
-        features = np.array(self._features(rows, context))
-        expected = float(features @ self.weights)
-        shares = features * self.table / expected
+        expected, features = self._cost(rows, context), self._features(rows, context)
+        shares = [x * usual / expected for x, usual in zip(features, self.table, strict=True)]
         if not self.unit:
             self.unit, self._usual = seconds / expected, shares
         error = min(max(seconds / expected / self.unit - 1, -0.3), 0.3)
         self.unit *= 1 + 0.3 * error
-        # Only what sets this round apart from recent ones can explain its error.
-        unusual = shares - self._usual
-        self._usual = self._usual + 0.3 * unusual
-        self.weights[1:] += (4 * error * unusual * self.table)[1:]
-        self.weights = np.clip(self.weights, self.table / 4, self.table * 8)
+        for i, listed in enumerate(self.table[1:], 1):
+            # Only what sets this round apart from recent ones can explain its error.
+            unusual = shares[i] - self._usual[i]
+            self._usual[i] += 0.3 * unusual
+            moved = self.weights[i] + 4 * error * unusual * listed
+            self.weights[i] = min(max(moved, listed / 4), listed * 8)

@@ -42,7 +42,7 @@ class Rule:
 
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
         """From a drafter's logits, rough logits of what `choose` will return."""
-        return logits * 1.3
+        return logits
 
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         """The best single candidate, for a chain."""
@@ -64,7 +64,7 @@ class Rejection(Rule):
         return sample(p, self.rng)
 
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
-        return logits / max(self.sampling.temperature, 0.8)
+        return logits / max(self.sampling.temperature, 1.1)
 
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         q = self.sampling.probabilities(logits)
@@ -97,7 +97,7 @@ class Coupled(Rule):
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
         noise = np.log(self.clocks(position)[ids].astype(np.float32))
         scores: np.ndarray = logits - min(self.sampling.temperature, 1e6) * noise
-        return scores * (1.2 / max(self.sampling.temperature, 1))
+        return scores / max(self.sampling.temperature, 1)
 
 
 def make_rule(name: str | None, sampling: Sampling, seed: int | None, vocabulary: int) -> Rule:
