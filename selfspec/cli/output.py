@@ -29,10 +29,8 @@ def show(chunk: "Chunk", colour: bool) -> None:
 
 
 def summary(stats: "Stats") -> str:
-    parts = [
-        f"{stats.tokens_per_second:.1f} tokens/s",
-        f"{stats.mean_acceptance_length:.2f} tokens a round",
-    ]
+    speed = f"{stats.tokens_per_second:.1f}" if stats.num_decoded_tokens else "-"
+    parts = [f"{speed} tokens/s", f"{stats.mean_acceptance_length:.2f} tokens a round"]
     if stats.num_draft_tokens:
         parts.append(
             f"acceptance {stats.draft_acceptance_rate:.0%} "

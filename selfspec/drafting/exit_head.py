@@ -46,10 +46,10 @@ class ExitHead(Block):
         self.ones = backend.vector(torch.ones(self.shape.recall_width))
         self.ids = file.tensors["vocabulary"].numpy().astype(np.int64)
         self.known = set(self.ids.tolist())
-        parts = np.array_split(self.ids, -(-len(self.ids) // 1024))
-        self.scorer = backend.pack_draft(
-            torch.cat([model.lm_head[p.tolist()].half() for p in parts])
-        )
+        frequent = torch.empty(len(self.ids), model.width, dtype=torch.float16)
+        for start in range(0, len(self.ids), 256):  # Never all in fp32 at once.
+            frequent[start : start + 256] = model.lm_head[self.ids[start : start + 256].tolist()]
+        self.scorer = backend.pack_draft(frequent)
         self.bytes = sum(matrix.packed.nbytes for matrix in (*matrices, self.scorer))
 
     def cache(self, capacity: int) -> Memory:

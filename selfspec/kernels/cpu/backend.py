@@ -1,5 +1,6 @@
 """The CPU backend: packs weights into panels and hands programs to the interpreter."""
 
+import ctypes
 import logging
 import math
 import mmap
@@ -105,6 +106,8 @@ class CpuBackend(Backend):
         """Weights lie end to end in huge pages, which spares a TLB miss every 4 KiB."""
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._slab):
+            with suppress(AttributeError, OSError, TypeError):  # glibc keeps what packing freed.
+                ctypes.CDLL(None).malloc_trim(0)
             private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
             memory = mmap.mmap(-1, max(size, SLAB), **private)
             with suppress(AttributeError, OSError):
