@@ -1,5 +1,7 @@
 """Downloaded checkpoints. The hybrids run only on request: pytest -m published"""
 
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
@@ -7,9 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import selfspec
 from selfspec import dropin
+from selfspec.analysis.comparison.running import divergence
 from selfspec.drafting.head_file import HeadFile
 from selfspec.files import shipped_folder
 from selfspec.loading.audit import our_logits
+from selfspec.options import Options
 
 PUBLISHED = [
     "tiiuae/Falcon-H1-0.5B-Base",
@@ -57,6 +61,19 @@ def test_the_shipped_head_drafts_well_and_changes_nothing(smol, sampling):
     drafted = smol.generate(prompt, draft="early-exit", num_draft_tokens=2, **options)
     assert drafted.token_ids == smol.generate(prompt, **options).token_ids == plain.token_ids
     assert drafted.stats.mean_acceptance_length > 1.3
+
+
+def test_the_head_keeps_its_agreement_far_beyond_its_training_length(smol):
+    length = HeadFile.open(shipped_folder() / "SmolLM2-135M-Instruct").recipe["length"]
+    licence = " ".join(Path(__file__).parents[1].joinpath("LICENSE").read_text().split())
+    filler, question = smol._prompts.tokenize(licence) * 2, smol._prompts.encode("Describe bees.")
+    reply = smol.generate(question, temperature=0.7, seed=1, max_new_tokens=100).token_ids
+    agreement = []
+    for times in 1, 4, 8:
+        prompt = filler[: times * length - len(question) - len(reply)] + question
+        found = divergence(smol._engine, Options(draft="early-exit"), prompt, reply)
+        agreement.append(found["top1_agreement"][0] / found["top1_agreement"][1])
+    assert agreement[0] > 0.3 and min(agreement) > 0.75 * agreement[0]
 
 
 @pytest.mark.parametrize(("size", "parameters"), [("135M", 134_515_008), ("360M", 361_821_120)])

@@ -3,8 +3,9 @@
 import pytest
 import tiny
 import torch
-from transformers import AutoConfig, Qwen3_5ForConditionalGeneration
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5ForConditionalGeneration
 
+import selfspec
 from selfspec.errors import SelfspecError
 
 SCALED = dict(rope_theta=500.0, factor=8.0, original_max_position_embeddings=128)
@@ -55,12 +56,37 @@ def test_narrow_weights_stay_narrow_and_lose_nothing(dtype):
     assert_matches(module, model)
 
 
-def test_multimodal_qwen_runs_its_text_model():
+def test_multimodal_qwen_runs_its_text_model(tmp_path):
     vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=40)
     text = tiny.COMMON | tiny.FAMILIES["qwen3_5_text"]
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     module = tiny.randomise(Qwen3_5ForConditionalGeneration(config))
     assert_matches(module, tiny.ours(module))
+    module.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert_matches(module, selfspec.load(tmp_path)._engine.model)
+
+
+REAL_LAYERS = {
+    "falcon_h1": dict(
+        num_hidden_layers=2, intermediate_size=2048, num_attention_heads=8, head_dim=64,
+        mamba_d_ssm=1536, mamba_n_heads=24, mamba_d_head=64, mamba_d_state=128,
+    ),
+    "qwen3_5_text": dict(
+        num_hidden_layers=2, layer_types=tiny.LAYERS[1:3], intermediate_size=3584,
+        num_attention_heads=8, head_dim=256, linear_num_key_heads=16, linear_num_value_heads=16,
+        linear_key_head_dim=128, linear_value_head_dim=128,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("family", REAL_LAYERS)
+def test_layers_of_the_published_widths_from_disk(family, tmp_path):
+    module = tiny.build(family, hidden_size=1024, **REAL_LAYERS[family]).bfloat16()
+    module.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert_matches(oracle, selfspec.load(tmp_path)._engine.model)
 
 
 @pytest.mark.parametrize(
