@@ -79,7 +79,7 @@ class HeadNetwork(nn.Module):
         """From [texts, positions, width] each, to the final states where `wanted` is true."""
         w, (mean, deviation) = self.w, self.moments
         inputs = (normalise(torch.stack([token, early, previous], -2)) - mean[:3]) / deviation[:3]
-        x = F.linear(inputs.flatten(-2), w["fuse"])
+        x = F.linear(inputs.flatten(-2), w["fuse"]).float()
         projected = F.linear(normalise(x) * w["mix_gain"], w["project"])
         q, k, v, cue, gate = projected.split(self.shape.projected, -1)
         value = inputs[..., 0, :] * w["recall_token"] + inputs[..., 2, :] * w["recall_state"]

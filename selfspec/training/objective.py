@@ -79,7 +79,10 @@ class Objective:
         for ids in self.vocabulary[:ALWAYS], top[:, :3], texts["tokens"].long():
             weights[ids] = 1
         ids = weights.nonzero()[:, 0]
-        logits = F.linear(predicted, self._rows(ids), weights[ids].log().to(self.device))
+        centre = predicted.detach().mean(0)  # Taken apart, or bf16 would round the rest away.
+        rows = self._rows(ids)
+        shift = (rows * centre).sum(1) + weights[ids].log().to(self.device)
+        logits = F.linear(predicted - centre, rows).float() + shift
         target = texts["top_logprobs"][wanted].float().exp() * (weights[top] == 1)
         target = (1 - HARD) * target / target.sum(1, keepdim=True)
         target[:, 0] += HARD

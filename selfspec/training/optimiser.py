@@ -7,6 +7,8 @@ than Adam does. torch's Muon has the same aim, but its bf16 products crawl on mo
 import torch
 from torch import Tensor
 
+from selfspec.training.precision import product_dtype
+
 BETAS = 0.9, 0.97
 REFRESH = 20  # Steps between updates of a basis.
 
@@ -47,13 +49,13 @@ class Soap:
                 mean, square = self.tensors[key + "mean"], self.tensors[key + "square"]
                 if rotates:
                     basis = self._basis(key, gradient, step)
-                    gradient = gradient @ basis
+                    gradient = _times(gradient, basis)
                 mean.lerp_(gradient, 1 - BETAS[0])
                 square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
                 update = mean / square.sqrt().add_(1e-12)
                 size = rate * (1 - BETAS[1] ** step) ** 0.5 / (1 - BETAS[0] ** step)
                 if rotates:
-                    part.addmm_(update, basis.T, beta=1 - rate * self.decay, alpha=-size)
+                    part.mul_(1 - rate * self.decay).add_(_times(update, basis.T), alpha=-size)
                 else:
                     part.add_(update, alpha=-4 * size)
             x.grad = None
@@ -65,7 +67,14 @@ class Soap:
         if step in (1, 3, 9) or step % REFRESH == 0:
             new = torch.linalg.eigh(spread.cpu()).eigenvectors.to(basis.device)
             change = basis.T @ new
-            self.tensors[key + "mean"].copy_(self.tensors[key + "mean"] @ change)
-            self.tensors[key + "square"].copy_(self.tensors[key + "square"] @ change.square())
+            self.tensors[key + "mean"].copy_(_times(self.tensors[key + "mean"], change))
+            self.tensors[key + "square"].copy_(
+                _times(self.tensors[key + "square"], change.square())
+            )
             basis.copy_(new)
         return basis
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    dtype = product_dtype(a.device)
+    return (a.to(dtype) @ b.to(dtype)).float()

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from selfspec.decoding.engine import Engine
 from selfspec.files import cache_folder, check_writable, read_versioned, write_json
 from selfspec.prompts import Prompt, PromptFormat
+from selfspec.training.batch import Batch
 from selfspec.training.recipe import Recipe
 from selfspec.training.scripts import Playwright
 from selfspec.training.store import Store
@@ -54,7 +55,7 @@ class Run:
         ends = self.engine.ends | {prompts.tokenizer.eos_token_id}
         length, wanted = min(recipe.length, prompts.context), recipe.tokens / self.processes
         deadline = monotonic() + WRITING * 60 * recipe.minutes - self.seconds
-        texts = min(24, recipe.batch_size)  # Until we know how many fit in the time.
+        texts = min(max(24, int(4 * recipe.minutes)), recipe.batch_size)  # Until we know what fits.
         bar = tqdm(
             desc="Writing", unit=" tokens", initial=store.tokens, disable=self.silent, mininterval=2
         )
@@ -70,7 +71,8 @@ class Run:
             actors = [
                 Actor(playwright.script(random.Random(rng.random())), ends) for _ in range(texts)
             ]
-            store.add(write(module, actors, length, rng.getrandbits(32), go_on))
+            batch = Batch(module, self.engine.model.backend, length)
+            store.add(write(batch, actors, length, rng.getrandbits(32), go_on))
             self.checkpoint.unlink(missing_ok=True)  # Training starts anew on more text.
             took = monotonic() - began
             self.seconds += took

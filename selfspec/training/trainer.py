@@ -20,6 +20,7 @@ from selfspec.files import replacing
 from selfspec.training.network import HeadNetwork
 from selfspec.training.objective import Objective, standardise
 from selfspec.training.optimiser import Soap
+from selfspec.training.precision import fast_products
 from selfspec.training.recipe import Recipe
 from selfspec.training.store import Store
 
@@ -66,7 +67,9 @@ class Trainer:
                     break
                 rng = torch.Generator().manual_seed(self.recipe.seed + step)
                 own = OWN if progress > 0.5 else 0
-                loss = self.objective.loss(network, self.store.read(*batch), own, deviation, rng)
+                texts = self.store.read(*batch)
+                with fast_products(deviation.device):
+                    loss = self.objective.loss(network, texts, own, deviation, rng)
                 self.accelerator.backward(loss)
                 schedule = min((step + 1) / 8, 1, (1 - progress) / 0.7)
                 self.optimiser.step(RATE * self.network.shape.width**-0.5 * schedule)

@@ -1,7 +1,6 @@
 """The frozen model acts out scripts, many at a time, and we keep what it thought."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,10 +41,9 @@ class Actor:
 
 @torch.no_grad()
 def write(
-    model: Any, actors: list[Actor], length: int, seed: int, go_on: Callable[[], bool]
+    batch: Batch, actors: list[Actor], length: int, seed: int, go_on: Callable[[], bool]
 ) -> dict[str, Tensor]:
     """One shard of [actors, positions, ...] tensors. `go_on` is asked after each position."""
-    batch = Batch(model, length)
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.tensor([next(actor.script) for actor in actors])
     steps = []

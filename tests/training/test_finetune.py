@@ -38,6 +38,16 @@ def test_every_layout_trains_on_the_models_true_states(capsys, tmp_path, fresh_c
     assert engine.head is not None
 
 
+def test_a_bf16_checkpoint_is_written_with_its_own_states(capsys, tmp_path, fresh_cache):
+    tiny.build("qwen2").bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert cli(capsys, "finetune", "--model", tmp_path, *SMALL)[0] == 0
+    shard = load_file(next(fresh_cache.rglob("text-00000*")))
+    context = Context(selfspec.load(tmp_path)._engine.model)
+    final = torch.cat(list(context.read(shard["tokens"][5].tolist())))
+    assert (shard["final"][5] - final).std() < 0.02 * final.std()
+
+
 def test_live_agreement_matches_the_trainers_figure(capsys, folder, tmp_path, fresh_cache):
     args = (
         "finetune",
