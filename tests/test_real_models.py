@@ -43,10 +43,12 @@ def test_logits_and_greedy_text_are_transformers(name):
         expected,
     )
     engine = dropin._ENGINES[module][1]
+    if "gpt2" in name:  # At one position here, transformers' fp32 is itself 1e-3 from its fp64.
+        module.double()
     with torch.no_grad():
         torch.testing.assert_close(
             our_logits(engine.model, expected[0].tolist()),
-            module(expected).logits[0],
+            module(expected).logits[0].float(),
             atol=1e-3,
             rtol=0,
         )

@@ -56,7 +56,7 @@ class TorchBackend(Backend):
 
 
 class Call:
-    """The rows of one call as tensors, each made once and sent to the device without a wait."""
+    """The rows of one call as tensors, each made once."""
 
     def __init__(self, rows: Rows, device: torch.device) -> None:
         self.rows, self.device, self.n = rows, device, rows.count
@@ -70,7 +70,7 @@ class Call:
         for row, parent in enumerate(self.rows.parents):
             if parent >= 0:
                 table[row] |= table[parent]
-        return table.to(self.device, non_blocking=True)
+        return self._send(table)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -94,7 +94,11 @@ class Call:
         return self.tensor(self.rows.path(self.end - 1))
 
     def tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(list(values)).to(self.device, non_blocking=True)
+        return self._send(torch.tensor(list(values)))
+
+    def _send(self, x: Tensor) -> Tensor:
+        """Only CUDA promises to have read `x` by the time that it is freed."""
+        return x.to(self.device, non_blocking=self.device.type == "cuda")
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:

@@ -15,7 +15,7 @@ from selfspec.kernels.rows import Rows
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-@given(st.integers(1, 30), st.integers(1, 130), st.integers(1, 1100), DTYPES)
+@given(st.integers(1, 30), st.integers(1, 300), st.integers(1, 1100), DTYPES)
 def test_products_of_any_shape_are_right_and_row_invariant(rows, inputs, outputs, dtype):
     torch.manual_seed(0)
     backend, x, weight = (
