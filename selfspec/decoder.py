@@ -5,6 +5,8 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.loop import Chunk, Result, decode
 from selfspec.decoding.text import TextStream
@@ -86,6 +88,9 @@ def start_engine(
     file = head if head is None or head == "none" else HeadFile.open(head)
     if device_map is None and place.type != "cpu":
         device_map = {"": place}
-    engine = Engine(checkpoint.module(device_map=device_map), threads)
+    try:
+        engine = Engine(checkpoint.module(device_map=device_map), threads, owned=True)
+    except torch.OutOfMemoryError as error:
+        raise SelfspecError(f"{checkpoint.name} does not fit in the memory of {place}") from error
     engine.use_head(file)
     return engine

@@ -119,6 +119,25 @@ def test_an_abandoned_stream_or_an_exception_leaves_no_trace(family, monkeypatch
     assert ids(decoder, prompt) == cold
 
 
+def test_running_out_of_memory_while_the_cache_grows_leaves_no_trace(monkeypatch):
+    decoder = selfspec.load(tiny.build("llama"), tiny.tokenizer())
+    state, cold = Context(decoder._engine.model).state, ids(tiny.decoder(), tiny.tokens(30))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(list(state.memory)[-2], "cache", lambda _: 1 / 0)
+        ids(decoder, tiny.tokens(900))
+    assert ids(decoder, tiny.tokens(30)) == cold
+
+
+def test_the_torch_backend_keeps_one_copy_of_a_model_that_we_loaded(monkeypatch):
+    monkeypatch.setattr(engine, "backend_for", lambda device, *_: TorchBackend(device))
+    module = tiny.build("llama")
+    before = tiny.logits(tiny.ours(module), [1, 2, 3])
+    attention = engine.Engine(module, owned=True).model.route[0].block
+    theirs = module.model.layers[0].self_attn.q_proj.weight
+    assert attention.project.packed.data_ptr() == theirs.data_ptr()
+    assert torch.equal(tiny.logits(tiny.ours(module), [1, 2, 3]), before)
+
+
 def test_threads_share_a_decoder():
     decoder, prompts = tiny.decoder("falcon_h1", head=True), [f"Prompt {n}" for n in range(8)]
     expected = [ids(decoder, prompt, draft="none") for prompt in prompts]

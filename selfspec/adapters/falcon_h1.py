@@ -21,6 +21,8 @@ def adapt(module: Any, parts: Parts) -> Model:
             after=torch.tensor([1.0, config.key_multiplier, 1.0]).repeat_interleave(widths),
             out_scale=config.attention_out_multiplier,
         )
+        if parts.owned:  # Loading in bf16 has rounded the configuration's multipliers.
+            layer.mamba.mup_vector = _multipliers(layer.mamba, config)
         mamba = parts.mamba2(
             layer.mamba,
             before=config.ssm_in_multiplier,
@@ -40,3 +42,11 @@ def adapt(module: Any, parts: Parts) -> Model:
         embedding_scale=config.embedding_multiplier,
         logit_scale=config.lm_head_multiplier,
     )
+
+
+def _multipliers(mixer: Any, config: Any) -> torch.Tensor:
+    """One for each output of `in_proj`: [z | x | B | C | dt]."""
+    inner, state = mixer.intermediate_size, config.mamba_n_groups * config.mamba_d_state
+    widths = torch.tensor([inner, inner, state, state, config.mamba_n_heads])
+    exact = torch.tensor(config.ssm_multipliers, dtype=torch.float32).repeat_interleave(widths)
+    return exact.view_as(mixer.mup_vector).to(mixer.mup_vector.device)

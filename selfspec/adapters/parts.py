@@ -39,14 +39,15 @@ def activation(name: str) -> Activation:
 
 
 class Parts:
-    def __init__(self, backend_on: Callable[[torch.device], Backend]) -> None:
-        self._backend_on = cache(backend_on)
+    def __init__(self, backend_on: Callable[[torch.device], Backend], owned: bool = False) -> None:
+        """An `owned` model is one that we loaded, and so may alter."""
+        self._backend_on, self.owned = cache(backend_on), owned
         self._ropes: dict[Backend, Rope] = {}
 
     def backend(self, module: nn.Module) -> Backend:
         device = next(module.parameters()).device
         if device.type == "meta":
-            raise Unsupported("offloading weights", "weights that stay on a GPU or the CPU")
+            raise Unsupported("offloading weights", "a model that fits the GPUs, or device cpu")
         return self._backend_on(device)
 
     def linear(
@@ -67,6 +68,11 @@ class Parts:
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         order = slice(None) if order is None else order
         matrix = backend.pack(weight[order])
+        if self.owned and len(modules) > 1 and matrix.packed.data_ptr() == weight.data_ptr():
+            for module, part in zip(
+                modules, matrix.packed.split([*map(len, weights)]), strict=True
+            ):
+                module.weight.data = part  # A GPU need not hold both.
         scale = backend.vector(torch.as_tensor(after).expand(len(weight))[order])
         if before != 1 or bool((scale != 1).any()):
             matrix.scale = scale * before

@@ -39,8 +39,9 @@ class State:
         capacity = -(-max(positions, self._capacity * 3 // 2) // GRAIN) * GRAIN
         for block, memory in self.memory.items():
             for name, larger in block.cache(capacity).items():
-                if name in memory:
-                    larger[tuple(map(slice, memory[name].shape))] = memory[name]
+                if name in memory:  # It may be the larger one, if a growth was cut short.
+                    corner = tuple(map(slice, map(min, memory[name].shape, larger.shape)))
+                    larger[corner] = memory[name][corner]
                 memory[name] = larger
         self._capacity = capacity
 

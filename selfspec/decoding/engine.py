@@ -37,10 +37,11 @@ class Draft:
 
 
 class Engine:
-    def __init__(self, module: Any, threads: int | None = None) -> None:
-        """`module` is a transformers model. It is left as it was, and is not kept."""
+    def __init__(self, module: Any, threads: int | None = None, owned: bool = False) -> None:
+        """`module` is a transformers model. It is not kept, and only changes if `owned`."""
         self.name = str(module.config.name_or_path)
-        self.model = adapt(module, Parts(lambda device: backend_for(device, module.dtype, threads)))
+        parts = Parts(lambda device: backend_for(device, module.dtype, threads), owned)
+        self.model = adapt(module, parts)
         self.fingerprint = fingerprint(self.model)
         audit(self.model, module, self.fingerprint)
         self.parameters = sum(x.numel() for x in module.parameters())
