@@ -2,7 +2,8 @@
 
 import inspect
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -46,8 +47,7 @@ def speculate(
     try:
         prompts = _prompts(input_ids, config, model_kwargs)
         if stop_strings:
-            tokenizer = tokenizer or Checkpoint(model.name_or_path).prompts.tokenizer
-            stop = StopStringCriteria(tokenizer, stop_strings)
+            stop = StopStringCriteria(tokenizer or _tokenizer(model.name_or_path), stop_strings)
             stopping_criteria = type(stopping_criteria)([*stopping_criteria, stop])
         engine = _engine(model, head)
         options = Options(
@@ -129,7 +129,9 @@ def _prompts(ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> list[lis
 def _engine(model: Any, head: str | Path | None) -> Engine:
     """Prepares a model once, and again if its weights or hooks have changed."""
     weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
-    key = head, weights, hooks(model)
+    # Merging a LoRA adapter goes through `.data`, which leaves the version as it was.
+    samples = [x[0, :8].tolist() for x in model.parameters() if x.ndim == 2 and not x.is_meta]
+    key = head, weights, samples, hooks(model)
     with _LOCK:
         if model not in _ENGINES or _ENGINES[model][0] != key:
             _ENGINES.pop(model, None)
@@ -137,6 +139,15 @@ def _engine(model: Any, head: str | Path | None) -> Engine:
             engine.use_head(head)
             _ENGINES[model] = key, engine
         return _ENGINES[model][1]
+
+
+@lru_cache(4)
+def _tokenizer(name: str) -> Any:
+    """`generate` withholds the caller's own."""
+    if name:
+        with suppress(SelfspecError):
+            return Checkpoint(name).prompts.tokenizer
+    raise SelfspecError("stop_strings needs functools.partial(selfspec.speculate, tokenizer=...)")
 
 
 def _streamer_given_to_generate() -> Any:

@@ -109,6 +109,7 @@ def test_streamers_and_stop_strings(folder):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
+        (dict(stop_strings="x", tokenizer=TOKENIZER), "functools.partial"),
         (dict(num_beams=2), "beam search"),
         (dict(prompt_lookup_num_tokens=3), "assisted generation"),
         (dict(output_hidden_states=True, return_dict_in_generate=True), "output_hidden_states"),
@@ -130,6 +131,8 @@ def test_a_model_is_prepared_once_until_it_changes_and_is_not_kept_alive():
     both(module)
     assert dropin._ENGINES[module][1] is engine
     assert torch.equal(*both(tiny.randomise(module, seed=1)))
+    module.model.layers[0].mlp.down_proj.weight.data.mul_(-3)  # As merging an adapter does.
+    assert torch.equal(*both(module))
     del module
     gc.collect()
     assert not dropin._ENGINES

@@ -29,13 +29,14 @@ class Baseline:
         )
         self.name = f"transformers ({str(self.fastest.dtype).removeprefix('torch.')})"
 
-    def run(self, options: Options, sampling: Sampling, entry: Entry) -> Trial:
+    def run(self, options: Options, sampling: Sampling, entry: Entry, **more: Any) -> Trial:
         settings: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty}
         if sampling.temperature:
             settings = vars(sampling) | {"do_sample": True, "min_p": sampling.min_p or None}
         ids = self.prompts.encode(entry.prompt, options.raw, options.system)
         count = min(options.max_new_tokens, self.prompts.context - len(ids))
-        return Trial(entry.task, self.time(self.fastest, ids, count, min_new_tokens=0, **settings))
+        settings |= {"min_new_tokens": 0} | more
+        return Trial(entry.task, self.time(self.fastest, ids, count, **settings))
 
     def time(self, module: Any, ids: list[int], count: int, **settings: Any) -> Result:
         clock = _Clock()

@@ -83,6 +83,7 @@ def _race(
     baseline: "Baseline | None", entries: list[Entry],
 ) -> None:  # fmt: skip
     from selfspec.analysis.benchmark import ours, race, summarise
+    from selfspec.dropin import speculate
 
     rules = args.rules or [None]
     contenders, plain = {}, {}
@@ -92,7 +93,10 @@ def _race(
         plain[name + suffix] = "none" + suffix
     first = next(iter(plain))
     if baseline:
-        contenders[baseline.name] = partial(baseline.run, options, engine.sampling(options))
+        theirs = partial(baseline.run, options, engine.sampling(options))
+        contenders[baseline.name] = theirs
+        drop_in = partial(speculate, head=args.head)
+        contenders["drop-in"] = partial(theirs, custom_generate=drop_in)
     trials = race(contenders, entries, progress=True)
     rows = {name: summarise(runs, trials[plain.get(name, first)]) for name, runs in trials.items()}
     if args.json:

@@ -32,8 +32,9 @@ def test_bench(capsys, folder):
         "auto",
         "early-exit",
         "transformers (float32)",
+        "drop-in",
     ]
-    assert [row["same_as_plain"] for row in rows] == [2] * 4
+    assert [row["same_as_plain"] for row in rows] == [2] * 5
     assert rows[1]["speedup"] == pytest.approx(
         rows[1]["tokens_per_second"] / rows[0]["tokens_per_second"]
     )
