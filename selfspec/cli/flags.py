@@ -1,11 +1,13 @@
 """Flags that several commands share, and what they lead to."""
 
 import dataclasses
+import gc
 import logging
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from selfspec.errors import SelfspecError
@@ -93,6 +95,18 @@ def use_threads(args: Namespace) -> None:
         torch.set_num_threads(min(args.threads, os.cpu_count() or 1))
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What imports make lives for ever, so the collector need not walk it again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_uncollected()
 def open_checkpoint(
     args: Namespace, chosen: Options, entries: Sequence[Entry] = ()
 ) -> "Checkpoint":
