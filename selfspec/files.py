@@ -11,6 +11,13 @@ from typing import Any
 
 from selfspec.errors import SelfspecError, first_line
 
+MATCHED = (
+    "matched:dense",
+    "matched:parallel-mamba2",
+    "matched:interleaved-mamba2",
+    "matched:interleaved-deltanet",
+)
+
 
 def user_path(text: str | Path) -> Path:
     """Expands a leading ~, unless it names no user."""
@@ -28,6 +35,15 @@ def shipped_folder() -> Path:
     package = Path(__file__).parent
     inside = package / "checkpoints"
     return inside if inside.exists() else package.parent / "checkpoints"
+
+
+def model_location(name: str | Path) -> str:
+    """A Hub name or a folder. `matched:dense` and its like are the small models that we ship."""
+    if not str(name).startswith("matched:"):
+        return os.path.expanduser(name)
+    if name not in MATCHED:
+        raise SelfspecError(f"there is no model {name}; choose from {', '.join(MATCHED)}")
+    return str(shipped_folder() / "matched" / str(name).removeprefix("matched:"))
 
 
 def check_writable(folder: Path) -> None:

@@ -37,13 +37,16 @@ def ours(decoder: Decoder, **options: Any) -> Contender:
 
 
 def race(
-    contenders: dict[Any, Contender], entries: Sequence[Entry], progress: bool = False
+    contenders: dict[Any, Contender],
+    entries: Sequence[Entry],
+    progress: bool = False,
+    first: int = 0,
 ) -> dict[Any, list[Trial]]:
     """The order rotates, so that drift in the machine's speed favours nobody."""
     trials: dict[Any, list[Trial]] = {name: [] for name in contenders}
     names = list(contenders)
     with tqdm(desc="Timing", total=len(entries) * len(names), disable=not progress) as bar:
-        for turn, entry in enumerate(entries):
+        for turn, entry in enumerate(entries, first):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 trials[name].append(contenders[name](entry))
                 bar.update()

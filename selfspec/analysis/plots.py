@@ -34,7 +34,7 @@ def loss_curve(model: str, losses: Sequence[float], steps: int) -> Axes:
 
 
 def sweep(model: str, rows: Sequence[dict[str, Any]]) -> Axes:
-    axes = new_axes(f"{model}: measured (solid) and predicted (dashed)", "draft tokens", "speed-up")
+    axes = new_axes(f"{model}\nmeasured (solid) and predicted (dashed)", "draft tokens", "speed-up")
     for layer, group in groupby(rows, lambda row: row["exit_layer"]):
         lengths, measured, predicted = zip(
             *((row["num_draft_tokens"], row["speedup"], row["predicted_speedup"]) for row in group),
@@ -46,5 +46,5 @@ def sweep(model: str, rows: Sequence[dict[str, Any]]) -> Axes:
     axes.plot(best["num_draft_tokens"], best["speedup"], "k*", markersize=14, label="best")
     axes.axhline(1, color="grey", linewidth=1, label="plain decoding")
     axes.set_ylim(bottom=0)
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
     return axes

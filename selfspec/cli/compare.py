@@ -8,7 +8,7 @@ from typing import Any
 from selfspec.analysis.comparison.advice import recommend
 from selfspec.analysis.comparison.settings import COMPARED, PROTOCOLS, Settings
 from selfspec.cli import flags, output
-from selfspec.files import user_path
+from selfspec.files import MATCHED, user_path
 from selfspec.prompt_file import read_prompts
 
 COLUMNS = {
@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     def several(flag: str, dest: str, **more: Any) -> None:
         parser.add_argument(flag, dest=dest, nargs="+", action="extend", **more)
 
-    several("--model", "models", required=True, metavar="NAME_OR_DIR", help="repeatable")
+    several("--model", "models", metavar="NAME_OR_DIR", help="default: the four matched models")
     several("--draft", "drafts", choices=COMPARED, help="default: all that apply")
     several("--exit-layer", "exit_layers", type=int, metavar="N", help="default: half way")
     several("--skip", "skips", metavar="SPEC", help="for layer-skip (default: the middle half)")
@@ -58,7 +58,7 @@ def run(args: Namespace) -> None:
     from selfspec.analysis.comparison.study import compare
 
     rows = compare(
-        args.models, prompts, limit=args.limit, out=args.out, device=args.device,
+        args.models or MATCHED, prompts, limit=args.limit, out=args.out, device=args.device,
         threads=args.threads, progress=True, **vars(settings),
     )  # fmt: skip
     if args.json:
@@ -89,10 +89,13 @@ def _tables(rows: list[dict[str, Any]]) -> None:
 def _cells(row: dict[str, Any], columns: dict[str, str]) -> list[str]:
     intervals = [row[f"{name}_ci"] if "95%" in title else None for name, title in columns.items()]
     return [
-        _numbers([row[name]]) + (f" ({_numbers(interval, '-')})" if interval else "")
+        _numbers([row[name]], places=3 if name == "alpha" else 2)
+        + (f" ({_numbers(interval, '-')})" if interval else "")
         for name, interval in zip(columns, intervals, strict=True)
     ]
 
 
-def _numbers(values: list[float | None], gap: str = " ") -> str:
-    return gap.join("-" if x is None else f"{x:.2f}" if x < 1e4 else f"{x:.1e}" for x in values)
+def _numbers(values: list[float | None], gap: str = " ", places: int = 2) -> str:
+    return gap.join(
+        "-" if x is None else f"{x:.{places}f}" if x < 1e4 else f"{x:.1e}" for x in values
+    )

@@ -1,7 +1,6 @@
 """Reads a checkpoint through transformers: safetensors only, and never its code."""
 
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from selfspec.adapters import check_config, check_family
 from selfspec.errors import SelfspecError, first_line
+from selfspec.files import model_location
 from selfspec.prompts import PromptFormat
 
 _QUIET = threading.RLock()
@@ -25,7 +25,7 @@ class Checkpoint:
     """Opens the small files at once, so that bad input is caught before the weights are read."""
 
     def __init__(self, name: str | Path) -> None:
-        self.name = os.path.expanduser(name)
+        self.name = model_location(name)
         if Path(self.name).is_file():
             raise SelfspecError(f"{name} is a file; give the model's folder or its Hub name")
         if Path(self.name).is_dir() and not Path(self.name, "config.json").exists():

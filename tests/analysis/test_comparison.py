@@ -105,6 +105,13 @@ def test_running_rounds_leave_out_those_that_the_limit_shortened():
     counts = running.rounds(origins, 2, 9)
     assert (counts["alpha"], counts["acceptance"], counts["position 1"]) == ((3, 6), (3, 5), (1, 3))
     assert tally.estimate([running.rounds(["plain"], 2, 9)], "alpha") == (None, None)
+    ended = running.rounds(["plain", "recovered", "accepted"], 2, 9)
+    assert (ended["alpha"], ended["acceptance"]) == ((0, 2), (1, 2))
+
+
+def test_an_interval_has_width_when_no_prompt_was_accepted():
+    value, (low, high) = tally.estimate([tally.of_rounds([0], 1, 2)] * 24, "alpha")
+    assert value == low == 0 and high == pytest.approx(0.1425, abs=1e-3)  # Clopper and Pearson's.
 
 
 def test_a_draft_that_skips_nothing_of_weight_is_always_accepted(tmp_path):
@@ -167,7 +174,9 @@ def test_bad_input(capsys, folder, args, cause):
 
 def test_advice_needs_an_interval_clear_of_plain():
     row = dict(model="m", temperature=0, k=4, flags="--draft lookup", speedup=1.3)
-    row |= dict(speedup_ci=[0.9, 1.7], adaptive_speedup=None)
-    assert "no draft pays" in next(recommend([row]))
+    row |= dict(speedup_ci=[0.9, 1.7], adaptive_speedup=None, draft="lookup", timed_prompts=9)
+    assert next(recommend([row])).endswith("use --draft none")
+    assert "--draft none" not in next(recommend([row | dict(draft="layer-skip")]))
+    assert "provisional" in next(recommend([row | dict(timed_prompts=2)]))
     row["speedup_ci"] = [1.2, 1.4]
     assert "--draft lookup --num-draft-tokens 4 (1.30x" in next(recommend([row]))

@@ -64,7 +64,8 @@ def layout(model: Model) -> str:
 def _all(engine: Engine, settings: Settings) -> Iterator[Choice]:
     layers, head = engine.model.layers, engine.head
     if settings.protocol == "running":
-        if head or "auto" in settings.drafts:  # Without a head it is lookup again.
+        only_lookup = not head and not engine.draft(Options()).route
+        if not only_lookup or "auto" in settings.drafts:
             yield Choice("auto", Options(), bool(head))
         yield Choice("lookup", Options(draft="lookup"))
         if head and head.exit_layer in (settings.exit_layers or [head.exit_layer]):

@@ -24,7 +24,7 @@ MARKERS = {
 
 def acceptance_by_k(rows: Rows) -> Axes:
     """Each model's recurrent path, or else its layer skip, or else whatever was measured."""
-    axes = new_axes("Acceptance by draft length", "k", "α")
+    axes = _axes(rows, "Acceptance by draft length", "k", "α")
     for colour, label, own in _models(rows):
         drafts = list(dict.fromkeys(row["draft"] for row in own))
         shown = [x for x in drafts if "component" in x] or [x for x in drafts if "skip" in x]
@@ -32,12 +32,14 @@ def acceptance_by_k(rows: Rows) -> Axes:
             line = [row for row in own if row["draft"] == draft]
             _draw(axes, line, "k", "alpha", colour, f"{label}, {draft}", "-")
     for style, (name, (alphas, _)) in zip(("--", ":", "-."), CITED.items(), strict=True):
-        axes.plot(list(alphas), list(alphas.values()), style, c="grey", label=f"cited: {name}")
+        axes.plot(
+            list(alphas), list(alphas.values()), style, c="grey", label=f"cited, greedy: {name}"
+        )
     return _finish(axes)
 
 
 def agreement_by_exit_layer(rows: Rows) -> Axes:
-    axes = new_axes("Early exits", "share of the layers run", "top-1 agreement")
+    axes = _axes(rows, "Early exits", "share of the layers run", "top-1 agreement")
     for colour, label, own in _models(rows, one_k=True):
         exits = [x | {"depth": x["exit_layer"] / x["layers"]} for x in own if x["exit_layer"]]
         for head, suffix in (False, ""), (True, ", with a head"):
@@ -49,21 +51,28 @@ def agreement_by_exit_layer(rows: Rows) -> Axes:
 
 def acceptance_by_perplexity(rows: Rows) -> Axes:
     k = min(row["k"] for row in rows)
-    axes = new_axes("Perplexity as a predictor", "draft's perplexity / model's", f"α at k = {k}")
+    axes = _axes(rows, "Perplexity as a predictor", "draft's perplexity / model's", f"α at k = {k}")
     axes.set_xscale("log")
     for marker, (name, (alphas, ratio)) in zip("oXs", CITED.items(), strict=True):
         if ratio and k in alphas:
-            axes.plot(ratio, alphas[k], marker, c="grey", mfc="none", label=f"cited: {name}")
+            axes.plot(
+                ratio, alphas[k], marker, c="grey", mfc="none", label=f"cited, greedy: {name}"
+            )
     return _scatter(axes, rows, "perplexity_ratio", "alpha")
 
 
 def acceptance_by_cost(rows: Rows) -> Axes:
-    axes = new_axes("What pays", "cost of a drafted token, in passes", "acceptance per token")
+    axes = _axes(rows, "What pays", "cost of a drafted token, in passes", "acceptance per token")
     axes.plot([0, 1], [0, 1], "--", c="grey", label="break-even: drafts above it can pay")
     return _scatter(axes, rows, "draft_cost", "acceptance")
 
 
 FIGURES = acceptance_by_k, agreement_by_exit_layer, acceptance_by_perplexity, acceptance_by_cost
+
+
+def _axes(rows: Rows, title: str, x: str, y: str) -> Axes:
+    temperature = min(row["temperature"] for row in rows)
+    return new_axes(f"{title} ({rows[0]['protocol']} protocol, T = {temperature:g})", x, y)
 
 
 def _models(rows: Rows, one_k: bool = False) -> list[tuple[str, str, Rows]]:

@@ -20,7 +20,11 @@ def rounds(origins: Sequence[str], k: int, limit: int) -> Tally:
             accepted.append(index - start)
             rejections += origin == "recovered"
             start = index + 1
-    return of_rounds(accepted, rejections, k)
+    counts = of_rounds(accepted, rejections, k)
+    # A round that stops at an accepted end token has no known length, but its tokens were accepted.
+    ending = len(origins) - start if start + k < limit else 0
+    hits, tries = counts["acceptance"]
+    return counts | {"acceptance": (hits + ending, tries + ending)}
 
 
 def speed(stats: Stats, plain: Stats) -> Tally:

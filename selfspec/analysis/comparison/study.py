@@ -19,7 +19,7 @@ from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.decoder import start_engine
 from selfspec.drafting import head_file
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable, read_versioned, user_path, write_json
+from selfspec.files import MATCHED, check_writable, read_versioned, user_path, write_json
 from selfspec.loading.checkpoint import Checkpoint, choose_device
 from selfspec.options import check_number
 from selfspec.prompt_file import read_prompts
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def compare(
-    models: Sequence[str | Path],
+    models: Sequence[str | Path] = MATCHED,
     prompts: Sequence[Prompt] | None = None,
     *,
     limit: int | None = None,
@@ -111,9 +111,10 @@ def _sample(
 
 
 def _identity(subject: Subject, texts: list[list[int]]) -> str:
-    """Samples are reused only for the same weights, head, device, settings and prompts."""
+    """Samples are reused only for the same weights, head, device, threads, settings and prompts."""
     engine = subject.engine
     head = head_file.find(engine.fingerprint)
-    facts = [engine.fingerprint, str(engine.model.backend.device), asdict(subject.settings), texts]
+    machine = str(engine.model.backend.device), getattr(engine.model.backend, "threads", 0)
+    facts = [engine.fingerprint, machine, asdict(subject.settings), texts]
     described = (head / head_file.DESCRIPTION).read_bytes() if head else b""
     return hashlib.sha256(json.dumps(facts).encode() + described).hexdigest()[:16]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from selfspec.analysis.benchmark import ours
+from selfspec.analysis.benchmark import Contender, ours, race
 from selfspec.analysis.comparison import paper, running, tally
 from selfspec.analysis.comparison.choices import Choice, choices, layout
 from selfspec.analysis.comparison.settings import Settings
@@ -20,7 +20,7 @@ from selfspec.prompt_file import Entry
 from selfspec.prompts import Prompt, PromptFormat
 
 Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.
-TIMED = 4  # The paper's protocol generates no text, so only its first prompts are timed.
+TIMED = 5  # The paper's protocol generates no text, so only its first prompts are timed.
 UNTRIMMED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 FIGURES = (
     "alpha", "acceptance", "tokens_per_round", "top1_agreement", "tv_distance",
@@ -78,13 +78,17 @@ class Subject:
                 "temperature": temperature,
                 "protocol": self.settings.protocol,
                 "exit_layer": choice.options.exit_layer,
+                "skip": choice.options.skip,
                 "head": choice.head,
+                "prompts": len(tallies),
+                "timed_prompts": sum("speedup" in one for one in tallies),
                 "flags": choice.flags,
             }
             for name in FIGURES:
                 row[name], row[f"{name}_ci"] = tally.estimate(tallies, name)
             log, interval = row.pop("log_perplexity_ratio"), row.pop("log_perplexity_ratio_ci")
             known = row["acceptance"] is not None and row["draft_cost"] is not None
+            known &= choice.name != "lookup"  # The formula assumes k guesses in every round.
             yield row | {
                 "perplexity_ratio": None if log is None else math.exp(log),
                 "perplexity_ratio_ci": interval and [math.exp(x) for x in interval],
@@ -104,20 +108,25 @@ class Subject:
     def _generate(
         self, choice: Choice, prompt: list[int], temperature: float, seed: int
     ) -> dict[int, Tally]:
-        """Plain decoding, the adaptive budget and each k, one straight after another."""
+        """Plain decoding, the adaptive budget and each k, in an order that rotates with `seed`."""
         limit = min(self.settings.max_new_tokens, self.prompts.context - len(prompt))
-        common = {"temperature": temperature, "seed": seed, "max_new_tokens": limit}
+        common = {"temperature": temperature, "rule": "rejection", "max_new_tokens": limit}
         draft = {name: getattr(choice.options, name) for name in ("draft", "exit_layer", "skip")}
-        plain = self.decoder.generate(prompt, draft="none", rule="rejection", **common).stats
-        adaptive = running.speed(self.decoder.generate(prompt, **draft, **common).stats, plain)
-        found = {}
+        runs: dict[Any, Contender] = {
+            "plain": ours(self.decoder, draft="none", seed=seed, **common),
+            "adaptive": ours(self.decoder, **draft, **common),  # A seed would fix its costs.
+        }
         for k in self.settings.k:
-            run = ours(self.decoder, num_draft_tokens=k, rule="rejection", **draft, **common)
-            trial = run(Entry(prompt))
-            found[k] = running.rounds(trial.origins, k, limit)
-            found[k] |= running.speed(trial.result.stats, plain)
-            found[k]["adaptive_speedup"] = adaptive.get("speedup", (0, 0))
-        return found
+            runs[k] = ours(self.decoder, num_draft_tokens=k, seed=seed, **draft, **common)
+        trials = {name: one for name, (one,) in race(runs, [Entry(prompt)], first=seed).items()}
+        plain = trials.pop("plain").result.stats
+        adaptive = running.speed(trials.pop("adaptive").result.stats, plain).get("speedup", (0, 0))
+        return {
+            k: running.rounds(trial.origins, k, limit)
+            | running.speed(trial.result.stats, plain)
+            | {"adaptive_speedup": adaptive}
+            for k, trial in trials.items()
+        }
 
     def _along_reply(self, choice: Choice, prompt: list[int]) -> Tally:
         limit = self.settings.max_new_tokens

@@ -6,6 +6,7 @@ import numpy as np
 
 Tally = dict[str, tuple[float, float]]  # One prompt's numerator and denominator, by figure.
 RESAMPLES = 2000
+SHARES = "alpha", "acceptance", "top1_agreement"
 
 
 def of_rounds(accepted: Sequence[int], rejections: int, k: int) -> Tally:
@@ -27,5 +28,8 @@ def estimate(tallies: Sequence[Tally], name: str) -> tuple[float | None, list[fl
     value = float(pairs[:, 0].sum() / pairs[:, 1].sum())
     if len(pairs) == 1:
         return value, None
+    if value in (0, 1) and name in SHARES:  # Resampling would show no doubt at all.
+        unseen = 1 - 0.025 ** (1 / len(pairs))
+        return value, [1 - unseen, 1] if value else [0, unseen]
     sums = np.random.default_rng(0).choice(pairs, (RESAMPLES, len(pairs))).sum(1)
     return value, np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975]).tolist()
