@@ -151,8 +151,10 @@ class Parts:
         }
 
     def mamba2(self, module: Any, out_scale: float, **projection: Any) -> Mamba2:
-        group = module.intermediate_size // module.n_groups
         normed = hasattr(getattr(module, "norm", None), "weight")
+        # In older transformers, Granite's norm spans all the groups.
+        grouped = normed and vars(module.norm).keys() & {"n_groups", "group_size"}
+        group = module.intermediate_size // module.n_groups if grouped else 0
         return Mamba2(
             **self.recurrence(module),
             project=self.linear(module.in_proj, **projection),
