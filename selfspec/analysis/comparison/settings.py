@@ -20,7 +20,7 @@ class Settings:
     k: Sequence[int] = (2, 4, 8)
     temperatures: Sequence[float] = (0.0, 0.6)
     protocol: str = "running"
-    max_new_tokens: int = 32
+    max_new_tokens: int = 20
     raw: bool = False
     seed: int = 0
 

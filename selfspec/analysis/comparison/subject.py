@@ -48,6 +48,7 @@ class Subject:
         seed, generates = settings.seed + number, settings.protocol == "running"
         target = paper.Reader(model, model.route, prompt)
         timed = settings.temperatures if generates or number < TIMED else ()
+        reply = self._reply(prompt) if generates else []
         for choice in self.choices:
             with choice.applied(self.engine) as route:
                 draft = paper.Reader(model, route, prompt) if route else None
@@ -57,7 +58,8 @@ class Subject:
                     for k, figures in found.items():
                         sample[_key(choice, k, temperature)] |= figures
                 if generates:
-                    shared |= self._along_reply(choice, prompt)
+                    options = choice.options.but(**UNTRIMMED)
+                    shared |= running.divergence(self.engine, options, prompt, reply)
             for k, temperature in product(settings.k, settings.temperatures):
                 figures = sample[_key(choice, k, temperature)]
                 figures |= shared
@@ -128,11 +130,10 @@ class Subject:
             for k, trial in trials.items()
         }
 
-    def _along_reply(self, choice: Choice, prompt: list[int]) -> Tally:
+    def _reply(self, prompt: list[int]) -> list[int]:
         limit = self.settings.max_new_tokens
         reply = self.decoder.generate(prompt, draft="none", temperature=0, max_new_tokens=limit)
-        options = choice.options.but(**UNTRIMMED)
-        return running.divergence(self.engine, options, prompt, reply.token_ids)
+        return reply.token_ids
 
 
 def _key(choice: Choice, k: int, temperature: float) -> str:
