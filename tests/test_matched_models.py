@@ -1,0 +1,68 @@
+"""The four small trained models in checkpoints/, and the script that made them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import selfspec
+from selfspec.files import MATCHED, model_location, shipped_folder
+
+ROOT = Path(__file__).parents[1]
+PROMPT = "Return a new list with the items of the"
+
+
+@pytest.mark.parametrize("name", MATCHED)
+def test_every_draft_is_accepted_at_times_and_gives_transformers_text(name):
+    module = AutoModelForCausalLM.from_pretrained(model_location(name), dtype=torch.float32)
+    inputs = AutoTokenizer.from_pretrained(model_location(name))(PROMPT, return_tensors="pt")
+    expected = module.generate(**inputs, max_new_tokens=60)[0, inputs.input_ids.shape[1] :]
+    decoder = selfspec.load(name, device="cpu", max_new_tokens=60)
+    assert decoder._engine.head
+    sampled = decoder.generate(PROMPT, draft="none", temperature=0.8, seed=3).token_ids
+    for draft in decoder._engine.drafts():
+        greedy = decoder.generate(PROMPT, draft=draft, num_draft_tokens=3)
+        seeded = decoder.generate(PROMPT, draft=draft, num_draft_tokens=3, temperature=0.8, seed=3)
+        assert (greedy.token_ids, seeded.token_ids) == (expected.tolist(), sampled)
+        assert greedy.stats.num_accepted_draft_tokens + seeded.stats.num_accepted_draft_tokens
+
+
+def test_they_are_matched_and_fit_their_space():
+    folders = [Path(model_location(name)) for name in MATCHED]
+    facts = [json.loads((folder / "training.json").read_text()) for folder in folders]
+    sizes = [sum(map(torch.numel, load_file(x / "model.safetensors").values())) for x in folders]
+    assert max(sizes) < 1.1 * min(sizes)
+    assert len({(x["steps"], x["tokens"], x["corpus_sha256"]) for x in facts}) == 1
+    assert len({(folder / "tokenizer.json").read_bytes() for folder in folders}) == 1
+    assert sum(x.stat().st_size for x in shipped_folder().rglob("*") if x.is_file()) <= 56e6
+
+
+def test_compare_takes_them_by_default(capsys):
+    args = "compare", "--limit", 1, "-k", 2, "--temperature", 0, "--max-new-tokens", 6, "--json"
+    rows = tiny.records(tiny.cli(capsys, *args)[1])
+    assert {row["model"] for row in rows if row["head"]} == set(MATCHED)
+    assert len({row["layout"] for row in rows}) == 4
+
+
+def test_a_wrong_name_gets_the_list(capsys):
+    status, _, err = tiny.cli(capsys, "generate", "Hi", "--model", "matched:sparse")
+    assert status == 2 and "matched:dense" in err
+
+
+def test_the_script_trains_a_model_and_its_head(tmp_path, fresh_cache):
+    sources = sorted((ROOT / "selfspec").rglob("*.py"), key=lambda path: -path.stat().st_size)
+    for index, path in enumerate(sources[:50]):
+        (tmp_path / f"{index}.txt").write_text(path.read_text("utf-8"), "utf-8")
+    command = [sys.executable, ROOT / "scripts/matched/train.py", tmp_path, "--out", tmp_path]
+    command += ["--only", "interleaved-mamba2", "--steps", "6", "--head-tokens", "600"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    folder = tmp_path / "interleaved-mamba2"
+    assert json.loads((folder / "training.json").read_text())["held_out_perplexity"] < 900
+    assert selfspec.load(folder, head=folder / "head").generate("def", max_new_tokens=4).token_ids
