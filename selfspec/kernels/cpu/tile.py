@@ -19,6 +19,7 @@ from selfspec.kernels.cpu.machine import (
     LANES,
     PANEL,
     TILE,
+    ZEN,
     call,
     instruction,
     kernel,
@@ -26,8 +27,7 @@ from selfspec.kernels.cpu.machine import (
 
 FP32, BF16, FP16, INT8 = range(4)
 SIZES = (4, 2, 2, 1)
-# Bytes to prefetch ahead, into L1 and into L2. The hardware's prefetcher stops at each page's end.
-NEAR, FAR = 512, 4096
+AHEAD = 16384  # Bytes between a load and the prefetch, into L2, that goes with it.
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -71,11 +71,10 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             for weight, total in zip(weights, sums[row], strict=True):
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)
-        near, far = b.gep(source, [I64(NEAR)]), b.gep(ahead, [b.mul(loop.index, pace)])
-        for line in range(0, step, 64):
-            for start, locality in (far, 2), (near, 3):
-                at = b.gep(start, [I64(line)])
-                call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(locality), I32(1))
+        # Zen's own prefetcher is faster than ours, but only while there is little arithmetic.
+        for line in range(0, step, 64) if rows > SIZES[kind] or not ZEN else ():
+            at = b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))])
+            call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(2), I32(1))
     for row in range(rows):
         for half, total in enumerate(sums[row]):
             target = b.gep(y, [b.add(b.mul(I64(row), y_stride), I64(half * LANES))])
@@ -106,7 +105,7 @@ def tile(
     If `turns` tiles share the panel, each prefetches its part of the next, so memory never idles.
     """
     step = PANEL * SIZES[kind]
-    ahead = panel + (FAR if turns == 1 else inputs * step * (turns + turn) // turns)
+    ahead = panel + (AHEAD if turns == 1 else inputs * step * (turns + turn) // turns)
     pace = (step + turns - 1) // turns
     _dispatch(kind * TILE + rows, panel, inputs, x, x_stride, y, y_stride, ahead, pace)
 
