@@ -94,16 +94,27 @@ def _weigh(op: Any, rows: Any, row: int, address: int, low: int, high: int, path
 
 
 @kernel
-def tiles_a_head(op: Any, rows: Any) -> int:
-    return int((rows.count * op.group + TILE - 1) // TILE)
+def tasks(op: Any, rows: Any, threads: int) -> int:
+    """A multiple of `threads`, so that an odd number of heads leaves none of them idle."""
+    most = threads * 4 * TILE
+    return int((op.heads * rows.count * op.group + most - 1) // most * threads)
 
 
 @kernel
-def attend(op: Any, rows: Any, task: int, scratch: int) -> None:
-    """One tile of queries, all of one key head."""
-    head, start = divmod(task, tiles_a_head(op, rows))
-    start *= TILE
-    count = min(TILE, rows.count * op.group - start)
+def attend(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
+    """An equal share of all the heads' queries, in even tiles."""
+    each = rows.count * op.group
+    at, end = op.heads * each * task // tasks, op.heads * each * (task + 1) // tasks
+    while at < end:
+        head, start = divmod(at, each)
+        left = min(end - at, each - start)
+        count = left // ((left + TILE - 1) // TILE)
+        _attend_tile(op, rows, head, start, count, scratch)
+        at += count
+
+
+@kernel
+def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch: int) -> None:
     key_width, value_width = op.keys.width, op.out.width // (op.heads * op.group)
     high = rows.base + rows.first + (start + count - 1) // op.group + 1
     low = max(0, rows.base + 1 - op.window) // PANEL * PANEL if op.window else 0

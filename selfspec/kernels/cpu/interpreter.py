@@ -29,18 +29,18 @@ LINE = 64  # Each counter has a cache line to itself.
 
 
 @kernel
-def _tasks(op: Any, rows: Any) -> Any:
+def _tasks(op: Any, rows: Any, threads: int) -> Any:
     if op.code == PRODUCT:
         return (op.out.width + PANEL - 1) // PANEL
     if op.code == ATTEND:
-        return op.heads * attention.tiles_a_head(op, rows)
+        return attention.tasks(op, rows, threads)
     if op.code in (KEEP_WINDOW, KEEP_ROWS):
         return 1
     return op.heads if op.heads else rows.count
 
 
 @kernel
-def _perform(op: Any, rows: Any, task: int, scratch: int) -> None:
+def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
     if op.code == PRODUCT:
         dense.product(op, rows, task, scratch)
     elif op.code == NORM:
@@ -64,7 +64,7 @@ def _perform(op: Any, rows: Any, task: int, scratch: int) -> None:
     elif op.code == STORE:
         attention.store(op, rows, task)
     elif op.code == ATTEND:
-        attention.attend(op, rows, task, scratch)
+        attention.attend(op, rows, task, tasks, scratch)
     elif op.code == KEEP_CACHE:
         attention.keep_cache(op, rows, task, scratch)
     elif op.code == CONVOLVE:
@@ -81,7 +81,7 @@ def _perform(op: Any, rows: Any, task: int, scratch: int) -> None:
 def _work(records: Any, rows: Any, me: int, threads: int, counters: int, scratch: int) -> None:
     for index in range(len(records)):
         op, finished = records[index], counters + index * (threads + 1) * LINE
-        tasks, done = _tasks(op, rows), 0
+        tasks, done = _tasks(op, rows, threads), 0
         for turn in range(threads):
             owner = (me + turn) % threads
             claimed = finished + (owner + 1) * LINE
@@ -90,7 +90,7 @@ def _work(records: Any, rows: Any, me: int, threads: int, counters: int, scratch
             while acquire(claimed) < share:
                 task = fetch_add(claimed, 1)
                 if task < share:
-                    _perform(op, rows, start + task, scratch)
+                    _perform(op, rows, start + task, tasks, scratch)
                     done += 1
         if done:
             fetch_add(finished, done)
