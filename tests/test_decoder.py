@@ -70,7 +70,7 @@ def test_seeds():
     assert ids(decoder, temperature=1) != ids(decoder, temperature=1)
     runs = []
     for load in 0.3, 3:  # What the clock has taught must not matter.
-        decoder._engine.costs.weights[1:] = [load * x for x in decoder._engine.costs.table[1:]]
+        decoder._engine.costs.terms[1:] = [load * x for x in decoder._engine.costs.table[1:]]
         runs.append(ids(decoder, temperature=0.5, seed=1, rule="rejection", max_new_tokens=200))
     assert runs[0] == runs[1]
 

@@ -48,7 +48,7 @@ class TreePlanner(Planner):
             spent = self._draft(tree, root, text, room, rate, prices)
         self._fill(tree, root, room, rate, prices)
         if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
-            rows = prices[min(len(tree), self.costs.free_rows)] - prices[1]
+            rows = prices[min(len(tree), self.costs.cheap_rows)] - prices[1]
             self.balance = 0.97 * self.balance - (spent + rows) / prices[1]
         self.tokens, self.spent = 0.95 * self.tokens, 0.95 * self.spent + spent + prices[len(tree)]
         return {}

@@ -1,41 +1,33 @@
 """What rounds cost on this machine, in units of one plain pass, learned from their timings."""
 
-from operator import mul
+from collections.abc import Sequence
 
 
 class Costs:
-    """Verification's cost is linear in a few features of its rows and context.
+    """Weights and cache each take as long as their reading or their arithmetic, if that is longer.
 
-    The weights start from a table and follow the timings. Load on the machine slows all rounds
+    The terms start from a table and follow the timings. Load on the machine slows all rounds
     alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
     """
 
     def __init__(self, *, gpu: bool = False, fixed: bool = False) -> None:
         self.fixed = fixed
-        #                        pass  row   late row  1,000 positions  those, for each row
-        self.table = [1.0, 0.03, 0.11, 0.12, 0.04]
-        self.free_rows, self.most_rows = 6, 24  # Memory limits the first rows; then arithmetic.
+        # To read the weights, and to multiply a row by them; the same two for 1,000 cached
+        # positions; and all else that a row needs.
+        self.table = [1.0, 0.15, 0.12, 0.036, 0.03]
+        self.cheap_rows, self.most_rows = 6, 24
         if gpu:
-            self.table[1:] = [weight / 8 for weight in self.table[1:]]
-            self.free_rows = self.most_rows = 32
-        self.weights = self.table.copy()
+            self.table[1:] = [term / 8 for term in self.table[1:]]
+            self.cheap_rows = self.most_rows = 32
+        self.terms = self.table.copy()
         self.unit = 0.0  # Seconds.
         self.overheads: dict[float, float] = {}
         self._usual: list[float] = []
-
-    def _features(self, rows: int, context: int) -> tuple[float, ...]:
-        long = context / 1000
-        return 1, rows - 1, max(rows - self.free_rows, 0), long, long * (rows - 1)
-
-    def _cost(self, rows: int, context: int) -> float:
-        return float(sum(map(mul, self.weights, self._features(rows, context))))
+        self._pace = 4.0  # Of learning: quick at first, and then steady.
 
     def verification(self, context: int) -> list[float]:
         """The cost of 0, 1, ... `most_rows` rows."""
-        one, two, last = (self._cost(rows, context) for rows in (1, 2, self.most_rows))
-        early = [one + (two - one) * (rows - 1) for rows in range(self.free_rows + 1)]
-        late = self.most_rows - self.free_rows
-        return early + [early[-1] + (last - early[-1]) * (i + 1) / late for i in range(late)]
+        return [_cost(self.terms, rows, context) for rows in range(self.most_rows + 1)]
 
     def step(self, nominal: float) -> float:
         """The cost of a draft step that reads a share `nominal` of the weights."""
@@ -49,15 +41,27 @@ class Costs:
     def saw_verification(self, rows: int, context: int, seconds: float) -> None:
         if self.fixed:
             return
-        expected, features = self._cost(rows, context), self._features(rows, context)
-        shares = [x * usual / expected for x, usual in zip(features, self.table, strict=True)]
+        expected, shares = _cost(self.terms, rows, context), []
+        for i, listed in enumerate(self.table):  # How much each term bears on this round.
+            nudged = self.terms.copy()
+            nudged[i] += listed / 100
+            shares.append(100 * (_cost(nudged, rows, context) / expected - 1))
         if not self.unit:
             self.unit, self._usual = seconds / expected, shares
         error = min(max(seconds / expected / self.unit - 1, -0.3), 0.3)
         self.unit *= 1 + 0.3 * error
+        self._pace += 0.015 * (0.6 - self._pace)
         for i, listed in enumerate(self.table[1:], 1):
             # Only what sets this round apart from recent ones can explain its error.
             unusual = shares[i] - self._usual[i]
             self._usual[i] += 0.3 * unusual
-            moved = self.weights[i] + 4 * error * unusual * listed
-            self.weights[i] = min(max(moved, listed / 4), listed * 8)
+            moved = self.terms[i] + self._pace * error * unusual * listed
+            self.terms[i] = min(max(moved, listed / 8), listed * 16)
+
+
+def _cost(terms: Sequence[float], rows: int, context: int) -> float:
+    """Reading and arithmetic overlap imperfectly, so the longer is taken with a rounded corner."""
+    read, multiply, read_cache, attend, rest = terms
+    weights = (read**4 + (multiply * rows) ** 4) ** 0.25
+    cache = (read_cache**4 + (attend * rows) ** 4) ** 0.25
+    return float(weights + cache * context / 1000 + rest * rows)

@@ -62,6 +62,16 @@ def test_costs_follow_the_timings_through_changing_load(row):
     assert prices[8] / prices[1] == pytest.approx(1 + 7 * row, rel=0.1)
 
 
+@pytest.mark.parametrize("knee", [3, 10])
+def test_costs_find_where_arithmetic_overtakes_reading(knee):
+    costs, rng = Costs(), np.random.default_rng(0)
+    for rows in rng.integers(1, 13, 400).tolist():
+        costs.saw_verification(rows, 100, 0.03 * max(1, rows / knee) * rng.uniform(0.95, 1.05))
+    prices = costs.verification(100)
+    assert prices[2] / prices[1] < 1.15
+    assert prices[12] / prices[1] == pytest.approx(12 / knee, rel=0.15)
+
+
 def test_lookup_prefers_the_longest_match_and_follows_it():
     lookup = Lookup([1, 2, 3, 4, 9, 3, 5, 1, 2, 3])
     assert [guess[:2] for guess in lookup.guesses(lookup.matches)] == [(4, 3), (5, 1)]
