@@ -20,14 +20,11 @@ class Candidate:
     q: np.ndarray | None = None
     ids: np.ndarray | None = None
 
-    def distribution(self, like: np.ndarray) -> np.ndarray:
-        """q over the whole vocabulary."""
-        q = np.zeros_like(like)
-        if self.q is None:
-            q[self.token] = 1
-        else:
-            q[self.ids] = self.q
-        return q
+    def support(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that it could have been, and their probabilities."""
+        if self.q is None or self.ids is None:
+            return np.array([self.token]), np.ones(1)
+        return self.ids, self.q
 
 
 class Rule:
@@ -54,13 +51,17 @@ class Rejection(Rule):
 
     def choose(self, logits: np.ndarray, position: int, candidates: Sequence[Candidate]) -> int:
         p = self.sampling.probabilities(logits)
+        mass = 1.0  # What is left of p. It is not normalised again.
         for candidate in candidates:
-            q = candidate.distribution(p)
-            if self.rng.random() * q[candidate.token] < p[candidate.token]:
-                return candidate.token
-            residual = np.maximum(p - q, 0, out=q)
-            if (total := residual.sum()) > 0:  # Otherwise p is q but for rounding.
-                p = residual / total
+            token, (ids, q) = candidate.token, candidate.support()
+            if self.rng.random() * mass * q[ids == token].sum() < p[token]:
+                return token
+            before = p[ids]
+            p[ids] = np.maximum(before - mass * q, 0)
+            if (left := p.sum()) > 0:
+                mass = left
+            else:  # p is q but for rounding.
+                p[ids] = before
         return sample(p, self.rng)
 
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+BLOCK = 1024
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -53,5 +55,8 @@ def softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
 
 def sample(p: np.ndarray, rng: np.random.Generator) -> int:
     """Draws an index in proportion to `p`, which need not sum to 1."""
-    running = p.cumsum()
-    return int(np.searchsorted(running, (1 - rng.random()) * running[-1]))
+    start = 0
+    if len(p) > BLOCK:  # A running sum is slow, so first draw a block.
+        start = BLOCK * sample(np.add.reduceat(p, range(0, len(p), BLOCK)), rng)
+    running = p[start : start + BLOCK].cumsum()
+    return start + int(np.searchsorted(running, (1 - rng.random()) * running[-1]))

@@ -23,7 +23,7 @@ from selfspec.decoding.costs import Costs
 from selfspec.decoding.loop import decode
 from selfspec.decoding.planner import ChainPlanner
 from selfspec.decoding.rules import Candidate, Rejection, make_rule
-from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.sampling import Sampling, sample
 from selfspec.decoding.text import TextStream
 from selfspec.drafting.drafter import Drafter
 
@@ -150,3 +150,11 @@ def test_a_draft_with_disjoint_support_is_always_rejected():
     rule, logits = Rejection(Sampling(1, top_k=2), 0), np.float32([3, 3, 0, 0])
     candidates = [Candidate(2, np.array([0.5, 0.5]), np.array([2, 3])), Candidate(3)]
     assert {rule.choose(logits, 0, candidates) for _ in range(100)} == {0, 1}
+
+
+def test_sampling_by_blocks_keeps_the_distribution():
+    chances = {0: 0.1, 1023: 0.2, 1024: 0.3, 3100: 0.15, 3499: 0.25}
+    p, rng = np.zeros(3500), np.random.default_rng(0)
+    p[list(chances)] = [3 * chance for chance in chances.values()]
+    counts = Counter(sample(p, rng) for _ in range(20_000))
+    assert {token: n / 20_000 for token, n in counts.items()} == pytest.approx(chances, abs=0.012)

@@ -51,7 +51,10 @@ def divergence(engine: Engine, options: Options, prompt: list[int], reply: list[
             guess = planner.plan(tree, text, 1).get(1)
             p = softmax(engine.model.lm_head.scores(context.run(tree)[:1])[0].cpu().numpy())
             context.commit(tree, 0)
-            q = guess.distribution(p) if guess else np.zeros_like(p)
+            q = np.zeros_like(p)
+            if guess:
+                ids, chances = guess.support()
+                q[ids] = chances
             hits += bool(guess and p.argmax() == q.argmax())
             distance += 1 - float(np.minimum(p, q).sum())
     count = len(reply) - 1
