@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=user_path, metavar="DIR", help="the head's folder (default: in the cache)")
     add("--overwrite", action="store_true", help="replace a finished head")
+    add("--start-from", metavar="PATH_OR_HUB_ID", help="go on training a copy of this head")
     add("--data", metavar="FILE", help="your own prompts or text, in the formats of --prompts")
     add("--raw", action="store_true", help="use no chat template: the model continues text")
     add("--json", action="store_true", help="print the outcome as one JSON line")
@@ -59,10 +60,12 @@ def run(args: Namespace) -> None:
     from selfspec.analysis import plots
     from selfspec.analysis.benchmark import built_in_prompts, ours, race, speedup
     from selfspec.decoder import Decoder
+    from selfspec.drafting.head_file import HeadFile
     from selfspec.training.finetune import finetune
 
+    start = None if args.start_from is None else HeadFile.open(args.start_from)
     outcome = finetune(
-        checkpoint, recipe, args.out, data, args.overwrite, args.device, args.threads
+        checkpoint, recipe, args.out, data, args.overwrite, args.device, args.threads, start
     )
     if outcome is None:
         return

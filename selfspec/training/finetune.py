@@ -35,9 +35,13 @@ def finetune(
     overwrite: bool = False,
     device: str = "auto",
     threads: int | None = None,
+    start: HeadFile | None = None,
 ) -> tuple[Engine, HeadFile, Path] | None:
     """Returns the engine with its new head, the head and its folder, in the main process only."""
     check_exit_layer(recipe.exit_layer, checkpoint.layers)
+    if start and (start.exit_layer != recipe.exit_layer or not recipe.exit_state):
+        wanted = f"--exit-layer {start.exit_layer}, and no --no-exit-state"
+        raise SelfspecError(f"to start from that head, use {wanted}")
     if out:
         _check_destination(out, overwrite)
     place = choose_device(device)
@@ -45,11 +49,12 @@ def finetune(
     place = place if place.index is not None else accelerator.device
     module = checkpoint.module(device_map=None if place.type == "cpu" else {"": place})
     engine = Engine(module, threads)
+    engine.use_head(start or "none")  # Checks that it fits.
     name = f"{Path(checkpoint.name).name}-{engine.fingerprint[:8]}{recipe.suffix}"
     out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
 
-    run = Run(engine, recipe, data, accelerator)
+    run = Run(engine, recipe, data, accelerator, start)
     if run.wants_text:
         streamline(module, engine.model.backend)
         run.write_texts(module, checkpoint.prompts)
@@ -59,15 +64,20 @@ def finetune(
         run.store.add_exit(engine.model, path)
 
     mass = accelerator.reduce(token_mass(run.store, engine.model.vocabulary).to(place), "sum")
+    if start:  # Its tokens stay, unless the new texts have more use for others.
+        mass[start.tensors["vocabulary"].long()] += 1
     objective = Objective(engine.model, mass.cpu(), recipe.exit_state)
-    shape = choose_shape(engine.model.width, engine.parameters)
+    shape = start.shape if start else choose_shape(engine.model.width, engine.parameters)
     trainer = Trainer(accelerator, objective, run.store, shape, recipe)
+    if start:
+        trainer.start_from(start.tensors)
     budget = 60 * recipe.minutes
     left = WORKING * budget - run.seconds - (monotonic() - began)
     trainer.train(max(left, budget / 5), run.checkpoint)
 
     tokens = int(accelerator.reduce(torch.tensor(run.store.tokens, device=place), "sum"))
     facts = {"tokens": tokens, "own_prompts": len(data), "processes": accelerator.num_processes}
+    facts |= {"started_from": start.recipe} if start else {}
     tensors = trainer.network.export() | {"vocabulary": objective.vocabulary}
     if not recipe.exit_state:
         for name in "input_gain", "input_shift":

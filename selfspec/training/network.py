@@ -75,6 +75,19 @@ class HeadNetwork(nn.Module):
             "output_shift": w["output_shift"] * deviation[3] + mean[3],
         }
 
+    @torch.no_grad()
+    def adopt(self, tensors: dict[str, Tensor]) -> None:
+        """The inverse of `export`."""
+        w = {name: x.to(self.moments) for name, x in tensors.items()}
+        mean, deviation = self.moments
+        deviation[:3] = 1 / w["input_gain"].view(3, -1)
+        mean[:3] = -w["input_shift"].view(3, -1) * deviation[:3]
+        w["sharpness"], w["sink"] = w["sharpness"] / 10, w["sink"] / 10
+        w["output_gain"] = w["output_gain"] / deviation[3]
+        w["output_shift"] = (w["output_shift"] - mean[3]) / deviation[3]
+        for name, x in self.w.items():
+            x.copy_(w[name])
+
     def forward(self, token: Tensor, early: Tensor, previous: Tensor, wanted: Tensor) -> Tensor:
         """From [texts, positions, width] each, to the final states where `wanted` is true."""
         w, (mean, deviation) = self.w, self.moments

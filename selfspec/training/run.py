@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from selfspec.decoding.engine import Engine
+from selfspec.drafting.head_file import HeadFile
 from selfspec.files import cache_folder, check_writable, read_versioned, write_json
 from selfspec.prompts import Prompt, PromptFormat
 from selfspec.training.batch import Batch
@@ -28,8 +29,9 @@ class Run:
     """One process's part. Its texts outlive the run, and later runs add to them."""
 
     def __init__(
-        self, engine: Engine, recipe: Recipe, data: Sequence[Prompt], accelerator: Any
-    ) -> None:
+        self, engine: Engine, recipe: Recipe, data: Sequence[Prompt], accelerator: Any,
+        start: HeadFile | None,
+    ) -> None:  # fmt: skip
         self.engine, self.recipe, self.data = engine, recipe, data
         self.rank, self.processes = accelerator.process_index, accelerator.num_processes
         self.silent = not accelerator.is_main_process
@@ -41,7 +43,10 @@ class Run:
         noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
         self.seconds: float = noted.get("writing_seconds", 0.0)
         self.store = Store(folder, recipe.exit_layer)
-        self.checkpoint = folder / f"trainer-exit{recipe.exit_layer}{recipe.suffix}.safetensors"
+        kind = recipe.suffix
+        if start:  # Only a run from the same head may resume this one.
+            kind += "-" + hashlib.sha256(start.tensors["fuse"].numpy().tobytes()).hexdigest()[:8]
+        self.checkpoint = folder / f"trainer-exit{recipe.exit_layer}{kind}.safetensors"
         minutes, tokens = noted.get("minutes", 0), noted.get("tokens", 0)
         larger = recipe.minutes > minutes or recipe.tokens > tokens
         self.wants_text = larger or not self.checkpoint.exists()

@@ -18,6 +18,7 @@ import selfspec
 from selfspec.blocks.context import Context, Tree
 from selfspec.drafting.exit_head import HeadDrafter
 from selfspec.prompts import PromptFormat
+from selfspec.training.network import HeadNetwork, choose_shape
 from selfspec.training.scripts import Playwright
 from selfspec.training.store import Store
 
@@ -82,6 +83,34 @@ def test_live_agreement_matches_the_trainers_figure(capsys, folder, tmp_path, fr
     status, _, err = cli(capsys, *args)
     assert status == 2 and "--overwrite" in err
     assert (tmp_path / "head" / "head.safetensors").read_bytes() == before
+
+
+def test_adopting_an_exported_head_keeps_its_function():
+    torch.manual_seed(0)
+    shape = choose_shape(32, 0)
+    first, second = (HeadNetwork(shape, torch.rand(2, 4, 32) + 0.5) for _ in range(2))
+    for x in first.parameters():
+        x.data += 0.1 * torch.randn_like(x)
+    second.adopt(first.export())
+    inputs = *torch.randn(3, 2, 9, 32), torch.ones(2, 9, dtype=torch.bool)
+    torch.testing.assert_close(second(*inputs), first(*inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_can_start_from_a_finished_head(capsys, folder, tmp_path, fresh_cache):
+    args = "finetune", "--model", folder, *SMALL
+    (first,) = records(cli(capsys, *args, "--epochs", 20, "--out", tmp_path / "a")[1])
+    weights = (tmp_path / "a" / "head.safetensors").read_bytes()
+    args += "--start-from", tmp_path / "a", "--out", tmp_path / "b"
+    code, _, error = cli(capsys, *args, "--exit-layer", 2)
+    assert code == 2 and "--exit-layer 1" in error
+    other = tiny.save(tmp_path / "other", "gpt2", chat=False)
+    code, _, error = cli(capsys, *args, "--model", other)
+    assert code == 2 and "another model" in error
+    (second,) = records(cli(capsys, *args)[1])
+    assert second["loss_curve"][0] < 0.8 * first["loss_curve"][0]
+    recipe = json.loads((tmp_path / "b" / "head.json").read_text())["recipe"]
+    assert (recipe["epochs"], recipe["started_from"]["epochs"]) == (2, 20)
+    assert (tmp_path / "a" / "head.safetensors").read_bytes() == weights
 
 
 def test_own_data_is_what_the_model_reads(capsys, folder, tmp_path, fresh_cache):
