@@ -23,9 +23,9 @@ class Baseline:
         if device.type == "cpu" and self.modules[0].dtype != torch.float32:
             self.modules.append(checkpoint.module(torch.float32))
         for module in self.modules:
-            self.time(module, [0] * 4, 2)  # Warms it up.
+            time_generate(module, [0] * 4, 2)  # Warms it up.
         self.fastest = max(
-            self.modules, key=lambda m: self.time(m, [0] * 4, 8).stats.tokens_per_second
+            self.modules, key=lambda m: time_generate(m, [0] * 4, 8).stats.tokens_per_second
         )
         self.name = f"transformers ({str(self.fastest.dtype).removeprefix('torch.')})"
 
@@ -36,21 +36,22 @@ class Baseline:
         ids = self.prompts.encode(entry.prompt, options.raw, options.system)
         count = min(options.max_new_tokens, self.prompts.context - len(ids))
         settings |= {"min_new_tokens": 0} | more
-        return Trial(entry.task, self.time(self.fastest, ids, count, **settings))
+        return Trial(entry.task, time_generate(self.fastest, ids, count, **settings))
 
-    def time(self, module: Any, ids: list[int], count: int, **settings: Any) -> Result:
-        clock = _Clock()
-        inputs = torch.tensor([ids], device=module.device)
-        settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count} | settings
-        with quiet():
-            output = module.generate(
-                inputs, attention_mask=torch.ones_like(inputs), streamer=clock, **settings
-            )
-        new, (start, first, *_), last = output[0, len(ids) :].tolist(), clock.times, clock.times[-1]
-        stats = Stats(
-            len(ids), len(new) - 1, prefill_seconds=first - start, decode_seconds=last - first
+
+def time_generate(module: Any, ids: list[int], count: int, **settings: Any) -> Result:
+    clock = _Clock()
+    inputs = torch.tensor([ids], device=module.device)
+    settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count} | settings
+    with quiet():
+        output = module.generate(
+            inputs, attention_mask=torch.ones_like(inputs), streamer=clock, **settings
         )
-        return Result("", new, "length" if len(new) == count else "stop", stats)
+    new, (start, first, *_), last = output[0, len(ids) :].tolist(), clock.times, clock.times[-1]
+    stats = Stats(
+        len(ids), len(new) - 1, prefill_seconds=first - start, decode_seconds=last - first
+    )
+    return Result("", new, "length" if len(new) == count else "stop", stats)
 
 
 class _Clock:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from selfspec.analysis.baseline import Baseline
+from selfspec.analysis.baseline import Baseline, time_generate
 from selfspec.blocks.context import Context, Tree
 from selfspec.decoder import Decoder
 from selfspec.decoding.engine import Engine
@@ -72,12 +72,12 @@ def measure_against(engine: Engine, decoder: Decoder, baseline: Baseline) -> dic
     decode = partial(decoder.generate, draft="none", temperature=0)
     for _ in range(3):
         ours.append(decode(short, max_new_tokens=16).stats.tokens_per_second)
-        theirs.append(baseline.time(baseline.fastest, short, 16).stats.tokens_per_second)
+        theirs.append(time_generate(baseline.fastest, short, 16).stats.tokens_per_second)
         engine.forget()
         our_prefill.append(decode(long, max_new_tokens=1).stats.prefill_seconds)
         if len(modules) > 1:  # Prefill may favour another dtype than decoding does.
-            modules = [min(modules, key=lambda m: baseline.time(m, short, 1).stats.prefill_seconds)]
-        their_prefill.append(baseline.time(modules[0], long, 1).stats.prefill_seconds)
+            modules = [min(modules, key=lambda m: time_generate(m, short, 1).stats.prefill_seconds)]
+        their_prefill.append(time_generate(modules[0], long, 1).stats.prefill_seconds)
     return {
         "baseline": baseline.name,
         "tokens_per_second": median(ours),

@@ -1,0 +1,62 @@
+"""Times selfspec, transformers and llama.cpp in turns, greedy, on the same weights and prompts.
+
+It needs Linux and the `peers` extra. After a kill, the same command resumes.
+"""
+
+import argparse
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from engines import ENGINES
+
+from selfspec.errors import SelfspecError
+from selfspec.files import cache_folder, check_writable, user_path
+from selfspec.options import DEFAULT_MODEL, check_number
+
+ASSISTANT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("prompts", metavar="FILE", help="prompts, in the formats of `selfspec generate`")
+    add("--out", type=user_path, required=True, metavar="FILE", help="JSON, saved as it goes")
+    add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    add("--assistant", default=ASSISTANT, help="transformers' second model (default: %(default)s)")
+    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: all")
+    add("--limit", type=int, metavar="N", help="use only the first N prompts")
+    add("--context", type=int, metavar="N", help="lengthen each prompt to N tokens with the others")
+    add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    add("--slow-every", type=int, default=1, metavar="N", help="slow modes get every Nth prompt")
+    add("--threads", type=int, default=os.cpu_count(), metavar="N", help="default: %(default)s")
+    return parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
+    for name in "limit", "context", "slow_every", "threads":
+        check_number(name, getattr(args, name), 1)
+    check_number("max_new_tokens", args.max_new_tokens, 2)
+    if sys.platform != "linux":
+        raise SelfspecError("peak memory is read from /proc, so this needs Linux")
+    if "llama.cpp" in args.engines and not (find_spec("llama_cpp") and find_spec("gguf")):
+        raise SelfspecError("llama.cpp is missing: see docs/benchmarks.md, or set --engines")
+    # Every worker imports this file, and llama.cpp's must not be charged for torch.
+    from contest import Contest
+    from report import print_table
+
+    check_writable(cache_folder())
+    with TemporaryDirectory(prefix="peers-", dir=cache_folder()) as folder:
+        print_table(Contest(args, Path(folder)).run())
+
+
+if __name__ == "__main__":
+    try:
+        main(parse())
+    except SelfspecError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,42 @@
+"""An engine in a process of its own, where its memory can be measured and its threads sleep."""
+
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from engines import ENGINES, Engine, Reply, Terms
+
+_engine: Engine  # In the worker's process.
+
+
+class Worker:
+    def __init__(self, engine: str, terms: Terms, settings: dict[str, Any]) -> None:
+        self.pool = ProcessPoolExecutor(1, get_context("spawn"))
+        self.pool.submit(_load, engine, terms, settings).result()
+
+    def reply(self, prompt: list[int], most: int, settings: dict[str, Any], cold: bool) -> Reply:
+        """Unless `cold`, the engine may remember the prompt from last time."""
+        return self.pool.submit(_reply, prompt, most, settings, cold).result()
+
+    def close(self) -> None:
+        self.pool.shutdown()
+
+
+def _load(engine: str, terms: Terms, settings: dict[str, Any]) -> None:
+    global _engine
+    os.environ["OMP_NUM_THREADS"] = str(terms.threads)
+    _engine = ENGINES[engine](terms, **settings)
+    _engine.reply([0] * 8, 4)  # Warms it up.
+
+
+def _reply(prompt: list[int], most: int, settings: dict[str, Any], cold: bool) -> Reply:
+    if cold:
+        _engine.forget()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of resident memory.
+    reply = _engine.reply(prompt, most, **settings)
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    reply.peak_mib = int(peak) / 1024
+    return reply

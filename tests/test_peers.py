@@ -1,0 +1,55 @@
+"""The peer benchmark, on a tiny model. llama.cpp takes part only where it is installed."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "peers" / "run.py"
+
+
+def peers(folder, tmp_path, *args):
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("one two one two one two\nred green blue and red green\nthe end\n")
+    command = [sys.executable, SCRIPT, prompts, "--out", tmp_path / "run.json", "--model", folder]
+    command += ["--assistant", folder, "--max-new-tokens", 12, *args]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+
+
+def replies(tmp_path):
+    modes = json.loads((tmp_path / "run.json").read_text())["modes"]
+    return {name: mode["replies"] for name, mode in modes.items()}
+
+
+def test_a_cut_run_resumes_and_another_is_refused(folder, tmp_path):
+    args = "--engines", "selfspec"
+    done = peers(folder, tmp_path, *args)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("3/3") == 4
+    whole, path = replies(tmp_path), tmp_path / "run.json"
+    record = json.loads(path.read_text()) | {"prompts_done": 2}
+    for mode in record["modes"].values():
+        del mode["replies"]["2"]
+    path.write_text(json.dumps(record))
+
+    assert peers(folder, tmp_path, *args).returncode == 0
+    for name, resumed in replies(tmp_path).items():
+        assert resumed["1"] == whole[name]["1"]
+        assert resumed["2"]["token_ids"] == whole[name]["2"]["token_ids"]
+    saved = path.read_bytes()
+    refused = peers(folder, tmp_path, *args, "--limit", 1)
+    assert refused.returncode == 2 and "another run" in refused.stderr
+    assert path.read_bytes() == saved
+
+
+@pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the peers extra")
+def test_llama_cpp_runs_the_same_model(folder, tmp_path):
+    done = peers(folder, tmp_path, "--engines", "selfspec", "llama.cpp")
+    assert done.returncode == 0, done.stderr
+    ids = {
+        name: [x["token_ids"] for x in runs.values()] for name, runs in replies(tmp_path).items()
+    }
+    assert ids["llama.cpp plain f16"] == ids["selfspec none"]
