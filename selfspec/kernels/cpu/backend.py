@@ -52,9 +52,9 @@ class CpuBackend(Backend):
         for part, target in zip(weight.split(STEP), panels.split(STEP // PANEL), strict=True):
             part = part.to("cpu", dtype)
             part = F.pad(part, (0, 0, 0, -len(part) % PANEL)) if len(part) % PANEL else part
-            halves = part.unflatten(0, (-1, 2, LANES))
-            order = (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)
-            target.view(halves.permute(order).shape).copy_(halves.permute(order))
+            if dtype == torch.bfloat16:  # Outputs i and LANES + i share a 32-bit word.
+                part = part.unflatten(0, (-1, 2, LANES)).transpose(1, 2)
+            target.copy_(part.reshape(len(target), PANEL, -1).mT)
         return Matrix(panels, len(weight), weight.shape[1])
 
     def pack_draft(self, weight: Tensor) -> Matrix:
