@@ -42,6 +42,8 @@ def finetune(
     if start and (start.exit_layer != recipe.exit_layer or not recipe.exit_state):
         wanted = f"--exit-layer {start.exit_layer}, and no --no-exit-state"
         raise SelfspecError(f"to start from that head, use {wanted}")
+    if start and not start.recipe.get("exit_state", True):
+        raise SelfspecError("a head trained with --no-exit-state cannot be started from")
     if out:
         _check_destination(out, overwrite)
     place = choose_device(device)

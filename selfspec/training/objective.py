@@ -31,8 +31,8 @@ def token_mass(store: Store, size: int) -> Tensor:
 
 
 class Objective:
-    def __init__(self, model: Model, mass: Tensor, early_state: bool = True) -> None:
-        self.model, self.device, self.early_state = model, model.backend.device, early_state
+    def __init__(self, model: Model, mass: Tensor, exit_state: bool = True) -> None:
+        self.model, self.device, self.exit_state = model, model.backend.device, exit_state
         self.vocabulary = mass.topk(min(VOCABULARY, len(mass))).indices
         self.place = torch.full((len(mass),), -1)
         self.place[self.vocabulary] = torch.arange(len(self.vocabulary))
@@ -43,7 +43,7 @@ class Objective:
         ids, order = texts["tokens"].unique(return_inverse=True)
         token = self.model.embedding[ids.tolist()].to(self.device)[order]
         early, final = (texts[name].to(self.device, torch.float32) for name in ("early", "final"))
-        return token, early if self.early_state else torch.zeros_like(early), final
+        return token, early if self.exit_state else torch.zeros_like(early), final
 
     def moments(self, batches: Iterable[Texts]) -> Tensor:
         """The first two raw moments of what `HeadNetwork` standardises."""

@@ -28,7 +28,7 @@ BATCH_TOKENS = 1728
 RATE = 0.06  # The peak learning rate, times the square root of the width.
 GENTLER = 0.5  # Scales that for a head that has been trained before.
 DECAY = 0.5
-OWN = 0.35  # The share of positions that see the head's own prediction, in the second half.
+OWN = 0.35  # The share of positions that see the head's own prediction, once it is half trained.
 SAVE_SECONDS = 60
 
 
@@ -48,11 +48,11 @@ class Trainer:
         self.optimiser = Soap(dict(self.network.w.items()), shape.width, DECAY)
         self.losses: list[float] = []
         self.seconds = 0.0
-        self.trained = False
+        self.pretrained = False
 
     def start_from(self, tensors: dict[str, Tensor]) -> None:
         self.network.adopt(tensors)
-        self.trained = True
+        self.pretrained = True
 
     def train(self, budget: float, checkpoint: Path) -> None:
         self._resume(checkpoint)
@@ -72,13 +72,13 @@ class Trainer:
                 if progress >= 1:
                     break
                 rng = torch.Generator().manual_seed(self.recipe.seed + step)
-                own = OWN if progress > 0.5 or self.trained else 0
+                own = OWN if progress > 0.5 or self.pretrained else 0
                 texts = self.store.read(*batch)
                 with fast_products(deviation.device):
                     loss = self.objective.loss(network, texts, own, deviation, rng)
                 self.accelerator.backward(loss)
                 schedule = min((step + 1) / 8, 1, (1 - progress) / 0.7)
-                schedule *= GENTLER if self.trained else 1
+                schedule *= GENTLER if self.pretrained else 1
                 self.optimiser.step(RATE * self.network.shape.width**-0.5 * schedule)
                 self.losses.append(loss.item())
                 self.seconds = monotonic() - began

@@ -106,6 +106,9 @@ def test_a_run_can_start_from_a_finished_head(capsys, folder, tmp_path, fresh_ca
     other = tiny.save(tmp_path / "other", "gpt2", chat=False)
     code, _, error = cli(capsys, *args, "--model", other)
     assert code == 2 and "another model" in error
+    cli(capsys, "finetune", "--model", folder, *SMALL, "--no-exit-state", "--out", tmp_path / "c")
+    code, _, error = cli(capsys, *args, "--start-from", tmp_path / "c")
+    assert code == 2 and "--no-exit-state" in error
     (second,) = records(cli(capsys, *args)[1])
     assert second["loss_curve"][0] < 0.8 * first["loss_curve"][0]
     recipe = json.loads((tmp_path / "b" / "head.json").read_text())["recipe"]
