@@ -2,49 +2,54 @@
 
 import hashlib
 import json
+import shutil
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from engines import Terms
 from modes import Mode, Settings, all_modes
+from prompts import encode, varied
 from report import rate
 from tqdm import tqdm
 from transformers import GenerationConfig
 from worker import Worker
 
+import selfspec
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable, read_versioned, write_json
+from selfspec.files import cache_folder, check_writable, read_versioned, shipped_folder, write_json
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.prompt_file import read_prompts
-from selfspec.prompts import PromptFormat
 
 FORMAT_VERSION = 1
-AUDITION_PROMPTS, AUDITION_TOKENS = 4, 32
 PACKAGES = {"llama.cpp": "llama-cpp-python"}
 
 
 class Contest:
-    def __init__(self, args: Namespace, folder: Path) -> None:
-        """`folder` is for llama.cpp's copies of the weights."""
-        self.args = args
+    def __init__(self, args: Namespace) -> None:
+        self.args, self.workers = args, dict[str, Worker]()
         check_writable(args.out.parent)
-        texts = [entry.prompt for entry in read_prompts(args.prompts)]
-        checkpoint = Checkpoint(args.model)
-        self.prompts = _encode(checkpoint.prompts, texts, args.context)[: args.limit]
+        entries = read_prompts(args.prompts)
+        self.checkpoint = checkpoint = Checkpoint(args.model)
+        _check_models(checkpoint, args)
+        used = entries[: args.limit]
+        self.prompts = [
+            encode(checkpoint.prompts, entries, i, args.context) for i in range(len(used))
+        ]
+        self.samples = [self.prompts[i] for i in varied(used)][: 1 if args.context else None]
         context = max(map(len, self.prompts)) + args.max_new_tokens
         if context > checkpoint.prompts.context:
             raise SelfspecError(f"a prompt and its reply take {context} tokens, too many to fit")
         modes = all_modes(checkpoint.layers, args.assistant)
         self.modes = [mode for mode in modes if mode.engine in args.engines]
         self.record = self._open_record()
-        self.checkpoint = checkpoint
-        ends = GenerationConfig.from_pretrained(checkpoint.name).eos_token_id
-        ends = frozenset([ends] if isinstance(ends, int) else ends or ())
-        self.terms = Terms(args.model, args.threads, context, ends, folder)
-        self.workers: dict[str, Worker] = {}
+        folder = cache_folder() / "peers" / _digest([str(args.out.resolve()).encode()])
+        shutil.rmtree(folder, ignore_errors=True)  # What a killed run left.
+        self.terms = Terms(args.model, args.threads, context, _ends(checkpoint), folder)
 
     def run(self) -> dict[str, Any]:
         """The record's `modes`: for each, its settings, audition and replies by prompt."""
@@ -65,29 +70,30 @@ class Contest:
             self.record["prompts_done"] = turn + 1
             write_json(self.args.out, self.record)
         self._dismiss()
+        shutil.rmtree(self.terms.folder, ignore_errors=True)
         return results
 
     def _audition(self, mode: Mode) -> dict[str, Any]:
-        """Picks the way to load and then the way to call, by speed on the run's first prompts."""
-        tried: list[dict[str, Any]] = []
-
-        def best(pairs: list[tuple[Settings, Settings]]) -> dict[str, Any]:
-            replies: list[list[dict[str, Any]]] = [[] for _ in pairs]
-            for prompt in self.prompts[: 1 if mode.slow or self.args.context else AUDITION_PROMPTS]:
-                for (load, call), runs in zip(pairs, replies, strict=True):
-                    reply = self._worker(mode, load).reply(prompt, most, call, cold=False)
-                    runs.append(asdict(reply))
-            for (load, call), runs in zip(pairs, replies, strict=True):
-                tried.append({"load": load, "call": call, "tokens_per_second": rate(runs)})
-            return max(tried, key=lambda trial: trial["tokens_per_second"])
-
-        most = min(AUDITION_TOKENS, self.args.max_new_tokens)
-        chosen = {"load": mode.loads[0], "call": mode.calls[0]}
+        """Picks the way to load, and then the way to call, by decoding speed."""
+        load, call, tried = mode.loads[0], mode.calls[0], []
         if len(mode.loads) > 1:
-            chosen = best([(load, chosen["call"]) for load in mode.loads])
-        if len(mode.calls) > 1:
-            chosen = best([(chosen["load"], call) for call in mode.calls[1:]])
-        return {"load": chosen["load"], "call": chosen["call"], "audition": tried}
+            trials = self._try(mode, [(x, call) for x in mode.loads], prompts=4, tokens=24)
+            load, tried = trials[0]["load"], trials
+        if len(mode.calls) > 1:  # What a draft gains depends on the text, so this takes more.
+            trials = self._try(mode, [(load, x) for x in mode.calls], prompts=6, tokens=64)
+            call, tried = trials[0]["call"], tried + trials
+        return {"load": load, "call": call, "audition": tried}
+
+    def _try(
+        self, mode: Mode, pairs: list[tuple[Settings, Settings]], prompts: int, tokens: int
+    ) -> list[dict[str, Any]]:
+        """The fastest first."""
+        trials: list[dict[str, Any]] = [{"load": a, "call": b, "replies": []} for a, b in pairs]
+        most = min(tokens, self.args.max_new_tokens)
+        for prompt, trial in product(self.samples[: 1 if mode.slow else prompts], trials):
+            reply = self._worker(mode, trial["load"]).reply(prompt, most, trial["call"], cold=False)
+            trial["replies"].append(asdict(reply))
+        return sorted(trials, key=lambda trial: -rate(trial["replies"]))
 
     def _worker(self, mode: Mode, load: Settings) -> Worker:
         key = json.dumps([mode.engine, load])
@@ -105,10 +111,15 @@ class Contest:
 
     def _open_record(self) -> dict[str, Any]:
         args = self.args
+        ours = [*Path(selfspec.__file__).parent.rglob("*.py")]
+        ours += [*shipped_folder().rglob("head.json"), *cache_folder().glob("heads/**/*.json")]
         names = "model", "assistant", "threads", "max_new_tokens", "slow_every"
         terms = {name: getattr(args, name) for name in names} | {
-            "prompts": hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest(),
-            "versions": {name: version(PACKAGES.get(name, name)) for name in args.engines},
+            "prompts": _digest([json.dumps(self.prompts).encode()]),
+            "code_and_heads": _digest(path.read_bytes() for path in sorted(ours)),
+            "versions": {
+                name: version(PACKAGES.get(name, name)) for name in [*args.engines, "torch"]
+            },
         }
         if not args.out.exists():
             return {
@@ -119,21 +130,30 @@ class Contest:
             }
         record = read_versioned(args.out, FORMAT_VERSION)
         if record.get("terms") != terms:
-            raise SelfspecError(f"{args.out} holds another run; choose another --out")
+            raise SelfspecError(
+                f"{args.out} holds another run, or one of other code or heads; choose another --out"
+            )
         return record
 
 
-def _encode(form: PromptFormat, prompts: list[Any], context: int | None) -> list[list[int]]:
-    """With `context`, the prompts after each one in the file go before it, in the same turn."""
-    encoded = [form.encode(prompt) for prompt in prompts]
-    if not context:
-        return encoded
-    texts = [form.render(prompt, raw=True) for prompt in prompts]
-    for index, text in enumerate(texts):
-        missing = context - len(encoded[index])
-        filler = form.tokenize("\n\n".join(texts[index + 1 :] + texts[:index]))
-        if len(filler) < missing:
-            raise SelfspecError(f"all the prompts together are shorter than {context} tokens")
-        if missing > 0:
-            encoded[index] = form.encode(f"{form.tokenizer.decode(filler[:missing])}\n\n{text}")
-    return encoded
+def _check_models(checkpoint: Checkpoint, args: Namespace) -> None:
+    config = checkpoint.config
+    usual = config.model_type == "llama" and config.rope_parameters["rope_type"] == "default"
+    if "llama.cpp" in args.engines and not usual:
+        raise SelfspecError("llama.cpp needs a Llama model with unscaled RoPE; set --engines")
+    if "transformers" in args.engines and (
+        Checkpoint(args.assistant).prompts.vocabulary != checkpoint.prompts.vocabulary
+    ):
+        raise SelfspecError(f"{args.assistant} has another vocabulary; set --assistant")
+
+
+def _ends(checkpoint: Checkpoint) -> frozenset[int]:
+    try:
+        ends = GenerationConfig.from_pretrained(checkpoint.name).eos_token_id
+    except OSError:
+        ends = GenerationConfig.from_model_config(checkpoint.config).eos_token_id
+    return frozenset([ends] if isinstance(ends, int) else ends or ())
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]

@@ -25,6 +25,7 @@ class Terms:
 @dataclass
 class Reply:
     token_ids: list[int]
+    decoded: int  # How many of them came after the first pass.
     prefill_seconds: float  # Up to the first token.
     decode_seconds: float  # From it to the last.
     peak_mib: float = 0.0
@@ -71,7 +72,8 @@ class Transformers(Engine):
         from selfspec.analysis.baseline import time_generate
 
         result = time_generate(self.module, prompt, most, **self.settings, **settings)
-        return Reply(result.token_ids, result.stats.prefill_seconds, result.stats.decode_seconds)
+        s = result.stats
+        return Reply(result.token_ids, s.num_decoded_tokens, s.prefill_seconds, s.decode_seconds)
 
 
 class LlamaCpp(Engine):
@@ -98,4 +100,4 @@ ENGINES: dict[str, Any] = {
 def _timed(tokens: Iterable[int]) -> Reply:
     began = perf_counter()
     ids, times = zip(*((token, perf_counter()) for token in tokens), strict=True)
-    return Reply(list(ids), times[0] - began, times[-1] - times[0])
+    return Reply(list(ids), len(ids) - 1, times[0] - began, times[-1] - times[0])

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+from selfspec.drafting.lookup import Lookup
 
 BATCH = 512
 
@@ -24,25 +25,26 @@ class Loop:
 
     def tokens(
         self, prompt: list[int], most: int, ends: Collection[int], guesses: int = 0,
-        longest_match: int = 0,
+        least_match: int = 0,
     ) -> Iterator[int]:  # fmt: skip
-        """Greedy decoding, with up to `guesses` looked-up tokens in each pass."""
+        """Greedy decoding. After a match of `least_match` tokens, a pass checks `guesses` more."""
         cached, self.prompt = len(prompt) - 1 if prompt == self.prompt else 0, prompt
         for start in range(cached, len(prompt), BATCH):
             chosen = self._run(prompt[start : start + BATCH], start, scored=1)
-        text, draft, limit = list(prompt), list[int](), len(prompt) + most
-        lookup = LlamaPromptLookupDecoding(longest_match, guesses)
+        length, limit, draft = len(prompt), len(prompt) + most, list[int]()
+        lookup = Lookup(prompt if guesses else [])
         while True:
             for token, guess in zip(chosen, [*draft, None], strict=True):
-                text.append(token)
+                length += 1
                 yield token
-                if token in ends or len(text) == limit:
+                if token in ends or length == limit:
                     return
+                if guesses:
+                    lookup.push(token)
                 if token != guess:
                     break
-            if guesses:
-                draft = lookup(np.array(text, np.intc))[: limit - len(text) - 1].tolist()
-            chosen = self._run([text[-1], *draft], len(text) - 1, scored=1 + len(draft))
+            draft = _guess(lookup, min(guesses, limit - length - 1), least_match)
+            chosen = self._run([token, *draft], length - 1, scored=1 + len(draft))
 
     def _run(self, tokens: list[int], position: int, scored: int) -> list[int]:
         """Puts `tokens` at `position`, and returns the likeliest token after the last `scored`."""
@@ -58,3 +60,11 @@ class Loop:
         return list(
             np.ctypeslib.as_array(logits, (scored, self.llama.n_vocab())).argmax(1).tolist()
         )
+
+
+def _guess(lookup: Lookup, most: int, least_match: int) -> list[int]:
+    draft, matches = list[int](), lookup.matches
+    while len(draft) < most and (best := lookup.guesses(matches)) and best[0][1] >= least_match:
+        draft.append(best[0][0])
+        matches = lookup.extend(matches, draft[-1])
+    return draft

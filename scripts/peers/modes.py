@@ -30,7 +30,7 @@ def all_modes(layers: int, assistant: str) -> list[Mode]:
     """Each engine's plain mode comes before the others that have the same weights."""
     dtypes, both = ["bfloat16", "float32"], [False, True]
     exits = grid(assistant_early_exit=[max(1, layers // 8), layers // 2, layers - 1])
-    lookups = grid(prompt_lookup_num_tokens=[3, 6, 10], max_matching_ngram_size=[3])
+    lookups = grid(prompt_lookup_num_tokens=[10, 6, 3], max_matching_ngram_size=[3])
     ours = "none", "lookup", "early-exit", "auto"
     return [
         *(Mode("selfspec", draft, [{}], [{"draft": draft}]) for draft in ours),
@@ -44,7 +44,7 @@ def all_modes(layers: int, assistant: str) -> list[Mode]:
             "llama.cpp",
             "prompt lookup",
             grid(weights=["f16", "bf16"], flash=both),
-            grid(guesses=[2, 3, 5, 7], longest_match=[3]),
+            grid(guesses=[7, 3], least_match=[3, 2, 6]),
         ),
         Mode("llama.cpp", "q8_0 (lossy)", grid(weights=["q8_0"], flash=both)),
     ]

@@ -8,14 +8,14 @@ from selfspec.cli import output
 
 Replies = Collection[dict[str, Any]]
 HEADER = (
-    "mode", "tokens/s", "auto is", "first token, s", "whole reply, s", "peak MiB", "same as plain",
+    "mode", "tokens/s", "auto is", "first token, s", "whole reply, s", "reply tokens", "peak MiB",
+    "same as its plain", "same as ours",
 )  # fmt: skip
 
 
 def rate(replies: Replies) -> float:
-    """Decoded tokens a second. A reply's first token comes from its prefill."""
     seconds = sum(reply["decode_seconds"] for reply in replies)
-    return sum(len(reply["token_ids"]) - 1 for reply in replies) / seconds if seconds else 0.0
+    return sum(reply["decoded"] for reply in replies) / seconds if seconds else 0.0
 
 
 def print_table(modes: dict[str, Any]) -> None:
@@ -32,16 +32,21 @@ def _cells(mode: dict[str, Any], modes: dict[str, Any]) -> list[str]:
     if "selfspec auto" in modes and rate(replies):  # On the prompts that this mode ran.
         auto = [modes["selfspec auto"]["replies"][turn] for turn in mode["replies"]]
         lead = f"{rate(auto) / rate(replies):.2f}x"
-    plain = _plain(mode, modes)["replies"]
-    same = sum(x["token_ids"] == plain[turn]["token_ids"] for turn, x in mode["replies"].items())
     return [
         f"{rate(replies):.1f}",
         lead,
         f"{mean(x['prefill_seconds'] for x in replies):.2f}",
         f"{mean(x['prefill_seconds'] + x['decode_seconds'] for x in replies):.2f}",
+        f"{mean(len(x['token_ids']) for x in replies):.0f}",
         f"{max(x['peak_mib'] for x in replies):.0f}",
-        f"{same}/{len(replies)}",
+        _same(mode, _plain(mode, modes)),
+        _same(mode, modes["selfspec none"]) if "selfspec none" in modes else "-",
     ]
+
+
+def _same(mode: dict[str, Any], other: dict[str, Any]) -> str:
+    ours, theirs = mode["replies"], other["replies"]
+    return f"{sum(ours[i]['token_ids'] == theirs[i]['token_ids'] for i in ours)}/{len(ours)}"
 
 
 def _plain(mode: dict[str, Any], modes: dict[str, Any]) -> dict[str, Any]:

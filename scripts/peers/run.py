@@ -7,13 +7,11 @@ import argparse
 import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from engines import ENGINES
 
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, check_writable, user_path
+from selfspec.files import user_path
 from selfspec.options import DEFAULT_MODEL, check_number
 
 ASSISTANT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +29,7 @@ def parse() -> argparse.Namespace:
     add("--context", type=int, metavar="N", help="lengthen each prompt to N tokens with the others")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
     add("--slow-every", type=int, default=1, metavar="N", help="slow modes get every Nth prompt")
-    add("--threads", type=int, default=os.cpu_count(), metavar="N", help="default: %(default)s")
+    add("--threads", type=int, metavar="N", help="default: all cores")
     return parser.parse_args()
 
 
@@ -41,15 +39,15 @@ def main(args: argparse.Namespace) -> None:
     check_number("max_new_tokens", args.max_new_tokens, 2)
     if sys.platform != "linux":
         raise SelfspecError("peak memory is read from /proc, so this needs Linux")
+    cores = len(os.sched_getaffinity(0))
+    args.threads = min(args.threads or cores, cores)
     if "llama.cpp" in args.engines and not (find_spec("llama_cpp") and find_spec("gguf")):
         raise SelfspecError("llama.cpp is missing: see docs/benchmarks.md, or set --engines")
     # Every worker imports this file, and llama.cpp's must not be charged for torch.
     from contest import Contest
     from report import print_table
 
-    check_writable(cache_folder())
-    with TemporaryDirectory(prefix="peers-", dir=cache_folder()) as folder:
-        print_table(Contest(args, Path(folder)).run())
+    print_table(Contest(args).run())
 
 
 if __name__ == "__main__":

@@ -5,15 +5,12 @@ from pathlib import Path
 import gguf
 import torch
 
-from selfspec.errors import SelfspecError
 from selfspec.files import replacing
 from selfspec.loading.checkpoint import Checkpoint
 
 
 def write_gguf(checkpoint: Checkpoint, weights: str, path: Path) -> None:
     config, kind = checkpoint.config, gguf.GGMLQuantizationType[weights.upper()]
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise SelfspecError("only Llama models with unscaled RoPE can be written for llama.cpp")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, checkpoint.layers)
     with replacing(path) as scratch:
         writer = gguf.GGUFWriter(scratch, "llama")

@@ -3,8 +3,9 @@
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from multiprocessing import get_context, parent_process
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from engines import ENGINES, Engine, Reply, Terms
@@ -27,9 +28,16 @@ class Worker:
 
 def _load(engine: str, terms: Terms, settings: dict[str, Any]) -> None:
     global _engine
+    Thread(target=_end_with_parent, daemon=True).start()
     os.environ["OMP_NUM_THREADS"] = str(terms.threads)
     _engine = ENGINES[engine](terms, **settings)
     _engine.reply([0] * 8, 4)  # Warms it up.
+
+
+def _end_with_parent() -> None:
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _reply(prompt: list[int], most: int, settings: dict[str, Any], cold: bool) -> Reply:

@@ -48,19 +48,20 @@ def time_generate(module: Any, ids: list[int], count: int, **settings: Any) -> R
             inputs, attention_mask=torch.ones_like(inputs), streamer=clock, **settings
         )
     new, (start, first, *_), last = output[0, len(ids) :].tolist(), clock.times, clock.times[-1]
-    stats = Stats(
-        len(ids), len(new) - 1, prefill_seconds=first - start, decode_seconds=last - first
-    )
+    decoded = len(new) - clock.counts[1]  # With drafts, several tokens come with the prefill.
+    stats = Stats(len(ids), decoded, prefill_seconds=first - start, decode_seconds=last - first)
     return Result("", new, "length" if len(new) == count else "stop", stats)
 
 
 class _Clock:
-    """A streamer that notes when the prompt, and then each token, arrives."""
+    """A streamer that notes when the prompt, and then each round's tokens, arrive."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.counts: list[int] = []
 
-    def put(self, _: object) -> None:
+    def put(self, tokens: torch.Tensor) -> None:
+        self.counts.append(tokens.numel())
         self.times.append(perf_counter())
 
     def end(self) -> None:

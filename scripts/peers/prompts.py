@@ -1,0 +1,32 @@
+"""The prompts of a run, as the token ids that every engine is given."""
+
+from collections import Counter
+
+from selfspec.errors import SelfspecError
+from selfspec.prompt_file import Entry
+from selfspec.prompts import PromptFormat
+
+
+def encode(form: PromptFormat, entries: list[Entry], index: int, context: int | None) -> list[int]:
+    """With `context`, the file's other prompts go before this one, in the same turn."""
+    entry = entries[index]
+    try:
+        ids = form.encode(entry.prompt)
+        if not context or len(ids) >= context:
+            return ids
+        text, *others = (form.render(x.prompt, raw=True) for x in entries[index:] + entries[:index])
+        filler, missing = form.tokenize("\n\n".join(others)), context - len(ids)
+        if len(filler) < missing:
+            raise SelfspecError(f"the other prompts are too short to make up {context} tokens")
+        return form.encode(f"{form.tokenizer.decode(filler[:missing])}\n\n{text}")
+    except SelfspecError as error:
+        raise SelfspecError(f"{entry.place}: {error}") from error
+
+
+def varied(entries: list[Entry]) -> list[int]:
+    """Indices, with one of each task before a second of any."""
+    seen, ranks = Counter[str](), []
+    for entry in entries:
+        ranks.append(seen[entry.task])
+        seen[entry.task] += 1
+    return sorted(range(len(entries)), key=ranks.__getitem__)
