@@ -1,10 +1,10 @@
-"""What rounds cost on this machine, in units of one plain pass, learned from their timings."""
+"""What rounds cost on this machine, in readings of the weights, learned from their timings."""
 
 from collections.abc import Sequence
 
 
 class Costs:
-    """Weights and cache each take as long as their reading or their arithmetic, if that is longer.
+    """For the weights, and again for the cache, a pass takes the longer of reading and arithmetic.
 
     The terms start from a table and follow the timings. Load on the machine slows all rounds
     alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
@@ -15,15 +15,20 @@ class Costs:
         # To read the weights, and to multiply a row by them; the same two for 1,000 cached
         # positions; and all else that a row needs.
         self.table = [1.0, 0.15, 0.12, 0.036, 0.03]
-        self.cheap_rows, self.most_rows = 6, 24
+        self.most_rows = 24
         if gpu:
             self.table[1:] = [term / 8 for term in self.table[1:]]
-            self.cheap_rows = self.most_rows = 32
+            self.most_rows = 32
         self.terms = self.table.copy()
         self.unit = 0.0  # Seconds.
         self.overheads: dict[float, float] = {}
         self._usual: list[float] = []
         self._pace = 4.0  # Of learning: quick at first, and then steady.
+
+    @property
+    def cheap_rows(self) -> int:
+        """How many rows a pass holds before arithmetic limits it."""
+        return max(2, round(self.terms[0] / self.terms[1]))
 
     def verification(self, context: int) -> list[float]:
         """The cost of 0, 1, ... `most_rows` rows."""

@@ -22,7 +22,7 @@ from selfspec.prompts import Prompt, PromptFormat
 Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.
 TIMED = 5  # The paper's protocol generates no text, so only its first prompts are timed.
 UNTRIMMED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-FIGURES = (
+METRICS = (
     "alpha", "acceptance", "tokens_per_round", "top1_agreement", "tv_distance",
     "log_perplexity_ratio", "draft_cost", "speedup", "adaptive_speedup",
 )  # fmt: skip
@@ -86,7 +86,7 @@ class Subject:
                 "timed_prompts": sum("speedup" in one for one in tallies),
                 "flags": choice.flags,
             }
-            for name in FIGURES:
+            for name in METRICS:
                 row[name], row[f"{name}_ci"] = tally.estimate(tallies, name)
             log, interval = row.pop("log_perplexity_ratio"), row.pop("log_perplexity_ratio_ci")
             known = row["acceptance"] is not None and row["draft_cost"] is not None

@@ -94,7 +94,7 @@ def _weigh(op: Any, rows: Any, row: int, address: int, low: int, high: int, path
 
 
 @kernel
-def tasks(op: Any, rows: Any, threads: int) -> int:
+def count_tasks(op: Any, rows: Any, threads: int) -> int:
     """A multiple of `threads`, so that an odd number of heads leaves none of them idle."""
     most = threads * 4 * TILE
     return int((op.heads * rows.count * op.group + most - 1) // most * threads)

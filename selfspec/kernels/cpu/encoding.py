@@ -1,4 +1,7 @@
-"""Ops as records that compiled code can read. A record has the fields of every kind of op."""
+"""Ops as records that compiled code can read.
+
+A record has the fields of every kind of op. Those that its op lacks are zero, and may be read.
+"""
 
 import dataclasses
 from collections.abc import Sequence

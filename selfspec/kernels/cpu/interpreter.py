@@ -33,7 +33,7 @@ def _tasks(op: Any, rows: Any, threads: int) -> Any:
     if op.code == PRODUCT:
         return (op.out.width + PANEL - 1) // PANEL
     if op.code == ATTEND:
-        return attention.tasks(op, rows, threads)
+        return attention.count_tasks(op, rows, threads)
     if op.code in (KEEP_WINDOW, KEEP_ROWS):
         return 1
     return op.heads if op.heads else rows.count

@@ -28,6 +28,7 @@ from selfspec.kernels.cpu.machine import (
 FP32, BF16, FP16, INT8 = range(4)
 SIZES = (4, 2, 2, 1)
 AHEAD = 16384  # Bytes between a load and the prefetch, into L2, that goes with it.
+LIGHT = 1  # Up to this many multiply-adds a byte, Zen's own prefetcher is faster than ours.
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -71,8 +72,7 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             for weight, total in zip(weights, sums[row], strict=True):
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)
-        # Zen's own prefetcher is faster than ours, but only while there is little arithmetic.
-        for line in range(0, step, 64) if rows > SIZES[kind] or not ZEN else ():
+        for line in () if ZEN and rows * PANEL / step <= LIGHT else range(0, step, 64):
             at = b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))])
             call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(2), I32(1))
     for row in range(rows):
