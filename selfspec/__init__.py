@@ -11,16 +11,16 @@ from selfspec.errors import SelfspecError
 if TYPE_CHECKING:
     from selfspec.analysis.comparison.study import compare
     from selfspec.decoder import Decoder, load
-    from selfspec.decoding.loop import Chunk, Result
+    from selfspec.decoding.results import Chunk, Result
     from selfspec.decoding.stats import Stats
     from selfspec.dropin import speculate
 
 __all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "compare", "load", "speculate"]
 
 _HOMES = {
-    "Chunk": "decoding.loop",
+    "Chunk": "decoding.results",
     "Decoder": "decoder",
-    "Result": "decoding.loop",
+    "Result": "decoding.results",
     "Stats": "decoding.stats",
     "compare": "analysis.comparison.study",
     "load": "decoder",

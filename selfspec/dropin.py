@@ -1,26 +1,29 @@
 """`model.generate(**inputs, custom_generate=selfspec.speculate)`"""
 
 import inspect
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from selfspec.decoding.engine import Engine
-from selfspec.decoding.speculator import Speculator
+from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.loading.audit import hooks
-from selfspec.loading.checkpoint import Checkpoint
+from selfspec.loading.light_tokenizer import full_tokenizer
+from selfspec.loading.preparing import InMemory
 from selfspec.locks import Lock
 from selfspec.options import Options
+from selfspec.pipeline import Pipeline
 
-_ENGINES: WeakKeyDictionary[Any, tuple[object, Engine]] = WeakKeyDictionary()
+_PIPELINES: WeakKeyDictionary[Any, tuple[object, Pipeline]] = WeakKeyDictionary()
 _LOCK = Lock()
 _HARMLESS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "mm_token_type_ids"}
 
@@ -39,37 +42,40 @@ def speculate(
     draft: str = "auto",
     **model_kwargs: Any,
 ) -> Any:
-    """transformers' sampling loop, step for step, with each row's logits from a `Speculator`."""
+    """transformers' sampling loop, step for step, with a sequence in our engine for each row."""
     config, theirs = generation_config, _streamer_given_to_generate()
     if streamer is not None and streamer is not theirs:
         streamer.put(input_ids.cpu())
     streamer = theirs if streamer is None else streamer
+    rows: list[Sequence] = []
     try:
         prompts = _prompts(input_ids, config, model_kwargs)
         if stop_strings:
             stop = StopStringCriteria(tokenizer or _tokenizer(model.name_or_path), stop_strings)
             stopping_criteria = type(stopping_criteria)([*stopping_criteria, stop])
-        engine = _engine(model, head)
+        pipeline = pipeline_for(model, head)
         options = Options(
             draft=draft,
             temperature=(config.temperature or 1.0) if config.do_sample else 0,
             repetition_penalty=config.repetition_penalty or 1.0,
         )
         new = config.max_length - input_ids.shape[1]
-        with ExitStack() as stack:
-            rows = [
-                Speculator(*stack.enter_context(engine.session(options)), ids, len(ids) + new)
-                for ids in prompts
-            ]
-            return _sample(rows, input_ids, logits_processor, stopping_criteria, config, streamer)
+        for ids in prompts:
+            rows.append(pipeline.add_sequence(ids, len(ids) + new, options, len(prompts)))
+        return _sample(
+            pipeline.engine, rows, input_ids, logits_processor, stopping_criteria, config, streamer
+        )
     finally:
+        for row in rows:
+            row.finished = True
         if streamer is not None:
             streamer.end()
 
 
 def _sample(
-    rows: list[Speculator], ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
-) -> Any:
+    engine: Engine, rows: list[Sequence], ids: Tensor, processors: Any, criteria: Any, config: Any,
+    streamer: Any,
+) -> Any:  # fmt: skip
     kept = {
         name: () if config.return_dict_in_generate and wanted else None
         for name, wanted in (("scores", config.output_scores), ("logits", config.output_logits))
@@ -79,7 +85,7 @@ def _sample(
     may_rest = pads and all(value is None for value in kept.values())
     running = torch.ones(len(rows), dtype=torch.bool, device=ids.device)
     while True:
-        logits = torch.stack([torch.from_numpy(row.peek()[0]) for row in rows]).to(ids.device)
+        logits = torch.from_numpy(np.stack(engine.await_logits(rows))).to(ids.device)
         scores = processors(ids, logits)
         for name, value in ("scores", scores), ("logits", logits):
             kept[name] = None if kept[name] is None else (*kept[name], value)  # type: ignore[assignment, misc]
@@ -94,6 +100,7 @@ def _sample(
             break
         for row, token, busy in zip(rows, tokens.tolist(), running.tolist(), strict=True):
             if busy or not may_rest:
+                engine.model.check([token], len(row.tokens) + 1)
                 row.push(token)
     return (
         GenerateDecoderOnlyOutput(sequences=ids, **kept) if config.return_dict_in_generate else ids
@@ -126,19 +133,17 @@ def _prompts(ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> list[lis
     return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
 
 
-def _engine(model: Any, head: str | Path | None) -> Engine:
+def pipeline_for(model: Any, head: str | Path | None = None) -> Pipeline:
     """Prepares a model once, and again if its weights or hooks have changed."""
     weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
     # Merging a LoRA adapter goes through `.data`, which leaves the version as it was.
     samples = [x[0, :8].tolist() for x in model.parameters() if x.ndim == 2 and not x.is_meta]
     key = head, weights, samples, hooks(model)
     with _LOCK:
-        if model not in _ENGINES or _ENGINES[model][0] != key:
-            _ENGINES.pop(model, None)
-            engine = Engine(model)
-            engine.use_head(head)
-            _ENGINES[model] = key, engine
-        return _ENGINES[model][1]
+        if model not in _PIPELINES or _PIPELINES[model][0] != key:
+            _PIPELINES.pop(model, None)
+            _PIPELINES[model] = key, Pipeline(InMemory(model).load(), head=head)
+        return _PIPELINES[model][1]
 
 
 @lru_cache(4)
@@ -146,7 +151,7 @@ def _tokenizer(name: str) -> Any:
     """`generate` withholds the caller's own."""
     if name:
         with suppress(SelfspecError):
-            return Checkpoint(name).prompts.tokenizer
+            return full_tokenizer(name)
     raise SelfspecError("stop_strings needs functools.partial(selfspec.speculate, tokenizer=...)")
 
 

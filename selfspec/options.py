@@ -14,6 +14,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFTS = ("auto", "none", "early-exit", "layer-skip", "component", "lookup")
 RULES = ("rejection", "coupled")
 MOST_DRAFT_TOKENS = 64
+MOST_BATCH_SIZE = 1024
+SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Options:
     tools: Sequence[Any] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
+    batch_size: int = 16  # The most texts that share a pass, this one included.
 
     def __post_init__(self) -> None:
         check_number("exit_layer", self.exit_layer, 1, whole=True)
@@ -49,6 +52,7 @@ class Options:
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 1e-6)
+        check_number("batch_size", self.batch_size, 1, MOST_BATCH_SIZE, whole=True)
         check_number("seed", self.seed, 0, whole=True)
         for name, value, choices in ("draft", self.draft, DRAFTS), ("rule", self.rule, RULES):
             if value is not None and value not in choices:

@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 class PromptFormat:
     """A tokenizer with its chat template, and the model's limits."""
 
-    def __init__(self, tokenizer: Any, context: int, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Any, max_positions: int, vocabulary: int) -> None:
         self.tokenizer = tokenizer
-        self.context = context
+        self.max_positions = max_positions
         self.vocabulary = vocabulary
         self._warned_of_tools = False
 
@@ -50,10 +50,10 @@ class PromptFormat:
             ids = self.tokenize(text, start=not self._templated(options))
         if not ids:
             raise SelfspecError("the prompt is empty")
-        if len(ids) >= self.context:
+        if len(ids) >= self.max_positions:
             raise SelfspecError(
-                f"the prompt has {len(ids)} tokens but the model's context holds {self.context}, "
-                "reply included; shorten it"
+                f"the prompt has {len(ids)} tokens but the model's context holds "
+                f"{self.max_positions}, reply included; shorten it"
             )
         if not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise SelfspecError(f"the prompt has a token id outside 0 to {self.vocabulary - 1}")
@@ -108,13 +108,11 @@ class PromptFormat:
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         """They share a call with transformers' own arguments, which could swap the template."""
-        if variables:
-            taken = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
-            if clashes := variables.keys() & taken - {"documents"}:
-                raise SelfspecError(
-                    f"chat_template_kwargs holds the template's variables, and cannot set "
-                    f"{min(clashes)}"
-                )
+        if variables and (clashes := variables.keys() & set(reserved_names(self.tokenizer))):
+            raise SelfspecError(
+                "chat_template_kwargs holds the template's variables, and cannot set "
+                f"{min(clashes)}"
+            )
 
     def _warn_of_unseen_tools(self, options: Options) -> None:
         seen = self._templated(options) and "tool" in str(self.tokenizer.chat_template)
@@ -127,11 +125,20 @@ class PromptFormat:
         if len(text) < 200_000:
             return
         fewest = len(text) // max(map(len, self.tokenizer.get_vocab()))
-        if fewest >= self.context:
+        if fewest >= self.max_positions:
             raise SelfspecError(
                 f"the prompt has {len(text)} characters, at least {fewest} tokens, but the "
-                f"model's context holds {self.context}; shorten it"
+                f"model's context holds {self.max_positions}; shorten it"
             )
+
+
+def reserved_names(tokenizer: Any) -> Sequence[str]:
+    """The arguments of transformers' `apply_chat_template` that are no template's variables."""
+    if names := getattr(tokenizer, "reserved_names", None):
+        return list(names)
+    return sorted(
+        inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+    )
 
 
 def _is_ids(prompt: Prompt) -> bool:

@@ -4,7 +4,8 @@ import pytest
 import tiny
 from hypothesis import settings
 
-import selfspec
+from selfspec.kernels.torch.backend import TorchBackend
+from selfspec.loading import devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -29,4 +30,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol():
-    return selfspec.load(tiny.SMOL, device="cpu")
+    return tiny.load(tiny.SMOL)
+
+
+@pytest.fixture
+def torch_backend(monkeypatch):
+    """Models run on the backend of a GPU, in their own dtype."""
+    monkeypatch.setattr(
+        devices, "backend_for", lambda device, dtype, **_: TorchBackend(device, dtype)
+    )

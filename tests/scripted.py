@@ -1,11 +1,15 @@
 """Drafts that are right for a chosen number of tokens."""
 
-from selfspec.blocks.context import Context
-from selfspec.decoding.loop import decode
+from selfspec.blocks.runner import Runner
+from selfspec.decoding.drafts import Draft
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.generation import Generation
 from selfspec.decoding.planner import Planner
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.streams import stream
 from selfspec.decoding.text import TextStream
+from selfspec.options import Options
 
 
 class Scripted(Planner):
@@ -15,13 +19,13 @@ class Scripted(Planner):
         super().__init__(rule)
         self.truth, self.rights, self.length, self.round = truth, rights, length, 0
 
-    def plan(self, tree, text, room):
+    def plan(self, tree, room, sharers):
         right = self.rights[self.round % len(self.rights)]
         self.round += 1
         if right is not None:
-            for slot, token in enumerate(self.truth[len(text) :][: min(self.length, room)]):
+            for slot, token in enumerate(self.truth[len(self.tokens) :][: min(self.length, room)]):
                 tree.add(slot, token if slot < right else (token + 1) % 256)
-        return {}
+        yield from ()
 
 
 def run(
@@ -39,4 +43,6 @@ def run(
 ):
     rule = make_rule(None, Sampling(**sampling), seed, model.vocabulary)
     planner = Scripted(rule, [*prompt, *truth], rights, length)
-    return list(decode(Context(model), planner, prompt, count, ends, TextStream(tokenizer, stops)))
+    options, text = Options(max_new_tokens=count), TextStream(tokenizer, stops)
+    request = Generation(prompt, options, Draft(Runner(model)), planner, ends, text)
+    return list(stream(Engine(model), request))

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,9 +11,14 @@ import tiny
 import torch
 
 import selfspec
-from selfspec.blocks.context import Context
-from selfspec.decoding import engine
-from selfspec.kernels import TorchBackend
+from selfspec.blocks.attention import Attention
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.state import State
+from selfspec.kernels.torch.backend import TorchBackend
+from selfspec.loading.checkpoint import Checkpoint
+from selfspec.loading.module_weights import ModuleWeights
+from selfspec.loading.opening import open_checkpoint
+from selfspec.pipeline import Pipeline
 
 DRAFTS = [
     dict(draft="auto"), dict(draft="lookup"), dict(draft="early-exit"), dict(draft="layer-skip"),
@@ -51,14 +57,15 @@ def test_every_exit_layer(family, layer):
 
 
 def test_verification_reuses_the_drafts_work_below_the_cut(monkeypatch):
-    decoder = tiny.decoder()
-    first, rows, run = decoder._engine.model.route[0], [], Context._run
+    decoder, rows, run_lower = tiny.decoder(), [], Runner.run_lower
 
-    def counting(self, half, route, those):
-        rows.append(those.count * (first in route))
-        run(self, half, route, those)
+    def counting(self, trees):
+        batch = run_lower(self, trees)
+        assert self.lower == self.model.below(2)
+        rows.extend(those.count for those in batch)
+        return batch
 
-    monkeypatch.setattr(Context, "_run", counting)
+    monkeypatch.setattr(Runner, "run_lower", counting)
     stats = decoder.generate(
         [7], draft="layer-skip", skip="2", num_draft_tokens=3, max_new_tokens=30
     ).stats
@@ -66,12 +73,12 @@ def test_verification_reuses_the_drafts_work_below_the_cut(monkeypatch):
 
 
 def test_seeds():
-    decoder = tiny.decoder(head=True)
+    decoder = tiny.pipeline(head=True)
     assert ids(decoder, temperature=1, seed=1) != ids(decoder, temperature=1, seed=2)
     assert ids(decoder, temperature=1) != ids(decoder, temperature=1)
     runs = []
     for load in 0.3, 3:  # What the clock has taught must not matter.
-        decoder._engine.costs.terms[1:] = [load * x for x in decoder._engine.costs.table[1:]]
+        decoder.costs.terms[1:] = [load * x for x in decoder.costs.table[1:]]
         runs.append(ids(decoder, temperature=0.5, seed=1, rule="rejection", max_new_tokens=200))
     assert runs[0] == runs[1]
 
@@ -80,8 +87,8 @@ def test_defaults_come_from_the_checkpoint():
     module = tiny.build("llama")
     greedy = ids(selfspec.load(module, tiny.tokenizer()))
     module.generation_config.update(do_sample=True, temperature=2.0, eos_token_id=[greedy[3], 258])
-    decoder = selfspec.load(module, tiny.tokenizer())
-    assert decoder._engine.sampling(decoder._defaults).top_k == 0
+    decoder = tiny.load(module, tokenizer=tiny.tokenizer())
+    assert decoder.sampling(decoder.defaults).top_k == 0
     assert (
         ids(decoder, seed=1) == ids(decoder, seed=1, temperature=2) != ids(decoder, temperature=0)
     )
@@ -112,31 +119,37 @@ def test_an_abandoned_stream_or_an_exception_leaves_no_trace(family, monkeypatch
         assert next(held).token_ids == (taken[-1],)
         assert taken + ids(decoder, prompt + taken, max_new_tokens=40 - count) == cold
 
-    state = decoder._engine._idle.state
-    commit = state.commit
-    monkeypatch.setattr(state, "commit", lambda *args: (commit(*args), 1 / 0))
-    with pytest.raises(ZeroDivisionError):
+    commit = Runner.commit
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Runner, "commit", lambda *args: (commit(*args), 1 / 0))
         ids(decoder, prompt)
     assert ids(decoder, prompt) == cold
 
 
 def test_running_out_of_memory_while_the_cache_grows_leaves_no_trace(monkeypatch):
-    decoder = selfspec.load(tiny.build("llama"), tiny.tokenizer())
-    state, cold = Context(decoder._engine.model).state, ids(tiny.decoder(), tiny.tokens(30))
+    decoder = tiny.pipeline()
+    cold, last = ids(decoder, tiny.tokens(30)), decoder.model.route[-2].block
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(list(state.memory)[-2], "cache", lambda _: 1 / 0)
+        assert isinstance(last, Attention)
+        patch.setattr(last, "cache", lambda _: 1 / 0)
         ids(decoder, tiny.tokens(900))
     assert ids(decoder, tiny.tokens(30)) == cold
 
 
-def test_the_torch_backend_keeps_one_copy_of_a_model_that_we_loaded(monkeypatch):
-    monkeypatch.setattr(engine, "backend_for", lambda device, *_: TorchBackend(device))
-    module = tiny.build("llama")
-    before = tiny.logits(tiny.ours(module), [1, 2, 3])
-    attention = engine.Engine(module, owned=True).model.route[0].block
-    theirs = module.model.layers[0].self_attn.q_proj.weight
-    assert attention.project.packed.data_ptr() == theirs.data_ptr()
-    assert torch.equal(tiny.logits(tiny.ours(module), [1, 2, 3]), before)
+def test_the_torch_backend_keeps_one_copy_of_a_model_that_we_loaded(
+    folder, torch_backend, monkeypatch
+):
+    copied, alive, release = [], [], ModuleWeights.release
+
+    def watching(self, name):
+        copied.append(weakref.ref(self.tensors[name].untyped_storage()))
+        alive.append(sum(weight() is not None for weight in copied))
+        release(self, name)
+
+    monkeypatch.setattr(ModuleWeights, "release", watching)
+    monkeypatch.setattr(Checkpoint, "module", lambda *_, **__: tiny.build("llama"))
+    open_checkpoint(folder, device_map={"": "cpu"}).load()
+    assert (len(copied), max(alive)) == (4 * 5, 3)  # In each layer: q, k and v, then gate and up.
 
 
 def test_threads_share_a_decoder():
@@ -148,13 +161,15 @@ def test_threads_share_a_decoder():
 
 def test_a_forked_process_gives_the_same_text(folder):
     code = f"""
-import multiprocessing, threading, torch, selfspec
-decoder = selfspec.load({folder!r}, max_new_tokens=9)
+import multiprocessing, threading, torch
+from selfspec.loading.opening import open_model
+from selfspec.pipeline import Pipeline
+decoder = Pipeline.open(open_model({folder!r}))
 def reply(prompt):
     torch.ones(1000, 1000).exp()
-    return decoder.generate(prompt).token_ids
+    return decoder.generate(prompt, max_new_tokens=9).token_ids
 expected = [reply("a"), reply("b")]
-holder = threading.Thread(target=decoder._engine.model.lock.__enter__)
+holder = threading.Thread(target=decoder.model.lock.__enter__)
 holder.start(), holder.join()
 with multiprocessing.get_context("fork").Pool(2) as pool:
     assert pool.map_async(reply, "ab").get(60) == expected
@@ -179,14 +194,13 @@ def test_inference_mode_may_come_and_go():
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_the_torch_backend_generates_on_one_device_or_several(family, monkeypatch):
     expected = ids(tiny.decoder(family), draft="none")
-    monkeypatch.setattr(engine, "backend_for", lambda device, *_: TorchBackend(device))
     backends, module = [TorchBackend(torch.device("cpu")) for _ in range(2)], tiny.build(family)
-    late = set(module.model.layers[2:].modules()) | {module.lm_head}
-    for spread in False, True:
-        if spread:
-            monkeypatch.setattr(engine.Parts, "backend", lambda _, part: backends[part in late])
-        decoder = selfspec.load(module, tiny.tokenizer())
-        decoder._engine.use_head(tiny.untrained_head(decoder._engine))
+    for late in (), ("model.layers.2", "model.layers.3", "model.norm", "lm_head"):
+        monkeypatch.setattr(
+            ModuleWeights, "backend", lambda _, name, late=late: backends[name.startswith(late)]
+        )
+        target = tiny.load(module).target
+        decoder = Pipeline(target, tiny.tokenizer(), head=tiny.untrained_head(target))
         assert ids(decoder) == ids(decoder, draft="layer-skip", num_draft_tokens=2) == expected
 
 
@@ -197,11 +211,11 @@ def test_memory_is_flat_over_200_generations():
         ids(decoder, f"Prompt {turn}", max_new_tokens=4, temperature=1, seed=turn)
         if turn in (19, 219):
             gc.collect()
-            tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
-            sizes.append((tracemalloc.get_traced_memory()[0], tensors))
+            states = sum(type(x) is State for x in gc.get_objects())
+            sizes.append((tracemalloc.get_traced_memory()[0], states))
     tracemalloc.stop()
     assert sizes[1][0] - sizes[0][0] < 100_000
-    assert sizes[1][1] - sizes[0][1] < 50
+    assert sizes[1][1] - sizes[0][1] == 0
 
 
 def test_the_library_is_silent_and_changes_no_settings(folder):
@@ -225,5 +239,5 @@ assert settings() == before
 def test_a_layerskip_checkpoint_exits_early_without_a_head():
     module = tiny.build("llama")
     module.config.name_or_path = "facebook/layerskip-llama3.2-1B"
-    decoder = selfspec.load(module)
-    assert decoder._engine.draft(decoder._defaults).route == decoder._engine.model.below(1)
+    pipeline = tiny.load(module)
+    assert pipeline.drafts.choose(pipeline.defaults).route == pipeline.model.below(1)

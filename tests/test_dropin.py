@@ -1,6 +1,7 @@
 """Plain `generate` is the oracle."""
 
 import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -127,12 +128,13 @@ def test_refusals_name_the_feature(settings, words):
 def test_a_model_is_prepared_once_until_it_changes_and_is_not_kept_alive():
     module = tiny.build("llama")
     both(module)
-    engine = dropin._ENGINES[module][1]
+    pipeline = weakref.ref(dropin.pipeline_for(module))
     both(module)
-    assert dropin._ENGINES[module][1] is engine
+    assert dropin.pipeline_for(module) is pipeline()
     assert torch.equal(*both(tiny.randomise(module, seed=1)))
     module.model.layers[0].mlp.down_proj.weight.data.mul_(-3)  # As merging an adapter does.
     assert torch.equal(*both(module))
+    pipeline = weakref.ref(dropin.pipeline_for(module))
     del module
     gc.collect()
-    assert not dropin._ENGINES
+    assert pipeline() is None

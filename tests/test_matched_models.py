@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import selfspec
 from selfspec.files import MATCHED, model_location, shipped_folder
+from selfspec.options import Options
 
 ROOT = Path(__file__).parents[1]
 PROMPT = "Return a new list with the items of the"
@@ -23,10 +24,10 @@ def test_every_draft_is_accepted_at_times_and_gives_transformers_text(name):
     module = AutoModelForCausalLM.from_pretrained(model_location(name), dtype=torch.float32)
     inputs = AutoTokenizer.from_pretrained(model_location(name))(PROMPT, return_tensors="pt")
     expected = module.generate(**inputs, max_new_tokens=60)[0, inputs.input_ids.shape[1] :]
-    decoder = selfspec.load(name, device="cpu", max_new_tokens=60)
-    assert decoder._engine.head
+    decoder = tiny.load(name, defaults=Options(max_new_tokens=60))
+    assert decoder.drafts.heads.default
     sampled = decoder.generate(PROMPT, draft="none", temperature=0.8, seed=3).token_ids
-    for draft in decoder._engine.drafts():
+    for draft in decoder.drafts.names():
         greedy = decoder.generate(PROMPT, draft=draft, num_draft_tokens=3)
         seeded = decoder.generate(PROMPT, draft=draft, num_draft_tokens=3, temperature=0.8, seed=3)
         assert (greedy.token_ids, seeded.token_ids) == (expected.tolist(), sampled)

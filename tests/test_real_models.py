@@ -42,18 +42,18 @@ def test_logits_and_greedy_text_are_transformers(name):
         ),
         expected,
     )
-    engine = dropin._ENGINES[module][1]
+    pipeline = dropin.pipeline_for(module)
     # Sampling sees log-probabilities. GPT-2's logits lie near -100, and fp32 rounding moves a whole
     # row of them by over 1e-3, in transformers too; so the oracle runs in fp64.
     with torch.no_grad():
         torch.testing.assert_close(
-            our_logits(engine.model, expected[0].tolist()).double().log_softmax(-1),
+            our_logits(pipeline.model, expected[0].tolist()).double().log_softmax(-1),
             module.double()(expected).logits[0].double().log_softmax(-1),
             atol=5e-4,
             rtol=0,
         )
     if name == tiny.SMOL:  # Loaded as fp32, it packs back to bf16 and still finds its head.
-        assert engine.head and engine.model.lm_head.matrix.packed.dtype == torch.bfloat16
+        assert pipeline.drafts.heads.default and pipeline.model.lm_head.matrix.packed.itemsize == 2
 
 
 @pytest.mark.parametrize("sampling", [dict(temperature=0), dict(temperature=0.7, seed=1)])
@@ -68,12 +68,12 @@ def test_the_shipped_head_drafts_well_and_changes_nothing(smol, sampling):
 def test_the_head_keeps_its_agreement_far_beyond_its_training_length(smol):
     length = HeadFile.open(shipped_folder() / "SmolLM2-135M-Instruct").recipe["length"]
     licence = " ".join(Path(__file__).parents[1].joinpath("LICENSE").read_text().split())
-    filler, question = smol._prompts.tokenize(licence) * 2, smol._prompts.encode("Describe bees.")
+    filler, question = smol.prompts.tokenize(licence) * 2, smol.prompts.encode("Describe bees.")
     reply = smol.generate(question, temperature=0.7, seed=1, max_new_tokens=100).token_ids
     agreement = []
     for times in 1, 4, 8:
         prompt = filler[: times * length - len(question) - len(reply)] + question
-        found = divergence(smol._engine, Options(draft="early-exit"), prompt, reply)
+        found = divergence(smol.drafts.choose(Options(draft="early-exit")), prompt, reply)
         agreement.append(found["top1_agreement"][0] / found["top1_agreement"][1])
     assert agreement[0] > 0.3 and min(agreement) > 0.75 * agreement[0]
 
@@ -81,4 +81,4 @@ def test_the_head_keeps_its_agreement_far_beyond_its_training_length(smol):
 @pytest.mark.parametrize(("size", "parameters"), [("135M", 134_515_008), ("360M", 361_821_120)])
 def test_shipped_heads_open_and_are_small(size, parameters):
     head = HeadFile.open(shipped_folder() / f"SmolLM2-{size}-Instruct")
-    assert sum(x.numel() for x in head.tensors.values()) <= 0.04 * parameters
+    assert sum(x.size for x in head.tensors.values()) <= 0.04 * parameters

@@ -3,17 +3,22 @@
 import json
 from functools import cache
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-import selfspec
-from selfspec.adapters import adapt
-from selfspec.adapters.parts import Parts
-from selfspec.blocks.context import Context
+from selfspec.adapters import describe
+from selfspec.blocks import build as building
+from selfspec.blocks.runner import Runner
 from selfspec.cli import main
+from selfspec.decoder import Decoder
 from selfspec.drafting.head_file import HeadFile
-from selfspec.kernels import TorchBackend, backend_for
+from selfspec.kernels.torch.backend import TorchBackend
+from selfspec.loading.module_weights import ModuleWeights
+from selfspec.loading.opening import open_model
+from selfspec.loading.reference import our_logits
+from selfspec.pipeline import Pipeline
 from selfspec.training.network import HeadNetwork, choose_shape
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,9 +98,10 @@ def save(folder, family="llama", chat=True, **options):
 
 
 def ours(module, backend="numba"):
+    weights, on_torch = ModuleWeights(module), TorchBackend(torch.device("cpu"))
     if backend == "torch":
-        return adapt(module, Parts(TorchBackend))
-    return adapt(module, Parts(lambda device: backend_for(device, module.dtype)))
+        weights.backend = lambda _: on_torch
+    return building.build(describe(module), weights)
 
 
 @cache
@@ -103,31 +109,52 @@ def model(family, backend="numba"):
     return ours(build(family), backend)
 
 
-def logits(model, tokens):
-    return torch.cat([model.lm_head.scores(final) for final in Context(model).read(tokens)])
+logits = our_logits
+
+
+def finals(model, tokens):
+    runner = Runner(model)
+    return torch.from_numpy(np.concatenate(list(runner.read(runner.new_state(), tokens))))
 
 
 def tokens(count, seed=0, below=256):
     return torch.randint(below, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def untrained_head(engine, exit_layer=1):
+def untrained_head(target, exit_layer=1):
     """A head with random weights, and so a useless one."""
-    width = engine.model.width
+    width = target.model.width
     shape = choose_shape(width, 1)
     network = randomise(
         HeadNetwork(shape, torch.stack([torch.zeros(4, width), torch.ones(4, width)]))
     )
-    tensors = network.export() | {"vocabulary": torch.arange(0, engine.model.vocabulary, 2)}
-    return HeadFile("tiny", engine.fingerprint, exit_layer, shape, tensors, {}, {})
+    tensors = network.export() | {"vocabulary": np.arange(0, target.model.vocabulary, 2)}
+    return HeadFile("tiny", target.fingerprint, exit_layer, shape, tensors, {}, {})
+
+
+def load(model, **arguments):
+    """As `selfspec.load`, but gives what stands behind the decoder."""
+    return Pipeline.open(open_model(model, "cpu"), **arguments)
+
+
+def head_of(model, **arguments):
+    return load(model, **arguments).drafts.heads.default
+
+
+@cache
+def target(family="llama", **options):
+    return open_model(build(family, **options)).load()
+
+
+def pipeline(family="llama", head=False, **options):
+    """A new one, with an idle engine and no prefixes."""
+    loaded = target(family, **options)
+    return Pipeline(loaded, tokenizer(), head=untrained_head(loaded) if head else "none")
 
 
 @cache
 def decoder(family="llama", head=False, **options):
-    loaded = selfspec.load(build(family, **options), tokenizer())
-    if head:
-        loaded._engine.use_head(untrained_head(loaded._engine))
-    return loaded
+    return Decoder(pipeline(family, head, **options))
 
 
 def cli(capsys, *args):

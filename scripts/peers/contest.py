@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from engines import Terms
+from engines import ENGINES, Terms
 from modes import Mode, Settings, all_modes
 from prompts import encode, varied
 from report import rate
@@ -43,14 +43,14 @@ class Contest:
         ]
         self.samples = [self.prompts[i] for i in varied(used)][: 1 if args.context else None]
         context = max(map(len, self.prompts)) + args.max_new_tokens
-        if context > checkpoint.prompts.context:
+        if context > checkpoint.prompts.max_positions:
             raise SelfspecError(f"a prompt and its reply take {context} tokens, too many to fit")
         modes = all_modes(checkpoint.layers, args.assistant)
         self.modes = [mode for mode in modes if mode.engine in args.engines]
         self.record = self._open_record()
         folder = cache_folder() / "peers" / _digest([str(args.out.resolve()).encode()])
         shutil.rmtree(folder, ignore_errors=True)  # What a killed run left.
-        self.terms = Terms(args.model, args.threads, context, _ends(checkpoint), folder)
+        self.terms = Terms(args.model, args.threads, context, end_tokens(checkpoint), folder)
 
     def run(self) -> dict[str, Any]:
         """The record's `modes`: for each, its settings, audition and replies by prompt."""
@@ -103,7 +103,7 @@ class Contest:
                 from to_gguf import write_gguf  # Only llama.cpp needs the gguf package.
 
                 write_gguf(self.checkpoint, load["weights"], path)
-            self.workers[key] = Worker(mode.engine, self.terms, load)
+            self.workers[key] = Worker(ENGINES[mode.engine], self.terms, load)
         return self.workers[key]
 
     def _dismiss(self) -> None:
@@ -137,10 +137,13 @@ class Contest:
         return record
 
 
-def _check_models(checkpoint: Checkpoint, args: Namespace) -> None:
+def suits_llama_cpp(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
-    usual = config.model_type == "llama" and config.rope_parameters["rope_type"] == "default"
-    if "llama.cpp" in args.engines and not usual:
+    return bool(config.model_type == "llama" and config.rope_parameters["rope_type"] == "default")
+
+
+def _check_models(checkpoint: Checkpoint, args: Namespace) -> None:
+    if "llama.cpp" in args.engines and not suits_llama_cpp(checkpoint):
         raise SelfspecError("llama.cpp needs a Llama model with unscaled RoPE; set --engines")
     if "transformers" in args.engines and (
         Checkpoint(args.assistant).prompts.vocabulary != checkpoint.prompts.vocabulary
@@ -148,7 +151,7 @@ def _check_models(checkpoint: Checkpoint, args: Namespace) -> None:
         raise SelfspecError(f"{args.assistant} has another vocabulary; set --assistant")
 
 
-def _ends(checkpoint: Checkpoint) -> frozenset[int]:
+def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
     config = checkpoint.generation_config or GenerationConfig.from_model_config(checkpoint.config)
     return frozenset(generation_config.ends(config) | checkpoint.prompts.ends)
 

@@ -36,27 +36,33 @@ class Engine(ABC):
     def reply(self, prompt: list[int], most: int, **settings: Any) -> Reply:
         """Decodes greedily."""
 
+    def replies(self, prompts: list[list[int]], most: int, **settings: Any) -> list[list[int]]:
+        return [self.reply(prompt, most, **settings).token_ids for prompt in prompts]
+
     def forget(self) -> None:  # noqa: B027
         """Makes the next reply read its whole prompt."""
 
 
 class Selfspec(Engine):
     def __init__(self, terms: Terms) -> None:
-        from selfspec.decoder import Decoder, start_engine
-        from selfspec.loading.checkpoint import Checkpoint
+        from selfspec.loading.opening import open_checkpoint
         from selfspec.options import Options
+        from selfspec.pipeline import Pipeline
 
-        checkpoint = Checkpoint(terms.model)
-        self.engine = start_engine(checkpoint, device="cpu", threads=terms.threads)
+        source = open_checkpoint(terms.model, "cpu")
         greedy = Options(temperature=0, repetition_penalty=1)
-        self.decoder = Decoder(self.engine, checkpoint.prompts, greedy)
+        self.pipeline = Pipeline.open(source, greedy, threads=terms.threads)
 
     def reply(self, prompt: list[int], most: int, **settings: Any) -> Reply:
-        chunks = self.decoder.stream(prompt, max_new_tokens=most, **settings)
+        chunks = self.pipeline.stream(prompt, max_new_tokens=most, **settings)
         return _timed(token for chunk in chunks for token in chunk.token_ids)
 
+    def replies(self, prompts: list[list[int]], most: int, **settings: Any) -> list[list[int]]:
+        results = self.pipeline.generate_batch(prompts, max_new_tokens=most, **settings)
+        return [result.token_ids for result in results]
+
     def forget(self) -> None:
-        self.engine.forget()
+        self.pipeline.engine.forget()
 
 
 class Transformers(Engine):
@@ -89,6 +95,20 @@ class LlamaCpp(Engine):
 
     def forget(self) -> None:
         self.loop.forget()
+
+
+class LlamaCppBatch(Engine):
+    def __init__(self, terms: Terms, weights: str, **settings: Any) -> None:
+        from llama_batch import Batch
+
+        self.batch = Batch(terms.gguf(weights), terms.threads, terms.context, **settings)
+        self.ends = terms.ends
+
+    def reply(self, prompt: list[int], most: int, **settings: Any) -> Reply:
+        return _timed(self.replies([prompt], most)[0])
+
+    def replies(self, prompts: list[list[int]], most: int, **settings: Any) -> list[list[int]]:
+        return self.batch.replies(prompts, most, self.ends)
 
 
 ENGINES: dict[str, Any] = {

@@ -32,7 +32,7 @@ class Loop:
         for start in range(cached, len(prompt), BATCH):
             chosen = self._run(prompt[start : start + BATCH], start, scored=1)
         length, limit, draft = len(prompt), len(prompt) + most, list[int]()
-        lookup = Lookup(prompt if guesses else [])
+        lookup = Lookup(text := prompt.copy() if guesses else [])
         while True:
             for token, guess in zip(chosen, [*draft, None], strict=True):
                 length += 1
@@ -40,7 +40,8 @@ class Loop:
                 if token in ends or length == limit:
                     return
                 if guesses:
-                    lookup.push(token)
+                    text.append(token)
+                    lookup.update()
                 if token != guess:
                     break
             draft = _guess(lookup, min(guesses, limit - length - 1), least_match)

@@ -1,22 +1,22 @@
-"""From transformers' modules to our blocks: one file for each family, named after `model_type`."""
+"""From transformers' modules to a description: a file for each family, named by `model_type`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from selfspec.adapters import falcon_h1, gpt2, granitemoehybrid, llama, qwen3_5
 from selfspec.adapters.parts import Parts, Unsupported, activation
-from selfspec.blocks.model import Model
+from selfspec.description import Description
 
-ADAPTERS: dict[str, Callable[[Any, Parts], Model]] = {
-    "falcon_h1": falcon_h1.adapt,
-    "gpt2": gpt2.adapt,
-    "granitemoehybrid": granitemoehybrid.adapt,
-    "llama": llama.adapt,
-    "mistral": llama.adapt,
-    "qwen2": llama.adapt,
-    "qwen3": llama.adapt,
-    "qwen3_5": qwen3_5.adapt,
-    "qwen3_5_text": qwen3_5.adapt,
+ADAPTERS: dict[str, Callable[[Any, Parts], Description]] = {
+    "falcon_h1": falcon_h1.describe,
+    "gpt2": gpt2.describe,
+    "granitemoehybrid": granitemoehybrid.describe,
+    "llama": llama.describe,
+    "mistral": llama.describe,
+    "qwen2": llama.describe,
+    "qwen3": llama.describe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
 }
 CONSTANTS: dict[str, Callable[[Any], None]] = {"falcon_h1": falcon_h1.restore_constants}
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -54,6 +54,6 @@ def restore_constants(module: Any) -> None:
         restore(module)
 
 
-def adapt(module: Any, parts: Parts) -> Model:
+def describe(module: Any) -> Description:
     check_config(module.config)
-    return ADAPTERS[module.config.model_type](module, parts)
+    return ADAPTERS[module.config.model_type](module, Parts(module))

@@ -3,38 +3,40 @@
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
-from selfspec.adapters.parts import Parts
-from selfspec.blocks.model import Model, Stage
+from selfspec.adapters.parts import Parts, cut
+from selfspec.description import Attention, Description, Linear, Mamba2, Stage
 
 
-def adapt(module: Any, parts: Parts) -> Model:
+def describe(module: Any, parts: Parts) -> Description:
     body, config = module.model, module.config
 
+    def attention(attn: Any) -> Attention:
+        q, v = parts.slice(attn.q_proj), parts.slice(attn.v_proj)
+        k = parts.slice(attn.k_proj, config.key_multiplier)
+        project = Linear((q, k, v), config.attention_in_multiplier)
+        scale = config.attention_out_multiplier
+        return parts.attention(attn, body.rotary_emb, project=project, out_scale=scale)
+
+    def mamba(mixer: Any) -> Mamba2:
+        sections = cut(parts.slice(mixer.in_proj), _sections(mixer, config))
+        scaled = (replace(x, scale=float(mixer.mup_vector.flatten()[x.start])) for x in sections)
+        project = Linear(tuple(scaled), config.ssm_in_multiplier)
+        group = mixer.intermediate_size // mixer.n_groups
+        norm = parts.norm(mixer.norm, group=group) if config.mamba_rms_norm else None
+        scale = config.ssm_out_multiplier
+        return parts.mamba2(mixer, project, norm, scale, config.mamba_norm_before_gate)
+
     def stages(layer: Any) -> list[Stage]:
-        attn = layer.self_attn
-        widths = torch.tensor([p.out_features for p in (attn.q_proj, attn.k_proj, attn.v_proj)])
-        attention = parts.attention(
-            attn,
-            body.rotary_emb,
-            before=config.attention_in_multiplier,
-            after=torch.tensor([1.0, config.key_multiplier, 1.0]).repeat_interleave(widths),
-            out_scale=config.attention_out_multiplier,
-        )
-        mamba = parts.mamba2(
-            layer.mamba,
-            before=config.ssm_in_multiplier,
-            after=layer.mamba.mup_vector.flatten(),
-            out_scale=config.ssm_out_multiplier,
-        )
+        mixers = attention(layer.self_attn), mamba(layer.mamba)
         mlp = parts.mlp(layer.feed_forward, config.hidden_act, *config.mlp_multipliers)
         return [
-            (parts.norm(layer.input_layernorm), [attention, mamba]),
-            (parts.norm(layer.pre_ff_layernorm), [mlp]),
+            Stage(parts.norm(layer.input_layernorm), mixers),
+            Stage(parts.norm(layer.pre_ff_layernorm), (mlp,)),
         ]
 
     return parts.model(
-        module,
         map(stages, body.layers),
         parts.norm(body.final_layernorm),
         embedding_scale=config.embedding_multiplier,
@@ -43,10 +45,15 @@ def adapt(module: Any, parts: Parts) -> Model:
 
 
 def restore_constants(module: Any) -> None:
-    """The multipliers of `in_proj`'s outputs, [z | x | B | C | dt], from the configuration."""
+    """The multipliers of `in_proj`'s outputs, from the configuration."""
     config = module.config
     for mixer in (layer.mamba for layer in module.model.layers):
-        inner, state = mixer.intermediate_size, config.mamba_n_groups * config.mamba_d_state
-        widths = torch.tensor([inner, inner, state, state, config.mamba_n_heads])
+        widths = torch.tensor(_sections(mixer, config))
         exact = torch.tensor(config.ssm_multipliers, dtype=torch.float32).repeat_interleave(widths)
         mixer.mup_vector = exact.view_as(mixer.mup_vector).to(mixer.mup_vector.device)
+
+
+def _sections(mixer: Any, config: Any) -> list[int]:
+    """The widths of `in_proj`'s outputs: [z | x | B | C | dt]."""
+    inner, state = mixer.intermediate_size, config.mamba_n_groups * config.mamba_d_state
+    return [inner, inner, state, state, config.mamba_n_heads]

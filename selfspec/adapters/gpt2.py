@@ -3,20 +3,18 @@
 from typing import Any
 
 from selfspec.adapters.parts import Parts, activation
-from selfspec.blocks.attention import Attention
-from selfspec.blocks.mlp import Mlp
-from selfspec.blocks.model import Model, Stage
+from selfspec.description import Attention, Description, Mlp, Stage
 
 
-def adapt(module: Any, parts: Parts) -> Model:
+def describe(module: Any, parts: Parts) -> Description:
     body, act = module.transformer, activation(module.config.activation_function)
 
     def stages(layer: Any) -> list[Stage]:
-        backend, attn = parts.backend(layer), layer.attn
+        attn = layer.attn
         project, out = parts.linear(attn.c_attn), parts.linear(attn.c_proj)
-        attention = Attention(backend, project, out, attn.num_heads, attn.head_dim, attn.scaling)
-        mlp = Mlp(backend, parts.linear(layer.mlp.c_fc), parts.linear(layer.mlp.c_proj), act)
-        return [(parts.norm(layer.ln_1), [attention]), (parts.norm(layer.ln_2), [mlp])]
+        attention = Attention(project, out, attn.num_heads, attn.head_dim, attn.scaling)
+        mlp = Mlp(parts.linear(layer.mlp.c_fc), parts.linear(layer.mlp.c_proj), act)
+        return [Stage(parts.norm(layer.ln_1), (attention,)), Stage(parts.norm(layer.ln_2), (mlp,))]
 
     layers = map(stages, body.h)
-    return parts.model(module, layers, parts.norm(body.ln_f), positions=parts.table(body.wpe))
+    return parts.model(layers, parts.norm(body.ln_f), positions=parts.embedding(body.wpe))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from selfspec.analysis.benchmark import Trial
-from selfspec.decoding.loop import Result
+from selfspec.decoding.results import Result
 from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.stats import Stats
 from selfspec.loading import generation_config
@@ -18,10 +18,11 @@ from selfspec.prompt_file import Entry
 class Baseline:
     """On a CPU, loads the checkpoint's dtype and fp32, and uses the faster for each measurement."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, model: str, device: str) -> None:
+        checkpoint = Checkpoint(model)
         self.prompts = checkpoint.prompts
         self.modules = [checkpoint.module("auto").to(device)]
-        if device.type == "cpu" and self.modules[0].dtype != torch.float32:
+        if device == "cpu" and self.modules[0].dtype != torch.float32:
             self.modules.append(checkpoint.module(torch.float32))
         for module in self.modules:
             time_generate(module, [0] * 4, 2)  # Warms it up.
@@ -36,7 +37,7 @@ class Baseline:
             settings = vars(sampling) | {"do_sample": True, "min_p": sampling.min_p or None}
         options = options.but(**entry.options)
         ids = self.prompts.encode(entry.prompt, options)
-        count = min(options.max_new_tokens or 1, self.prompts.context - len(ids))
+        count = min(options.max_new_tokens or 1, self.prompts.max_positions - len(ids))
         ends = generation_config.ends(self.fastest.generation_config) | self.prompts.ends
         settings |= {"min_new_tokens": 0, "eos_token_id": sorted(ends) or None} | more
         return Trial(entry.task, time_generate(self.fastest, ids, count, **settings))

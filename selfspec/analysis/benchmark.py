@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from selfspec.decoder import Decoder
-from selfspec.decoding.loop import Result
+from selfspec.decoding.results import Result, result_of
 from selfspec.decoding.stats import Stats, total
+from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry, read_prompts
 
 
@@ -27,11 +27,10 @@ def built_in_prompts() -> list[Entry]:
     return read_prompts(Path(__file__).with_name("prompts.jsonl"))
 
 
-def ours(decoder: Decoder, **options: Any) -> Contender:
+def ours(pipeline: Pipeline, **options: Any) -> Contender:
     def run(entry: Entry) -> Trial:
-        chunks = list(decoder.stream(entry.prompt, **options | entry.options))
-        assert chunks[-1].result
-        return Trial(entry.task, chunks[-1].result, [chunk.origin for chunk in chunks])
+        chunks = list(pipeline.stream(entry.prompt, **options | entry.options))
+        return Trial(entry.task, result_of(chunks), [chunk.origin for chunk in chunks])
 
     return run
 

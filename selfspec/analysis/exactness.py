@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from selfspec.decoder import Decoder
-from selfspec.decoding.engine import Engine
 from selfspec.loading.reference import MARGIN, our_logits, precision, their_logits, their_rounding
+from selfspec.pipeline import Pipeline
 
 TOLERANCE = 1e-3
 BARE: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}
@@ -16,10 +15,10 @@ MODES: dict[str, dict[str, Any]] = {
 
 
 def check(
-    engine: Engine, decoder: Decoder, module: Any, prompt: list[int], drafts: dict[str, Any]
+    pipeline: Pipeline, module: Any, prompt: list[int], drafts: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """One finding for each comparison. `gap` is between the two tokens' logits."""
-    model, dtype = engine.model, precision(engine.model)
+    model, dtype = pipeline.model, precision(pipeline.model)
 
     def finding(name: str, expected: list[int], got: list[int], tie: float) -> dict[str, Any]:
         """Rounding may swap two tokens whose logits are closer than `tie`."""
@@ -32,7 +31,7 @@ def check(
         difference = {"position": at, "expected": expected[at], "got": got[at], "gap": gap}
         return {"check": name, "ok": gap < tie, "first_difference": difference}
 
-    greedy = decoder.generate(prompt, draft="none", **BARE).token_ids
+    greedy = pipeline.generate(prompt, draft="none", **BARE).token_ids
     text = prompt + greedy[:-1]
     theirs = their_logits(module, text)
     error = float((our_logits(model, text) - theirs).abs().max())
@@ -49,7 +48,7 @@ def check(
     half = dtype.itemsize < 4
     for mode in ["greedy"] if half else MODES:
         options = BARE if half else MODES[mode]
-        plain = decoder.generate(prompt, draft="none", **options).token_ids
+        plain = pipeline.generate(prompt, draft="none", **options).token_ids
         for draft, settings in drafts.items():
-            got = decoder.generate(prompt, **settings, **options).token_ids
+            got = pipeline.generate(prompt, **settings, **options).token_ids
             yield finding(f"{mode} {draft} against plain", plain, got, tie if half else 0)

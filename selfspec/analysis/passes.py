@@ -1,8 +1,6 @@
 """What single passes cost: by rows, by kind of draft, and against the memory's speed."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from copy import copy
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -11,45 +9,49 @@ from typing import Any
 import torch
 
 from selfspec.analysis.baseline import Baseline, time_generate
-from selfspec.blocks.context import Context, Tree
-from selfspec.decoder import Decoder
-from selfspec.decoding.engine import Engine
-from selfspec.drafting.exit_head import HeadDrafter
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.state import State
+from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Drafter
 from selfspec.drafting.layer_skip import LayerSkip
-from selfspec.errors import SelfspecError
 from selfspec.options import Options
+from selfspec.pipeline import Pipeline
 
 ROWS = 1, 2, 4, 6, 8, 12, 16
 REPEATS = 11
 
 
-def measure_passes(engine: Engine, positions: int) -> dict[str, Any]:
+def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
     """Medians of interleaved timings, at `positions` tokens of context."""
-    model = engine.model
-    context = Context(model, model.below(engine.head.exit_layer if engine.head else 0))
-    context.prefill(_tokens(positions, model.vocabulary))
-    context.state.reserve(positions + max(ROWS))
+    model, drafts = pipeline.model, pipeline.drafts
+    runner, text = drafts.choose(Options(draft="none")).runner, _tokens(positions, model.vocabulary)
+    state = runner.prefill(text)
+    state.reserve(positions + max(ROWS))
+    state.snapshot()
 
-    def verify(rows: int) -> None:
-        tree = Tree.chain(_tokens(rows, model.vocabulary))
-        model.lm_head.scores(context.run(tree)).cpu()
-        context.state.commit(tree.parents, rows // 2)
-        context.state.length = positions  # Only the time matters here.
+    def verify(tokens: list[int]) -> None:
+        runner.run([tree := Tree.chain(state, tokens)])
+        runner.logits([tree.rows()])
+        runner.commit([(tree, len(tree) // 2)])
 
-    jobs: dict[Any, Callable[[], Any]] = {rows: partial(verify, rows) for rows in ROWS}
+    def step(drafter: Drafter, own: Any) -> None:
+        drafter.step([(own, Tree(state, 0))])
+
+    jobs: dict[Any, Callable[[], Any]] = {
+        rows: partial(verify, _tokens(rows, model.vocabulary)) for rows in ROWS
+    }
     for name in "early-exit", "layer-skip", "component":
-        with suppress(SelfspecError):  # It does not apply to this model.
-            draft = engine.draft(Options(draft=name))
-            uncut = copy(context)  # The same state, so that one prefill serves every draft.
-            uncut.lower = ()
-            drafter = (
-                HeadDrafter(context, draft.head) if draft.head else LayerSkip(uncut, draft.route)
-            )
-            jobs[name] = partial(lambda step: step(Tree(0)).cpu(), drafter.step)
-    block = model.backend.zeros(max(model.bytes(model.route), 1 << 28) // 4).fill_(1)
+        if name in drafts.names() and (model.layers > 1 or name != "early-exit"):
+            draft = drafts.choose(Options(draft=name))
+            # One prefill serves every draft, since a state does not depend on the cut.
+            drafter = draft.drafter if draft.head else LayerSkip(Runner(model), draft.route)
+            assert drafter
+            own = drafter.start(state, [*text, 0])
+            jobs[name] = partial(step, drafter, own)
+    block = torch.ones(max(model.bytes(model.route), 1 << 28) // 4, device=model.backend.device)
     jobs["read"] = lambda: float(block.sum())
 
-    seconds = _medians(jobs)
+    seconds = _medians(jobs, state)
     bandwidth, one = block.nbytes / seconds.pop("read"), seconds[1]
     return {
         "context": positions,
@@ -61,17 +63,17 @@ def measure_passes(engine: Engine, positions: int) -> dict[str, Any]:
     }
 
 
-def measure_against(engine: Engine, decoder: Decoder, baseline: Baseline) -> dict[str, Any]:
+def measure_against(pipeline: Pipeline, baseline: Baseline) -> dict[str, Any]:
     """Plain decoding after 200 tokens, and the prefill of 1,000, beside transformers'."""
-    model = engine.model
-    short, long = (_tokens(min(n, model.context - 24), model.vocabulary) for n in (200, 1000))
+    model = pipeline.model
+    short, long = (_tokens(min(n, model.max_positions - 24), model.vocabulary) for n in (200, 1000))
     ours, theirs, our_prefill, their_prefill = [], [], [], []
     modules = baseline.modules
-    decode = partial(decoder.generate, draft="none", temperature=0)
+    decode = partial(pipeline.generate, draft="none", temperature=0)
     for _ in range(3):
         ours.append(decode(short, max_new_tokens=16).stats.tokens_per_second)
         theirs.append(time_generate(baseline.fastest, short, 16).stats.tokens_per_second)
-        engine.forget()
+        pipeline.engine.forget()
         our_prefill.append(decode(long, max_new_tokens=1).stats.prefill_seconds)
         if len(modules) > 1:  # Prefill may favour another dtype than decoding does.
             modules = [min(modules, key=lambda m: time_generate(m, short, 1).stats.prefill_seconds)]
@@ -85,13 +87,16 @@ def measure_against(engine: Engine, decoder: Decoder, baseline: Baseline) -> dic
     }
 
 
-def _medians(jobs: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
+def _medians(jobs: dict[Any, Callable[[], Any]], state: State) -> dict[Any, float]:
+    """After each job, `state` goes back to where it was."""
+    length = state.length
     times: dict[Any, list[float]] = {name: [] for name in jobs}
     for _ in range(REPEATS):
         for name, job in jobs.items():
             began = perf_counter()
             job()
             times[name].append(perf_counter() - began)
+            state.rewind(length)
     return {name: median(values) for name, values in times.items()}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from selfspec.analysis.benchmark import ours, pooled, race, speedup
-from selfspec.decoder import Decoder
+from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
 
 LENGTHS = range(1, 13)
@@ -16,14 +16,14 @@ def predicted_speedup(acceptance: float, length: int, cost: float) -> float:
 
 
 def sweep(
-    decoder: Decoder, entries: Sequence[Entry], exits: Sequence[int], progress: bool = False
+    pipeline: Pipeline, entries: Sequence[Entry], exits: Sequence[int], progress: bool = False
 ) -> list[dict[str, Any]]:
     contenders = {
-        (layer, k): ours(decoder, draft="early-exit", exit_layer=layer, num_draft_tokens=k)
+        (layer, k): ours(pipeline, draft="early-exit", exit_layer=layer, num_draft_tokens=k)
         for layer in exits
         for k in LENGTHS
     }
-    trials = race({"none": ours(decoder, draft="none"), **contenders}, entries, progress)
+    trials = race({"none": ours(pipeline, draft="none"), **contenders}, entries, progress)
     plain = trials.pop("none")
     rows = []
     for (layer, k), runs in trials.items():

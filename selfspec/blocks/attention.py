@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from selfspec.blocks.block import Block, Memory, Norm
+from selfspec.blocks.block import Arrays, Block, Norm, split
+from selfspec.description import Activation
 from selfspec.kernels import ops
-from selfspec.kernels.backend import Matrix
+from selfspec.kernels.ops import Buffer
+from selfspec.kernels.rows import Array
 
 
-@dataclass
+@dataclass(eq=False)
 class Rope:
     """`angles` is filled once in each call, for all the layers that share it."""
 
-    frequencies: Tensor
+    frequencies: Array
     factor: float
-    angles: Tensor
+    angles: Buffer
 
     def op(self) -> ops.Angles:
         return ops.Angles(self.angles, self.frequencies, self.factor)
@@ -23,31 +23,29 @@ class Rope:
 
 @dataclass(eq=False)
 class Attention(Block):
-    """`project` gives [queries | keys | values], then a sigmoid gate if the model has one."""
+    """See `description.Attention`."""
 
-    project: Matrix
-    out: Matrix
     key_heads: int
     head_width: int
     factor: float
-    rope: Rope | None = None
-    norm: Norm | None = None  # On [queries | keys], head by head.
-    window: int = 0
+    rope: Rope | None
+    norm: Norm | None
+    window: int
 
-    def cache(self, capacity: int) -> Memory:
+    def cache(self, capacity: int) -> Arrays:
         width = self.head_width
         keys, values = self.backend.cache(self.key_heads, width, width, capacity)
         return {"keys": keys, "values": values}
 
-    def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
+    def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
         wide, narrow = self.out.inputs, self.key_heads * self.head_width
         projected = self.backend.scratch("projected", self.project.outputs)
         mixed = self.backend.scratch("mixed", wide)
-        q, k, v, gate = projected.tensor_split([wide, wide + narrow, wide + 2 * narrow], 1)
+        q, k, v, gate = split(projected, wide, narrow, narrow)
         qk = projected[:, : wide + narrow]
-        cache = memory["keys"], memory["values"]
+        cache = self.slot("keys"), self.slot("values")
 
-        steps: list[ops.Op] = [self.project.product(x, projected)]
+        steps: list[ops.Op] = [self.project.matmul(x, projected)]
         if self.norm:
             steps.append(self.norm.op(qk, qk))
         if self.rope:
@@ -57,8 +55,8 @@ class Attention(Block):
             ops.Attend(q, mixed, *cache, self.key_heads, wide // narrow, self.factor, self.window),
         ]
         if gate.shape[1]:
-            steps.append(ops.Activate(gate, mixed, ops.Activation.SIGMOID, mixed))
-        return [*steps, self.out.product(mixed, residual, add=True)]
+            steps.append(ops.Activate(gate, mixed, Activation.SIGMOID, mixed))
+        return [*steps, self.out.matmul(mixed, residual, add=True)]
 
-    def commit(self, memory: Memory) -> list[ops.Op]:
-        return [ops.KeepCache(memory["keys"], memory["values"], self.key_heads)]
+    def commit(self) -> list[ops.Op]:
+        return [ops.KeepCache(self.slot("keys"), self.slot("values"), self.key_heads)]

@@ -2,51 +2,70 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-
-from torch import Tensor
+from itertools import accumulate, pairwise
 
 from selfspec.kernels import ops
-from selfspec.kernels.backend import Backend
+from selfspec.kernels.backend import Backend, Matrix
+from selfspec.kernels.ops import Buffer, Slot
+from selfspec.kernels.rows import Array
 
-Memory = dict[str, Tensor]  # What one block remembers of one text.
+Arrays = dict[str, Array]
 
 
 @dataclass(eq=False)
 class Stateful:
+    """Has a place in a text's memory. Blocks of one `name` share it, whatever their weights."""
+
+    name: str
     backend: Backend
 
-    def commit(self, memory: Memory) -> list[ops.Op]:
+    def slot(self, array: str) -> Slot:
+        return Slot(f"{self.name}.{array}")
+
+    def commit(self) -> list[ops.Op]:
         """Ops that make the accepted rows part of the text."""
         return []
 
-    def cache(self, capacity: int) -> Memory:
+    def cache(self, capacity: int) -> Arrays:
         """Memory for each position. It grows, and forgetting positions costs nothing."""
         return {}
 
-    def summary(self) -> Memory:
+    def summary(self) -> Arrays:
         """Memory of a fixed size that sums the text up, and so cannot be rewound."""
         return {}
 
-    def pending(self) -> Memory:
+    def pending(self) -> Arrays:
         """Room for the provisional rows' inputs, from which `commit` replays them."""
         return {}
 
 
+@dataclass(eq=False)
 class Block(Stateful, ABC):
+    project: Matrix
+    out: Matrix
+
+    @property
+    def bytes(self) -> int:
+        return int(self.project.packed.nbytes + self.out.packed.nbytes)
+
     @abstractmethod
-    def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
+    def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
         """Ops that read `x` and add the block's output to `residual`."""
 
 
 @dataclass
 class Norm:
-    weight: Tensor
+    weight: Array
     eps: float
-    bias: Tensor | None = None
+    bias: Array | None = None
     centre: bool = False
     group: int = 0  # Columns that are normalised together; 0 for all.
-    stored: tuple[Tensor, float] | None = None  # The checkpoint's weight, and its offset.
 
-    def op(self, x: Tensor, out: Tensor) -> ops.Norm:
+    def op(self, x: Buffer, out: Buffer) -> ops.Norm:
         group = self.group or len(self.weight)
         return ops.Norm(x, out, self.weight, self.bias, self.eps, group, self.centre)
+
+
+def split(x: Buffer, *widths: int) -> list[Buffer]:
+    """Columns of these widths, and then whatever is left."""
+    return [x[:, start:stop] for start, stop in pairwise([0, *accumulate(widths), x.shape[1]])]

@@ -1,58 +1,60 @@
 """The one forward, in two halves. Prefill, draft and verification differ only in rows and routes.
 
-The halves, and the exit head, hand states to each other through a `Trail`, so that no tensor
-passes through Python: after a pass has swept the caches, Python is very slow.
+The halves, and the exit head, hand states to each other through a text's `HiddenStates`, so that
+no array passes through Python: after a pass has swept the processor's caches, Python is very slow.
 """
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from selfspec.blocks.attention import Attention
-from selfspec.blocks.block import Memory, Stateful
+from selfspec.blocks.attention import Attention, Rope
+from selfspec.blocks.block import Arrays, Stateful
 from selfspec.blocks.model import Model, Route
-from selfspec.blocks.state import State
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Program
-from selfspec.kernels.rows import Rows
+from selfspec.kernels.ops import Buffer
+from selfspec.kernels.rows import Batch
 
 
 @dataclass(eq=False)
-class Trail(Stateful):
+class HiddenStates(Stateful):
     """For each position: [the token's embedding | the residual at the cut | the final state]."""
 
     width: int
 
-    def cache(self, capacity: int) -> Memory:
-        return {"trail": self.backend.zeros(capacity, 3 * self.width)}
+    def __post_init__(self) -> None:
+        self.all = self.slot("states")
+        self.token, self.early, self.final = (
+            self.all.columns(i * self.width, (i + 1) * self.width) for i in range(3)
+        )
 
-    def commit(self, memory: Memory) -> list[ops.Op]:
-        return [ops.KeepRows(memory["trail"])]
+    def cache(self, capacity: int) -> Arrays:
+        return {"states": self.backend.zeros(capacity, 3 * self.width)}
+
+    def commit(self) -> list[ops.Op]:
+        return [ops.KeepRows(self.all)]
 
 
-def lower_half(model: Model, route: Route, state: State, trail: Tensor) -> Program:
+def lower_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     """From the rows' tokens, through `route`, to the cut."""
-    token, early, _ = trail.chunk(3, 1)
     steps = Steps(model.width)
     residual = steps.move(model.embedding.backend)
     steps.add(ops.Embed(residual, model.embedding.matrix.packed, model.embedding.factor))
-    steps.add(ops.Write(steps.move(model.backend), token))
+    steps.add(ops.Write(steps.move(model.backend), hidden.token))
     if model.positions:
         residual = steps.move(model.positions.backend)
         steps.add(ops.Embed(residual, model.positions.matrix.packed, 1.0, by_position=True))
-    steps.follow(route, state)
-    steps.add(ops.Write(steps.move(model.backend), early))
+    steps.follow(route)
+    steps.add(ops.Write(steps.move(model.backend), hidden.early))
     return steps.compile()
 
 
-def upper_half(model: Model, route: Route, state: State, trail: Tensor) -> Program:
+def upper_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     """From the cut, through `route` and the final norm, to the LM head's input."""
-    _, early, final = trail.chunk(3, 1)
     steps = Steps(model.width)
-    steps.add(ops.Read(early, steps.move(model.backend)))
-    steps.follow(route, state)
+    steps.add(ops.Read(hidden.early, steps.move(model.backend)))
+    steps.follow(route)
     residual = steps.move(model.backend)
-    steps.add(model.norm.op(residual, residual), ops.Write(residual, final))
+    steps.add(model.norm.op(residual, residual), ops.Write(residual, hidden.final))
     return steps.compile()
 
 
@@ -61,9 +63,9 @@ class Steps:
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self.stretches: list[tuple[Backend, Tensor, list[ops.Op]]] = []
+        self.stretches: list[tuple[Backend, Buffer, list[ops.Op]]] = []
 
-    def move(self, backend: Backend) -> Tensor:
+    def move(self, backend: Backend) -> Buffer:
         """The residual, on the device that the next ops will run on."""
         if not self.stretches or self.stretches[-1][0] is not backend:
             self.stretches.append((backend, backend.scratch("residual", self.width), []))
@@ -72,26 +74,27 @@ class Steps:
     def add(self, *steps: ops.Op) -> None:
         self.stretches[-1][2].extend(steps)
 
-    def follow(self, route: Route, state: State) -> None:
-        norm = rope = None
+    def follow(self, route: Route) -> None:
+        place, ropes = None, set[Rope]()
         for branch in route:
             block = branch.block
             residual, x = self.move(block.backend), block.backend.scratch("normed", self.width)
-            if isinstance(block, Attention) and block.rope and block.rope is not rope:
-                rope = block.rope
-                self.add(rope.op())
-            if branch.norm is not norm:
-                norm = branch.norm
-                self.add(norm.op(residual, x))
-            self.add(*block.forward(x, residual, state.memory[block]))
+            if isinstance(block, Attention) and block.rope and block.rope not in ropes:
+                ropes.add(block.rope)
+                self.add(block.rope.op())
+            if branch.place != place:
+                place = branch.place
+                self.add(branch.norm.op(residual, x))
+            self.add(*block.forward(x, residual))
 
     def compile(self) -> Program:
         parts = [(residual, backend.compile(steps)) for backend, residual, steps in self.stretches]
 
-        def run(rows: Rows) -> None:
+        def run(batch: Batch) -> None:
             for index, (residual, program) in enumerate(parts):
                 if index:
-                    residual[: rows.count] = parts[index - 1][0][: rows.count]
-                program(rows)
+                    count = sum(rows.count for rows in batch)
+                    residual[:count] = parts[index - 1][0][:count]
+                program(batch)
 
         return run

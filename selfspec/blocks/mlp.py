@@ -2,26 +2,23 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from selfspec.blocks.block import Block, Memory
+from selfspec.blocks.block import Block, split
+from selfspec.description import Activation
 from selfspec.kernels import ops
-from selfspec.kernels.backend import Matrix
+from selfspec.kernels.ops import Buffer
 
 
 @dataclass(eq=False)
 class Mlp(Block):
-    """Gated if `up` is twice as wide as `down`: it then gives [gate | value]."""
+    """See `description.Mlp`."""
 
-    up: Matrix
-    down: Matrix
-    activation: ops.Activation
+    activation: Activation
 
-    def forward(self, x: Tensor, residual: Tensor, memory: Memory) -> list[ops.Op]:
-        wide = self.backend.scratch("projected", self.up.outputs)
-        inner, *value = wide.split(self.down.inputs, 1)
+    def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
+        wide = self.backend.scratch("projected", self.project.outputs)
+        inner, value = split(wide, self.out.inputs)
         return [
-            self.up.product(x, wide),
-            ops.Activate(inner, inner, self.activation, value[0] if value else None),
-            self.down.product(inner, residual, add=True),
+            self.project.matmul(x, wide),
+            ops.Activate(inner, inner, self.activation, value if value.shape[1] else None),
+            self.out.matmul(inner, residual, add=True),
         ]

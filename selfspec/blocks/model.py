@@ -1,88 +1,81 @@
-"""A model is a list of layers; a layer is a list of stages; a stage adds branches to the residual.
+"""A model with its weights in place. `description` explains layers and stages."""
 
-A dense layer is [attention], [mlp]. A parallel hybrid's is [attention, recurrent], [mlp]. An
-interleaved stack's is [attention] or [recurrent], then [mlp].
-"""
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import numpy as np
 
-from torch import Tensor
-
-from selfspec.blocks.attention import Attention
 from selfspec.blocks.block import Block, Norm
-from selfspec.blocks.recurrent import Recurrent
+from selfspec.errors import SelfspecError
 from selfspec.kernels.backend import Backend, Matrix
+from selfspec.kernels.rows import Array
 from selfspec.locks import Lock
-
-Stage = tuple[Norm, Sequence[Block]]
 
 
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """A block at its place in the model."""
+
     layer: int
-    norm: Norm  # The same object for all the branches of a stage.
+    stage: int  # Within the layer. The branches of a stage read one norm.
+    kind: str  # "attention", "recurrent" or "mlp".
+    norm: Norm
     block: Block
 
     @property
-    def kind(self) -> str:
-        if isinstance(self.block, Attention):
-            return "attention"
-        return "recurrent" if isinstance(self.block, Recurrent) else "mlp"
-
-    @property
-    def bytes(self) -> int:
-        return sum(x.packed.nbytes for x in vars(self.block).values() if isinstance(x, Matrix))
+    def place(self) -> tuple[int, int]:
+        return self.layer, self.stage
 
 
 Route = tuple[Branch, ...]  # The branches that a pass runs, in order.
 
 
 @dataclass
-class Table:
-    """A matrix with a row for each token or position."""
+class Embedding:
+    """A matrix with a row for each token or position. An LM head is one too."""
 
     backend: Backend
     matrix: Matrix
     factor: float = 1.0
 
-    def __getitem__(self, ids: Sequence[int]) -> Tensor:
-        rows = self.backend.unpack(self.matrix, ids)
-        return rows if self.factor == 1 else rows * self.factor
+    def __getitem__(self, ids: Sequence[int]) -> np.ndarray:
+        return self._scaled(self.backend.unpack(self.matrix, ids))
 
-    def scores(self, x: Tensor) -> Tensor:
-        scores = self.backend.multiply(self.matrix, x)
-        return scores if self.factor == 1 else scores.mul_(self.factor)
+    def scores(self, x: Array) -> np.ndarray:
+        return self._scaled(self.backend.multiply(self.matrix, x))
+
+    def _scaled(self, x: np.ndarray) -> np.ndarray:
+        return x if self.factor == 1 else x * self.factor
 
 
+@dataclass(eq=False)
 class Model:
     """Layers share scratch buffers, so whoever runs the model holds its `lock`."""
 
-    def __init__(
-        self,
-        embedding: Table,
-        layers: Iterable[Sequence[Stage]],
-        norm: Norm,
-        lm_head: Table,
-        context: int,
-        positions: Table | None = None,
-    ) -> None:
-        self.embedding, self.positions, self.lm_head = embedding, positions, lm_head
-        self.norm, self.context = norm, context
-        self.route: Route = tuple(
-            Branch(index, stage_norm, block)
-            for index, stages in enumerate(layers)
-            for stage_norm, blocks in stages
-            for block in blocks
-        )
+    embedding: Embedding
+    positions: Embedding | None
+    route: Route
+    norm: Norm
+    lm_head: Embedding
+    max_positions: int
+    lock: Lock = field(default_factory=Lock)
+
+    def __post_init__(self) -> None:
         self.layers = self.route[-1].layer + 1
-        self.width, self.vocabulary = lm_head.matrix.inputs, lm_head.matrix.outputs
-        self.backend = lm_head.backend
-        self.lock = Lock()
+        self.width, self.vocabulary = self.lm_head.matrix.inputs, self.lm_head.matrix.outputs
+        self.backend = self.lm_head.backend
 
     def below(self, layer: int) -> Route:
         return tuple(branch for branch in self.route if branch.layer < layer)
 
     def bytes(self, route: Route) -> int:
         """The weights that a pass over `route` and the LM head reads."""
-        return self.lm_head.matrix.packed.nbytes + sum(branch.bytes for branch in route)
+        return int(self.lm_head.matrix.packed.nbytes) + sum(x.block.bytes for x in route)
+
+    def check(self, tokens: Sequence[int], length: int) -> None:
+        """Raises unless it can read `tokens`, in a text of `length`. The kernels check nothing."""
+        if self.positions and length > self.max_positions:
+            most = self.max_positions
+            raise SelfspecError(f"the text is longer than the model's {most} positions")
+        if not 0 <= min(tokens) <= max(tokens) < self.embedding.matrix.outputs:
+            raise SelfspecError("the text has a token id outside the model's vocabulary")

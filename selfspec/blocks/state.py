@@ -1,74 +1,93 @@
 """What a set of blocks remembers of one text."""
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
 
-from torch import Tensor
-
-from selfspec.blocks.block import Memory, Stateful
-from selfspec.kernels.rows import Rows
+from selfspec.blocks.block import Arrays, Stateful
+from selfspec.kernels.rows import Array, Memory
 
 GRAIN = 256  # Caches grow in multiples of this many positions.
+GROWTH = 1.5  # And by at least this factor, so that a long text is not copied too often.
+MOST_SNAPSHOTS = 8
 
 
 class State:
-    """Rows run on top of `length` committed positions, and leave no trace until `commit`."""
+    """Rows run on top of `length` committed positions, and leave no trace until committed.
+
+    A recurrent block cannot go back, except to a *snapshot*: a copy of its summary.
+    """
 
     def __init__(self, blocks: Sequence[Stateful]) -> None:
-        self.length = 0
-        self.memory: dict[Stateful, Memory] = {block: block.summary() for block in blocks}
-        self.summaries = [x for memory in self.memory.values() for x in memory.values()]
-        for block, memory in self.memory.items():
-            memory.update(block.pending())
-        self._capacity = 0
-        self._compiled: dict[Hashable, Any] = {}
-        self._mark: tuple[int, list[Tensor]] = 0, []
+        self.blocks, self.memory = blocks, Memory()
+        self.length = self.capacity = 0
+        self.sound = True  # False if an exception cut a commit short.
+        self.summaries: list[Array] = []
+        self.snapshots: dict[int, list[Array]] = {}  # The last used comes last.
+        self._owners: list[Stateful] = []
+        for block in blocks:
+            summary = block.summary()
+            self.summaries += summary.values()
+            self._owners += [block] * len(summary)
+            self._keep(block, summary | block.pending())
 
-    def compiled(self, key: Hashable, rows: Rows, build: Callable[[], Any]) -> Any:
-        """Makes room for `rows`. Programs point into memory, so are built anew when it moves."""
-        self.reserve(self.length + len(rows.parents))
-        if key not in self._compiled:
-            self._compiled[key] = build()
-        return self._compiled[key]
+    @property
+    def bytes(self) -> int:
+        summary = sum(x.nbytes for x in self.summaries)
+        return int(sum(x.nbytes for x in self.memory.values()) + summary * len(self.snapshots))
 
     def reserve(self, positions: int) -> None:
-        if positions <= self._capacity:
+        if positions <= self.capacity:
             return
-        self._compiled.clear()
-        capacity = -(-max(positions, self._capacity * 3 // 2) // GRAIN) * GRAIN
-        for block, memory in self.memory.items():
-            for name, larger in block.cache(capacity).items():
-                if name in memory:  # It may be the larger one, if a growth was cut short.
-                    corner = tuple(map(slice, map(min, memory[name].shape, larger.shape)))
-                    larger[corner] = memory[name][corner]
-                memory[name] = larger
-        self._capacity = capacity
+        capacity = -(-max(positions, int(self.capacity * GROWTH)) // GRAIN) * GRAIN
+        for block in self.blocks:
+            larger = block.cache(capacity)
+            for name, array in larger.items() if self.capacity else ():
+                _copy_corner(block.slot(name).of(self.memory), array)
+            self._keep(block, larger)
+        self.capacity = capacity
 
-    def commit(self, parents: Sequence[int], last: int) -> None:
-        """Keeps row `last` and its ancestors."""
+    def snapshot(self) -> None:
+        """Notes that recurrent blocks may return to this place."""
+        pairs = zip(self._owners, self.summaries, strict=True)
+        self.snapshots[self.length] = [block.backend.vector(x) for block, x in pairs]
+        while len(self.snapshots) > MOST_SNAPSHOTS:
+            del self.snapshots[next(iter(self.snapshots))]
 
-        def build() -> list[Any]:
-            return [
-                backend.compile([op for block in blocks for op in block.commit(self.memory[block])])
-                for backend, blocks in groupby(self.memory, lambda block: block.backend)
-            ]
-
-        rows = Rows(self.length, parents[: last + 1])
-        for program in self.compiled("commit", rows, build):
-            program(rows)
-        self.length += len(rows.path(last))
-
-    def mark(self) -> None:
-        """Notes one place that recurrent blocks can return to."""
-        self._mark = self.length, [x.clone() for x in self.summaries if self.length]
+    def resumable(self, length: int) -> int:
+        """The last place, up to `length`, that it can go back to."""
+        if length >= self.length or not self.summaries:
+            return min(length, self.length)
+        return max((place for place in self.snapshots if place <= length), default=0)
 
     def rewind(self, length: int) -> None:
-        """Goes back to `length`, or as near before it as recurrent blocks allow."""
-        if length < self._mark[0]:
-            self._mark = 0, []
+        """`length` must be resumable."""
+        self.snapshots = {at: x for at, x in self.snapshots.items() if at <= length}
         if self.summaries and length < self.length:
-            length, saved = self._mark
-            for index, x in enumerate(self.summaries):
-                x[:] = saved[index] if saved else 0
-        self.length = min(self.length, length)
+            saved = self.snapshots.pop(length) if length else [0] * len(self.summaries)
+            for x, value in zip(self.summaries, saved, strict=True):
+                x[:] = value
+            self.snapshots |= {length: saved} if length else {}
+        self.length = length
+
+    def copy(self, length: int) -> "State":
+        """Another state, at the resumable place `length`. Snapshots never change, so are shared."""
+        other = State(self.blocks)
+        other.reserve(length)
+        for block in self.blocks:
+            for name, extent in block.cache(length).items():
+                used = block.slot(name).of(self.memory)[tuple(map(slice, extent.shape))]
+                _copy_corner(used, block.slot(name).of(other.memory))
+        for source, target in zip(self.summaries, other.summaries, strict=True):
+            target[:] = source
+        other.length, other.snapshots = self.length, self.snapshots
+        other.rewind(length)
+        return other
+
+    def _keep(self, block: Stateful, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            self.memory[block.slot(name).name] = array
+
+
+def _copy_corner(source: Array, target: Array) -> None:
+    """`source` may be the larger one, if a growth was cut short."""
+    corner = tuple(map(slice, map(min, source.shape, target.shape)))
+    target[corner] = source[corner]

@@ -1,4 +1,4 @@
-"""The command line. Commands import torch only once their arguments have been checked."""
+"""The command line. Commands import what is slow only once their arguments have been checked."""
 
 import argparse
 import io
@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from selfspec.cli import bench, chat, check, compare, finetune, generate, output
+from selfspec.cli import bench, cache, chat, check, compare, finetune, generate, output
 from selfspec.errors import SelfspecError
 
-COMMANDS = generate, chat, finetune, compare, bench, check
+COMMANDS = generate, chat, finetune, compare, bench, check, cache
 
 
 class Parser(argparse.ArgumentParser):

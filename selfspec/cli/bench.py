@@ -13,8 +13,7 @@ from selfspec.prompt_file import Entry, read_prompts
 
 if TYPE_CHECKING:
     from selfspec.analysis.baseline import Baseline
-    from selfspec.decoder import Decoder
-    from selfspec.decoding.engine import Engine
+    from selfspec.pipeline import Pipeline
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -67,21 +66,21 @@ def run(args: Namespace) -> None:
         entries = (entries or built_in_prompts())[:limit]
     checkpoint = flags.open_checkpoint(args, options, entries)
     for context in args.passes or ():
-        check_number("passes", context, 1, checkpoint.prompts.context - 20)
-    engine, decoder = flags.start(args, checkpoint, options)
+        check_number("passes", context, 1, checkpoint.prompts.max_positions - 20)
+    pipeline = flags.start(args, checkpoint, options)
     for name in args.drafts or ():
-        engine.draft(options.but(**flags.for_draft(options, name)))
-    decoder.generate([0], max_new_tokens=4)  # Warms everything up.
+        pipeline.drafts.choose(options.but(**flags.for_draft(options, name)))
+    pipeline.generate([0], max_new_tokens=4)  # Warms everything up.
     if args.sweep:
-        return _sweep(args, engine, decoder, entries)
-    baseline = None if args.no_transformers else Baseline(checkpoint, engine.model.backend.device)
+        return _sweep(args, pipeline, entries)
+    baseline = None if args.no_transformers else Baseline(args.model, pipeline.model.backend.device)
     if args.passes is not None:
-        return _passes(args, engine, decoder, baseline)
-    return _race(args, options, engine, decoder, baseline, entries)
+        return _passes(args, pipeline, baseline)
+    return _race(args, options, pipeline, baseline, entries)
 
 
 def _race(
-    args: Namespace, options: Options, engine: "Engine", decoder: "Decoder",
+    args: Namespace, options: Options, pipeline: "Pipeline",
     baseline: "Baseline | None", entries: list[Entry],
 ) -> None:  # fmt: skip
     from selfspec.analysis.benchmark import ours, race, summarise
@@ -91,11 +90,11 @@ def _race(
     contenders, plain = {}, {}
     for rule, name in product(rules, ["none", *(args.drafts or ["auto"])]):
         suffix = f" ({rule})" if len(rules) > 1 else ""
-        contenders[name + suffix] = ours(decoder, rule=rule, **flags.for_draft(options, name))
+        contenders[name + suffix] = ours(pipeline, rule=rule, **flags.for_draft(options, name))
         plain[name + suffix] = "none" + suffix
     first = next(iter(plain))
     if baseline:
-        theirs = partial(baseline.run, options, engine.sampling(options))
+        theirs = partial(baseline.run, options, pipeline.sampling(options))
         contenders[baseline.name] = theirs
         drop_in = partial(speculate, head=args.head)
         contenders["drop-in"] = partial(theirs, custom_generate=drop_in)
@@ -131,14 +130,14 @@ def _cells(name: str, row: dict[str, Any], ours: bool) -> list[str]:
     return [name, *speed, *(inside if ours else "--"), f"{row['same_as_plain']}/{row['prompts']}"]
 
 
-def _sweep(args: Namespace, engine: "Engine", decoder: "Decoder", entries: list[Entry]) -> None:
+def _sweep(args: Namespace, pipeline: "Pipeline", entries: list[Entry]) -> None:
     from selfspec.analysis import plots
     from selfspec.analysis.sweep import LENGTHS, sweep
 
-    layers = engine.model.layers
-    usual = {engine.head.exit_layer if engine.head else 1, layers // 4, layers // 2} - {0}
+    layers, head = pipeline.model.layers, pipeline.drafts.heads.default
+    usual = {head.exit_layer if head else 1, layers // 4, layers // 2} - {0}
     exits = [args.exit_layer] if args.exit_layer else sorted(usual)
-    rows = sweep(decoder, entries, exits, progress=True)
+    rows = sweep(pipeline, entries, exits, progress=True)
     if args.json:
         for row in rows:
             output.json_line({"model": args.model} | row)
@@ -154,24 +153,18 @@ def _sweep(args: Namespace, engine: "Engine", decoder: "Decoder", entries: list[
     output.note(f"{advice.format(**best)}, at {best['speedup']:.2f}x plain. Plot: {args.plot}")
 
 
-def _passes(
-    args: Namespace, engine: "Engine", decoder: "Decoder", baseline: "Baseline | None"
-) -> None:
+def _passes(args: Namespace, pipeline: "Pipeline", baseline: "Baseline | None") -> None:
     from selfspec.analysis.passes import measure_against, measure_passes
 
-    rows = [measure_passes(engine, context) for context in args.passes or [200]]
+    rows = [measure_passes(pipeline, context) for context in args.passes or [200]]
     if baseline:
-        rows.append(measure_against(engine, decoder, baseline))
+        rows.append(measure_against(pipeline, baseline))
     for row in rows:
         if args.json:
             output.json_line({"model": args.model} | row)
             continue
         flat = {k: v for k, v in row.items() if not isinstance(v, dict)}
         flat |= {f"{k} {i}": x for k, v in row.items() if isinstance(v, dict) for i, x in v.items()}
-        output.table(
-            [
-                [k.replace("_", " "), f"{v:.2f}" if isinstance(v, float) else v]
-                for k, v in flat.items()
-            ]
-        )
+        cells = {k: f"{v:.2f}" if isinstance(v, float) else v for k, v in flat.items()}
+        output.table([("measure", "value"), *((k.replace("_", " "), v) for k, v in cells.items())])
         print()

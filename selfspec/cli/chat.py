@@ -11,7 +11,7 @@ from selfspec.errors import SelfspecError
 from selfspec.messages import Message
 
 if TYPE_CHECKING:
-    from selfspec.decoder import Decoder
+    from selfspec.pipeline import Pipeline
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,8 +28,8 @@ def run(args: Namespace) -> None:
     checkpoint = flags.open_checkpoint(args, options)
     if not checkpoint.prompts.chat:
         raise SelfspecError(f"{args.model} has no chat template; use `selfspec generate`")
-    engine, decoder = flags.start(args, checkpoint, options)
-    reply = partial(_reply, decoder, engine.draft(options).source, args)
+    pipeline = flags.start(args, checkpoint, options)
+    reply = partial(_reply, pipeline, pipeline.drafts.choose(options).source, args)
     output.note(__doc__.partition(". ")[2])
     messages: list[Message] = []
     while (line := _ask(args.json)) not in ("/exit", "/quit"):
@@ -56,9 +56,9 @@ def _ask(json: bool) -> str:
         return "/exit"
 
 
-def _reply(decoder: "Decoder", source: str, args: Namespace, messages: list[Message]) -> str:
+def _reply(pipeline: "Pipeline", source: str, args: Namespace, messages: list[Message]) -> str:
     text, result = "", None
-    with suppress(KeyboardInterrupt), closing(decoder.stream(messages)) as stream:
+    with suppress(KeyboardInterrupt), closing(pipeline.stream(messages)) as stream:
         for chunk in stream:
             text, result = text + chunk.text, chunk.result
             if not args.json:

@@ -24,17 +24,19 @@ def run(args: Namespace) -> int:
 
     from selfspec.analysis.benchmark import built_in_prompts
     from selfspec.analysis.exactness import check
+    from selfspec.loading.checkpoint import Checkpoint
 
     entries = entries or built_in_prompts()[:2]
     checkpoint = flags.open_checkpoint(args, options, entries)
-    engine, decoder = flags.start(args, checkpoint, options)
-    drafts = {name: flags.for_draft(options, name) for name in args.drafts or engine.drafts()}
+    pipeline = flags.start(args, checkpoint, options)
+    names = args.drafts or pipeline.drafts.names()
+    drafts = {name: flags.for_draft(options, name) for name in names}
     for name in drafts.keys() - {"auto"}:  # A fixed length puts even a poor drafter to work.
         drafts[name]["num_draft_tokens"] = options.num_draft_tokens or 3
-    module, failures = checkpoint.module(), 0
+    module, failures = Checkpoint(args.model).module(), 0
     for number, entry in enumerate(entries, 1):
         ids = checkpoint.prompts.encode(entry.prompt, options.but(**entry.options))
-        for finding in check(engine, decoder, module, ids, drafts):
+        for finding in check(pipeline, module, ids, drafts):
             failures += not finding["ok"]
             if args.json:
                 output.json_line({"prompt": number} | finding)

@@ -55,10 +55,11 @@ def run(args: Namespace) -> None:
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
     check_number("limit", args.limit, 1)
     prompts = [x.prompt for x in read_prompts(args.prompts, args.limit)] if args.prompts else None
-    flags.use_threads(args)
+    check_number("threads", args.threads, 1, whole=True)
 
     from selfspec.analysis.comparison.study import compare
 
+    flags.use_threads(args)
     rows = compare(
         args.models or MATCHED, prompts, limit=args.limit, out=args.out, device=args.device,
         threads=args.threads, progress=True, **vars(settings),

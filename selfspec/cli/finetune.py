@@ -5,12 +5,13 @@ import dataclasses
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from selfspec.cli import flags, output
 from selfspec.files import user_path
 from selfspec.intervals import ratio
-from selfspec.options import Options
+from selfspec.options import Options, check_number
 from selfspec.prompt_file import Entry, read_prompts
 from selfspec.training.recipe import Recipe
 
@@ -55,23 +56,22 @@ def run(args: Namespace) -> None:
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     )
     data = [entry.prompt for entry in read_prompts(args.data)] if args.data else []
-    options = Options(max_new_tokens=48, temperature=0)
-    checkpoint = flags.open_checkpoint(args, options)
+    check_number("threads", args.threads, 1, whole=True)
     _keep_freed_memory()
 
     from selfspec.analysis import plots
     from selfspec.analysis.benchmark import built_in_prompts, ours, race
-    from selfspec.decoder import Decoder
     from selfspec.drafting.head_file import HeadFile
     from selfspec.training.finetune import finetune
 
+    flags.use_threads(args)
     start = None if args.start_from is None else HeadFile.open(args.start_from)
     outcome = finetune(
-        checkpoint, recipe, args.out, data, args.overwrite, args.device, args.threads, start
+        args.model, recipe, args.out, data, args.overwrite, args.device, args.threads, start
     )
     if outcome is None:
         return
-    engine, head, folder = outcome
+    pipeline, head, folder = outcome
     metrics = head.metrics
     plots.save(
         plots.loss_curve(args.model, metrics["loss_curve"], metrics["steps"]), folder / "loss.png"
@@ -79,15 +79,14 @@ def run(args: Namespace) -> None:
     found = "; `generate` will find it by itself" if recipe.exit_state else ""
     output.note(f"Saved the head in {folder}{found}.")
 
-    decoder = Decoder(engine, checkpoint.prompts, options)
-    room = checkpoint.prompts.context // 2
-    prompts = checkpoint.prompts
+    prompts, room = pipeline.prompts, pipeline.prompts.max_positions // 2
     texts = [
         prompts.render(entry.prompt, Options(raw=recipe.raw)) for entry in built_in_prompts()[:6]
     ]
     entries = [Entry(prompts.tokenize(text)[-room:]) for text in texts]
     drafts = "lookup", "early-exit", "auto"
-    trials = race({name: ours(decoder, draft=name) for name in ("none", *drafts)}, entries, True)
+    greedy = partial(ours, pipeline, max_new_tokens=48, temperature=0)
+    trials = race({name: greedy(draft=name) for name in ("none", *drafts)}, entries, True)
     # Greedy texts are all alike, so a ratio of seconds is a speed-up.
     seconds = {name: [x.result.stats.decode_seconds for x in trials[name]] for name in trials}
     speeds = {name: ratio(zip(seconds["none"], seconds[name], strict=True)) for name in drafts}

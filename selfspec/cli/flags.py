@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shlex
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,9 +17,8 @@ from selfspec.options import DEFAULT_MODEL, DRAFTS, RULES, Options, check_number
 from selfspec.prompt_file import Entry
 
 if TYPE_CHECKING:
-    from selfspec.decoder import Decoder
-    from selfspec.decoding.engine import Engine
-    from selfspec.loading.checkpoint import Checkpoint
+    from selfspec.loading.opening import NamedSource
+    from selfspec.pipeline import Pipeline
 
 PROMPTS_HELP = "text (one prompt a line), CSV, TSV, JSON or JSON Lines"
 log = logging.getLogger(__name__)
@@ -108,10 +108,8 @@ def options(args: Namespace) -> Options:
 
 
 def use_threads(args: Namespace) -> None:
-    check_number("threads", args.threads, 1, whole=True)
-    import torch
-
-    if args.threads:
+    """Holds torch to --threads, if it has been imported."""
+    if args.threads and (torch := sys.modules.get("torch")):
         torch.set_num_threads(min(args.threads, os.cpu_count() or 1))
 
 
@@ -129,13 +127,13 @@ def _uncollected() -> Iterator[None]:
 @_uncollected()
 def open_checkpoint(
     args: Namespace, chosen: Options, entries: Iterable[Entry] = ()
-) -> "Checkpoint":
+) -> "NamedSource":
     """Checks all that can be checked before the weights are read."""
     from selfspec.drafting.layer_skip import check_exit_layer, parse_skip
-    from selfspec.loading.checkpoint import Checkpoint
+    from selfspec.loading import opening
 
+    checkpoint = opening.open_checkpoint(args.model, args.device, getattr(args, "device_map", None))
     use_threads(args)
-    checkpoint = Checkpoint(args.model)
     if chosen.exit_layer is not None:
         check_exit_layer(chosen.exit_layer, checkpoint.layers)
     if chosen.skip is not None:
@@ -148,21 +146,21 @@ def open_checkpoint(
     return checkpoint
 
 
-def start(args: Namespace, checkpoint: "Checkpoint", chosen: Options) -> tuple["Engine", "Decoder"]:
-    from selfspec.decoder import Decoder, start_engine
+@_uncollected()
+def start(args: Namespace, checkpoint: "NamedSource", chosen: Options) -> "Pipeline":
+    from selfspec.pipeline import Pipeline
 
-    engine = start_engine(checkpoint, args.head, args.device, args.device_map, args.threads)
-    decoder = Decoder(engine, checkpoint.prompts, chosen)
+    pipeline = Pipeline.open(checkpoint, chosen, args.head, args.threads)
     exits = chosen.draft in ("auto", "early-exit") and chosen.skip is None
-    if exits and args.head is None and not engine.heads.at(chosen.exit_layer):
+    if exits and args.head is None and not pipeline.drafts.heads.at(chosen.exit_layer):
         command = f"selfspec finetune --model {shlex.quote(args.model)}"
         command += f" --exit-layer {chosen.exit_layer}" if chosen.exit_layer else ""
         which = f"head for exit layer {chosen.exit_layer}" if chosen.exit_layer else "exit head"
         log.info("This model has no %s yet. For more speed, train one: %s", which, command)
     trimmed = chosen.top_k or chosen.top_p or chosen.min_p or chosen.seed is not None
-    if trimmed and chosen.temperature is None and not engine.sampling(chosen).temperature:
+    if trimmed and chosen.temperature is None and not pipeline.sampling(chosen).temperature:
         log.info("This checkpoint decodes greedily; give --temperature to sample.")
-    return engine, decoder
+    return pipeline
 
 
 def for_draft(chosen: Options, name: str) -> dict[str, object]:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 if TYPE_CHECKING:
-    from selfspec.decoding.loop import Chunk
+    from selfspec.decoding.results import Chunk
     from selfspec.decoding.stats import Stats
 
-COLOURS = {"accepted": 32, "recovered": 31, "bonus": 34}
+COLOURS = {"accepted": "green", "recovered": "red", "bonus": "blue"}
 # What a terminal would obey: control characters, but for tabs and line feeds.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -42,7 +42,9 @@ def json_line(record: dict[str, Any]) -> None:
 
 
 def paint(text: str, origin: str) -> str:
-    return f"\x1b[{COLOURS[origin]}m{text}\x1b[0m" if text and origin in COLOURS else text
+    from rich.style import Style
+
+    return Style.parse(COLOURS.get(origin, "none")).render(text)
 
 
 def show(chunk: "Chunk", colour: bool) -> None:
@@ -65,7 +67,13 @@ def inert(text: str) -> str:
 
 def table(rows: Sequence[Sequence[object]]) -> None:
     """The first row is the header."""
-    cells = [[inert(str(x)) for x in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for first, *others in cells:
-        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    (first, *others), *body = ([inert(str(x)) for x in row] for row in rows)
+    columns = (Column(title, justify="right") for title in others)
+    drawn = Table(first, *columns, box=None, pad_edge=False)
+    for row in body:
+        drawn.add_row(*row)
+    as_typed: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    Console(**as_typed, width=1 << 16, force_jupyter=False).print(drawn)  # Nothing is cut to fit.

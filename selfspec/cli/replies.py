@@ -2,7 +2,8 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -10,18 +11,20 @@ from tqdm import tqdm
 
 from selfspec.cli import flags, output
 from selfspec.cli.out_file import open_out
+from selfspec.decoding.results import Chunk, Result, result_of
 from selfspec.decoding.stats import Stats, total
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.prompt_file import Entry, PromptFile
 
 if TYPE_CHECKING:
-    from selfspec.decoder import Decoder
-    from selfspec.decoding.loop import Result
-    from selfspec.loading.checkpoint import Checkpoint
+    from selfspec.decoding.generation import Generation
+    from selfspec.loading.opening import NamedSource
+    from selfspec.pipeline import Pipeline
 
 # How many records are looked at before the weights are read, in a small file and in a large one.
 SMALL_BYTES, PREVIEW_SMALL, PREVIEW_LARGE = 2**24, 10_000, 100
+UNIT = " prompts"
 
 
 def print_one(args: Namespace, options: Options, entry: Entry) -> int:
@@ -44,30 +47,32 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
     with open_out(args.out) as out:
         # Only what differs from the defaults, so that a later release may add options.
         changed = {name: x for name, x in vars(options).items() if x != getattr(Options, name)}
+        changed.pop("batch_size", None)  # It changes no text.
         out.require(
             input=file.sha256(), options=changed | {"template": args.template, "head": args.head}
         )
         checkpoint = flags.open_checkpoint(args, options)
-        engine, decoder = flags.start(args, checkpoint, options)
-        out.require(model=[engine.fingerprint, checkpoint.settings_digest()])
+        pipeline = flags.start(args, checkpoint, options)
+        out.require(model=[pipeline.target.fingerprint, checkpoint.settings_digest()])
         out.skip_done(entries := iter(file))
         if out.done:
             output.note(f"Resuming after the {out.done} lines in {args.out}.")
         stats = Stats()
-        for entry in tqdm(entries, "Generating", count, unit=" prompts", initial=out.done):
-            line = {"id": entry.id}
-            try:
-                if entry.error:
-                    raise SelfspecError(entry.error)
-                result = decoder.generate(entry.prompt, **entry.options, **entry.sampling)
-                line, stats = line | result.as_dict(), total([stats, result.stats])
-            except SelfspecError as error:
-                line["error"] = entry.placed(error)
-            out.write(line)
-            if args.json:
-                output.json_line(line)
+        with closing(_replies(pipeline, entries)) as replies:
+            for entry, chunks in tqdm(replies, "Generating", count, unit=UNIT, initial=out.done):
+                line = {"id": entry.id}
+                try:
+                    result = result_of(chunks)
+                    line, stats = line | result.as_dict(), total([stats, result.stats])
+                except SelfspecError as error:
+                    line["error"] = entry.placed(error)
+                out.write(line)
+                if args.json:
+                    output.json_line(line)
     if stats.num_spec_steps:
-        output.note(output.summary(stats, engine.draft(options).source, first_token=False))
+        output.note(
+            output.summary(stats, pipeline.drafts.choose(options).source, first_token=False)
+        )
     failed = f', {out.failed} of them with an "error"' if out.failed else ""
     output.note(f"{args.out} holds {out.done} lines{failed}.")
     return int(bool(out.failed))
@@ -81,22 +86,35 @@ def _preview(file: PromptFile, entries: Iterable[Entry]) -> tuple[list[Entry], i
 
 
 def _print(
-    args: Namespace, options: Options, checkpoint: "Checkpoint", entries: Iterable[Entry],
+    args: Namespace, options: Options, checkpoint: "NamedSource", entries: Iterable[Entry],
     bar: bool = False, count: int | None = None,
 ) -> None:  # fmt: skip
-    engine, decoder = flags.start(args, checkpoint, options)
-    source = engine.draft(options).source
+    pipeline = flags.start(args, checkpoint, options)
+    source = pipeline.drafts.choose(options).source
     if args.show_drafts and not args.json:
         output.legend()
-    for entry in tqdm(entries, "Generating", count, unit=" prompts", disable=not bar):
-        result = _stream(args, decoder, entry)
-        output.note(output.summary(result.stats, source))
+    with closing(_replies(pipeline, entries)) as replies:
+        for entry, chunks in tqdm(replies, "Generating", count, unit=UNIT, disable=not bar):
+            output.note(output.summary(_stream(args, entry, chunks).stats, source))
 
 
-def _stream(args: Namespace, decoder: "Decoder", entry: Entry) -> "Result":
+def _replies(
+    pipeline: "Pipeline", entries: Iterable[Entry]
+) -> Generator[tuple[Entry, Iterator[Chunk]]]:
+    from selfspec.decoding.streams import in_order
+
+    def request(entry: Entry) -> "Generation":
+        if entry.error:
+            raise SelfspecError(entry.error)
+        return pipeline.request(entry.prompt, **entry.options, **entry.sampling)
+
+    return in_order(pipeline.engine, entries, request, pipeline.defaults.batch_size)
+
+
+def _stream(args: Namespace, entry: Entry, stream: Iterator[Chunk]) -> Result:
     line, chunks = {} if entry.id is None else {"id": entry.id}, []
     try:
-        for chunk in decoder.stream(entry.prompt, **entry.options, **entry.sampling):
+        for chunk in stream:
             chunks.append(chunk)
             if not args.json:
                 output.show(chunk, args.show_drafts)
@@ -108,8 +126,7 @@ def _stream(args: Namespace, decoder: "Decoder", entry: Entry) -> "Result":
             line |= {"text": "".join(chunks), "token_ids": ids, "finish_reason": "abort"}
             output.json_line(line)
         raise
-    result = chunks[-1].result
-    assert result
+    result = result_of(chunks)
     if args.json:
         output.json_line(line | result.as_dict())
     else:

@@ -1,1 +1,1 @@
-"""The decoding loop and what it needs: sampling, verification, planning and stopping."""
+"""From requests to tokens. Start reading at `engine`."""

@@ -1,132 +1,141 @@
-"""The adaptive budget: each round drafts as much as pays, and no more."""
+"""The adaptive planner: each round drafts as much as pays, and no more.
+
+A row or a draft step takes time, and in that time ordinary rounds would have given some tokens.
+So it is taken only if it is expected to give more tokens than that.
+"""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Generator
 from itertools import count
 from time import perf_counter
 
 import numpy as np
 
-from selfspec.blocks.context import Tree
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.backoff import Backoff
+from selfspec.decoding.calibration import Calibrator, Guess
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.odds import Guess, Odds
-from selfspec.decoding.planner import Planner
-from selfspec.decoding.rules import Candidate, Rule
-from selfspec.drafting.drafter import Drafter
+from selfspec.decoding.planner import Plan, Planner
+from selfspec.decoding.rules import Rule
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Matches
 
-CHILDREN = 5  # Of each node that the drafter expands.
-BREADTH = 3  # Nodes expanded in one step.
+CHILDREN = 5  # Of each node that the drafter expands. Later ones are almost never worth a row.
+FAR_TAIL = 9  # Tokens whose logits are this far below the best have no weight worth summing.
+BREADTH = 3  # Nodes expanded in one step. More rows would make the step itself dearer.
 SURE = 0.7  # A looked-up guess this likely leaves the drafter little to add.
-SPARE = 0.1  # Even a cheap row is worth this, since some other guess would have taken it.
+LEAST_ROW = 0.1  # Even a cheap row is worth these tokens, since another guess would have taken it.
+DEAR_ROW = 0.5  # In a batch whose rows cost these tokens, too few guesses would pay for a step.
+SHARED_CREDIT = 0.25  # The drafter's, for a hit that lookup had too, or that got no row.
+DECAY = 0.95  # Of running means, which so cover about 20 rounds or steps.
+FIRST_TOKENS, FIRST_COST = 6.0, 4.0  # Before any round, as if four had given 1.5 tokens each.
+FIRST_HIT_RATE = 0.6  # About that of a trained head.
 
 
 class TreePlanner(Planner):
     """Grows the tree that gives the most tokens for its cost.
 
-    Time is worth `rate` tokens a pass, so a row or a draft step is taken if it promises more
-    tokens than its cost would buy. Every node is picked by rank, so its q is one-hot.
+    Every node is picked by rank, not drawn, so its q is one-hot and it may be left out freely.
     """
+
+    costs: Costs
 
     def __init__(self, rule: Rule, drafter: Drafter | None, lookup: bool, costs: Costs) -> None:
         super().__init__(rule, drafter, lookup)
-        self.costs, self.odds = costs, Odds()
-        self.tokens, self.spent = 6.0, 4.0  # Recent totals, whose ratio is the rate.
-        self.promise = 0.6  # The chance that a step's best guesses hold the next token.
-        self.balance = 1.0  # Tokens that the drafter has lately gained, less its cost.
-        self.rest, self.next_rest = 0, 4  # Rounds without the drafter.
+        self.costs, self.calibrator, self.backoff = costs, Calibrator(), Backoff()
+        self.recent_tokens, self.recent_cost = FIRST_TOKENS, FIRST_COST
+        self.hit_rate = FIRST_HIT_RATE  # How often a step's two best guesses hold the next token.
+        self.prices: list[float] = []  # Of this round's verification, by its number of rows.
+        self.rate = 0.0  # The tokens that a unit of cost has lately given.
         self.at: Guess | None = None  # How far the text has followed the last plan.
         self.drafted: dict[Guess, dict[int, float]] = {}
 
-    def plan(self, tree: Tree, text: Sequence[int], room: int) -> dict[int, Candidate]:
+    def plan(self, tree: Tree, room: int, sharers: int) -> Plan:
         self.at = root = Guess(tree.tokens[0], node=0, matches=self.lookup.matches)
         self.drafted = {}
-        prices = self.costs.verification(len(text))
-        rate = max(self.tokens / self.spent, 1 / prices[1])
+        alone = sharers == 1 or self.costs.fixed
+        self.prices = prices = self.costs.verification(len(self.tokens), 1 if alone else sharers)
+        self.rate = max(self.recent_tokens / self.recent_cost, 1 / prices[1])
         spent = 0.0
-        if room > 0 and self._known(root) < SURE and self._awake():
-            spent = self._draft(tree, root, text, room, rate, prices)
-        self._fill(tree, root, room, rate, prices)
+        useful = room > 0 and self._known(root) < SURE and (alone or self._row(2) < DEAR_ROW)
+        if self.drafter and useful and self.backoff.awake():
+            spent = yield from self._draft(self.drafter, tree, root, room, timed=sharers == 1)
+        self._fill(tree, root, room)
         if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
             rows = prices[min(len(tree), self.costs.cheap_rows)] - prices[1]
-            self.balance = 0.97 * self.balance - (spent + rows) / prices[1]
-        self.tokens, self.spent = 0.95 * self.tokens, 0.95 * self.spent + spent + prices[len(tree)]
-        return {}
-
-    def verified(self, rows: int, context: int, seconds: float) -> None:
-        self.costs.saw_verification(rows, context, seconds)
+            self.backoff.spend((spent + rows) / prices[1])
+        self.recent_tokens *= DECAY
+        self.recent_cost = DECAY * self.recent_cost + spent + prices[len(tree)]
 
     def push(self, token: int) -> None:
         super().push(token)
-        self.tokens += 1
+        self.recent_tokens += 1
         if not self.at:
             return
         children, drafted = self.at.children or [], self.drafted.get(self.at, {})
-        self.odds.learn(children, drafted, token)
+        self.calibrator.learn(children, drafted, token)
         self.at = next((child for child in children if child.token == token), None)
         if self.at and token in drafted:
-            self.balance += 0.25 if self.at.looked_up or self.at.node is None else 1
+            self.backoff.gain(SHARED_CREDIT if self.at.looked_up or self.at.node is None else 1)
         if self.at and self.at.node is None:
             self.at = None
 
-    def _awake(self) -> bool:
-        """A drafter that runs at a loss rests, twice as long each time, and then tries again."""
-        if self.balance < 0:
-            self.rest, self.next_rest = self.next_rest, min(2 * self.next_rest, 64)
-            self.balance = 0.1
-        elif self.balance > 2:
-            self.next_rest = 4
-        self.rest = max(self.rest - 1, 0)
-        return self.drafter is not None and not self.rest
+    def _row(self, number: int) -> float:
+        """What the tree's row of this `number`, counted from 1, costs in tokens."""
+        return self.rate * (self.prices[number] - self.prices[number - 1])
 
     def _known(self, guess: Guess) -> float:
-        """The best odds that lookup alone gives for the token after `guess`."""
-        return max((child.odds for child in self._children(guess)), default=0)
+        """The best probability that lookup alone gives for the token after `guess`."""
+        return max((child.probability for child in self._children(guess)), default=0)
 
     def _draft(
-        self, tree: Tree, root: Guess, text: Sequence[int], room: int, rate: float,
-        prices: list[float],
-    ) -> float:  # fmt: skip
+        self, drafter: Drafter, tree: Tree, root: Guess, room: int, timed: bool
+    ) -> Generator[None, Scores, float]:
         """Expands the likeliest guesses while that pays, and returns the cost."""
-        assert self.drafter
         frontier, pool, spent = [root], list[Guess](), 0.0
         while True:
             started = perf_counter()
-            for guess, drafted in zip(frontier, self._step(tree, frontier, text), strict=True):
-                self.drafted[guess] = drafted
-                guess.children = self.odds.children(guess, drafted, self._looked_up(guess))
-                pool += [child for child in guess.children if child.depth < room]
-                best = sum(sorted(child.odds for child in guess.children)[-2:])
-                self.promise += 0.05 * (best - self.promise)
-            self.costs.saw_step(self.drafter.cost, perf_counter() - started)
-            step = self.costs.step(self.drafter.cost)
+            scores = yield
+            pool += [child for child in self._expand(frontier, scores) if child.depth < room]
+            if timed:
+                self.costs.saw_step(drafter.cost, perf_counter() - started)
+            step = self.costs.step(drafter.cost)
             spent += step
 
-            pool.sort(key=lambda guess: -guess.chance)
-            frontier, gain = [], 0.0
-            for guess in pool[: min(BREADTH, (len(prices) - 2 - len(tree)) // 2)]:
-                rows = len(tree) + 2 * len(frontier) + 2  # Its own, and one for a child.
-                row = max(rate * (prices[rows + 1] - prices[rows]), SPARE)
-                worth = guess.chance * self.promise * (1 - self._known(guess) ** 2) - row
-                if worth > 0:
-                    frontier.append(guess)
-                    gain += worth
-            if gain <= rate * step or spent + step > self.balance:
+            pool.sort(key=lambda guess: -guess.path_probability)
+            frontier, gain = self._worth_expanding(pool, len(tree))
+            if gain <= self.rate * step or spent + step > self.backoff.balance:
                 return spent
             for guess in frontier:
                 pool.remove(guess)
                 _plant(tree, guess)
 
-    def _step(
-        self, tree: Tree, frontier: list[Guess], text: Sequence[int]
-    ) -> list[dict[int, float]]:
-        """The drafter's likeliest tokens after each node of `frontier`."""
-        assert self.drafter
-        logits, ids = self.drafter.step(tree).cpu().numpy(), self.drafter.ids
-        rows = zip(self.rule.sampling.penalise(logits, text, ids), frontier, strict=True)
-        return [_likeliest(self.rule.forecast(x, ids, len(text) + at.depth), ids) for x, at in rows]
+    def _expand(self, frontier: list[Guess], scores: Scores) -> list[Guess]:
+        """Gives each guess its children from the drafter's scores, and returns them all."""
+        ids, found = scores.ids, []
+        logits = self.rule.sampling.penalise(scores.logits, self.tokens, ids)
+        for guess, row in zip(frontier, logits, strict=True):
+            forecast = self.rule.forecast(row, ids, len(self.tokens) + guess.depth)
+            self.drafted[guess] = drafted = _likeliest(forecast, ids)
+            guess.children = self.calibrator.children(guess, drafted, self._looked_up(guess))
+            best = sum(sorted(child.probability for child in guess.children)[-2:])
+            self.hit_rate += (1 - DECAY) * (best - self.hit_rate)
+            found += guess.children
+        return found
 
-    def _fill(self, tree: Tree, root: Guess, room: int, rate: float, prices: list[float]) -> None:
+    def _worth_expanding(self, pool: list[Guess], rows: int) -> tuple[list[Guess], float]:
+        """The guesses for the next step, and the tokens that they should gain."""
+        chosen, gain = list[Guess](), 0.0
+        for guess in pool[: min(BREADTH, (len(self.prices) - 2 - rows) // 2)]:
+            taken = rows + 2 * len(chosen) + 2  # Each needs a row of its own, and one for a child.
+            # The drafter adds little where lookup is sure of the next token.
+            expected = guess.path_probability * self.hit_rate * (1 - self._known(guess) ** 2)
+            if (worth := expected - max(self._row(taken + 1), LEAST_ROW)) > 0:
+                chosen.append(guess)
+                gain += worth
+        return chosen, gain
+
+    def _fill(self, tree: Tree, root: Guess, room: int) -> None:
         """Adds the best of the remaining guesses, as many as pay."""
         heap: list[tuple[float, int, Guess]] = []
         ties = count()
@@ -134,26 +143,22 @@ class TreePlanner(Planner):
         def offer(parent: Guess) -> None:
             for child in self._children(parent) if parent.depth < room else []:
                 if child.node is None:
-                    heapq.heappush(heap, (-child.chance, next(ties), child))
+                    heapq.heappush(heap, (-child.path_probability, next(ties), child))
 
         for guess in self.drafted or [root]:
             offer(guess)
-        ranked, gains = list[Guess](), [0.0]
-        while heap and len(tree) + len(ranked) + 1 < len(prices):
-            ranked.append(heapq.heappop(heap)[2])
-            rows = len(tree) + len(ranked)
-            gains.append(gains[-1] + ranked[-1].chance - rate * (prices[rows] - prices[rows - 1]))
-            if gains[-1] < gains[-2]:  # Chances only fall, and prices only rise.
-                break
-            offer(ranked[-1])
-        # A drafter that was asked for by name has its best guess tried, however poor.
-        least = not self.looks_up and len(tree) == 1
-        for guess in ranked[: max(gains.index(max(gains)), least)]:
+        while heap and len(tree) + 1 < len(self.prices):
+            guess = heapq.heappop(heap)[2]
+            # A drafter that was asked for by name has its best guess tried, however poor.
+            owed = not self.looks_up and len(tree) == 1
+            if guess.path_probability <= self._row(len(tree) + 1) and not owed:
+                break  # Probabilities only fall, and prices only rise.
             _plant(tree, guess)
+            offer(guess)
 
     def _children(self, guess: Guess) -> list[Guess]:
         if guess.children is None:
-            guess.children = self.odds.children(guess, None, self._looked_up(guess))
+            guess.children = self.calibrator.children(guess, None, self._looked_up(guess))
         return guess.children
 
     def _looked_up(self, guess: Guess) -> list[tuple[int, int, float]]:
@@ -169,7 +174,7 @@ class TreePlanner(Planner):
 def _likeliest(scores: np.ndarray, ids: np.ndarray) -> dict[int, float]:
     """The top few of a softmax that leaves out the far tail."""
     top = scores.max()
-    (near,) = (scores > top - 9).nonzero()  # None, if the scores are not finite.
+    (near,) = (scores > top - FAR_TAIL).nonzero()  # None, if the scores are not finite.
     weights = np.exp(scores[near] - top)
     best = weights.argsort()[: -CHILDREN - 1 : -1]
     return dict(

@@ -1,6 +1,31 @@
 """What rounds cost on this machine, in readings of the weights, learned from their timings."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Terms(NamedTuple):
+    """The parts of a pass. These first values were measured on a small model and two cores."""
+
+    read: float = 1.0  # The weights, once for all the rows.
+    multiply: float = 0.15  # A row by them.
+    read_cache: float = 0.12  # For 1,000 positions of a text.
+    attend: float = 0.036  # A row to those.
+    rest: float = 0.03  # All else that a row needs.
+
+
+GPU_ARITHMETIC = 8  # A GPU is taken to compute this many times faster, for its memory's speed.
+MOST_ROWS, MOST_GPU_ROWS = 24, 32  # In one tree. No guess beyond these has been worth its row.
+CORNER = 4  # Reading and arithmetic overlap imperfectly: they add as a norm of this order.
+STEP_OVERHEAD = 1.3  # A draft step's small products take longer than their share of the weights.
+STEP_PACE, SLOWEST_STEP = 0.1, 2.0  # A timing moves that this far, and counts as at most this slow.
+LARGEST_ERROR = 0.3  # A pass that is further off than this was disturbed, and counts as this.
+LOAD_PACE = 0.3  # Load on the machine changes within a few rounds.
+# The terms are learned quickly at first and then steadily, settling over some 70 rounds.
+FIRST_PACE, LAST_PACE, SETTLING = 4.0, 0.6, 0.015
+LEAST_FACTOR, MOST_FACTOR = 1 / 8, 16  # How far noise can take a term from its first value.
+
+Sizes = Sequence[tuple[int, int]]  # For each text in a pass, its rows and its length.
 
 
 class Costs:
@@ -11,62 +36,75 @@ class Costs:
     """
 
     def __init__(self, *, gpu: bool = False, fixed: bool = False) -> None:
-        self.fixed = fixed
-        # To read the weights, and to multiply a row by them; the same two for 1,000 cached
-        # positions; and all else that a row needs.
-        self.table = [1.0, 0.15, 0.12, 0.036, 0.03]
-        self.most_rows = 24
-        if gpu:
-            self.table[1:] = [term / 8 for term in self.table[1:]]
-            self.most_rows = 32
+        self.fixed, self.most_rows = fixed, MOST_GPU_ROWS if gpu else MOST_ROWS
+        read, *others = Terms()
+        self.table = [read, *(term / GPU_ARITHMETIC if gpu else term for term in others)]
         self.terms = self.table.copy()
         self.unit = 0.0  # Seconds.
         self.overheads: dict[float, float] = {}
         self._usual: list[float] = []
-        self._pace = 4.0  # Of learning: quick at first, and then steady.
+        self._pace = FIRST_PACE
 
     @property
     def cheap_rows(self) -> int:
         """How many rows a pass holds before arithmetic limits it."""
-        return max(2, round(self.terms[0] / self.terms[1]))
+        terms = Terms(*self.terms)
+        return max(2, round(terms.read / terms.multiply))
 
-    def verification(self, context: int) -> list[float]:
-        """The cost of 0, 1, ... `most_rows` rows."""
-        return [_cost(self.terms, rows, context) for rows in range(self.most_rows + 1)]
+    def verification(self, length: int, sharers: int = 1) -> list[float]:
+        """The cost of 0, 1, ... `most_rows` rows, if `sharers` texts of `length` all take as many.
+
+        One row costs what it would alone, so a full batch shows as dear extra rows.
+        """
+        terms, counts = Terms(*self.terms), range(self.most_rows + 1)
+        shares = [_weights(terms, n * sharers) / sharers + _own(terms, n, length) for n in counts]
+        scale = _cost(self.terms, [(1, length)]) / shares[1]
+        return [scale * share for share in shares]
 
     def step(self, nominal: float) -> float:
         """The cost of a draft step that reads a share `nominal` of the weights."""
-        return nominal * self.overheads.get(nominal, 1.3)
+        return nominal * self.overheads.get(nominal, STEP_OVERHEAD)
 
     def saw_step(self, nominal: float, seconds: float) -> None:
         if self.unit and not self.fixed:
-            ratio = min(seconds / self.unit / self.step(nominal), 2)
-            self.overheads[nominal] = self.step(nominal) / nominal * (0.9 + 0.1 * ratio)
+            ratio = min(seconds / self.unit / self.step(nominal), SLOWEST_STEP)
+            self.overheads[nominal] = self.step(nominal) / nominal * (1 + STEP_PACE * (ratio - 1))
 
-    def saw_verification(self, rows: int, context: int, seconds: float) -> None:
+    def saw_verification(self, sizes: Sizes, seconds: float) -> None:
         if self.fixed:
             return
-        expected, shares = _cost(self.terms, rows, context), []
+        expected, shares = _cost(self.terms, sizes), []
         for i, listed in enumerate(self.table):  # How much each term bears on this round.
             nudged = self.terms.copy()
             nudged[i] += listed / 100
-            shares.append(100 * (_cost(nudged, rows, context) / expected - 1))
+            shares.append(100 * (_cost(nudged, sizes) / expected - 1))
         if not self.unit:
             self.unit, self._usual = seconds / expected, shares
-        error = min(max(seconds / expected / self.unit - 1, -0.3), 0.3)
-        self.unit *= 1 + 0.3 * error
-        self._pace += 0.015 * (0.6 - self._pace)
+        error = min(max(seconds / expected / self.unit - 1, -LARGEST_ERROR), LARGEST_ERROR)
+        self.unit *= 1 + LOAD_PACE * error
+        self._pace += SETTLING * (LAST_PACE - self._pace)
         for i, listed in enumerate(self.table[1:], 1):
             # Only what sets this round apart from recent ones can explain its error.
             unusual = shares[i] - self._usual[i]
-            self._usual[i] += 0.3 * unusual
+            self._usual[i] += LOAD_PACE * unusual
             moved = self.terms[i] + self._pace * error * unusual * listed
-            self.terms[i] = min(max(moved, listed / 8), listed * 16)
+            self.terms[i] = min(max(moved, LEAST_FACTOR * listed), MOST_FACTOR * listed)
 
 
-def _cost(terms: Sequence[float], rows: int, context: int) -> float:
-    """Reading and arithmetic overlap imperfectly, so the longer is taken with a rounded corner."""
-    read, multiply, read_cache, attend, rest = terms
-    weights = (read**4 + (multiply * rows) ** 4) ** 0.25
-    cache = (read_cache**4 + (attend * rows) ** 4) ** 0.25
-    return float(weights + cache * context / 1000 + rest * rows)
+def _cost(values: Sequence[float], sizes: Sizes) -> float:
+    terms = Terms(*values)
+    own = sum(_own(terms, rows, length) for rows, length in sizes)
+    return _weights(terms, sum(rows for rows, _ in sizes)) + own
+
+
+def _weights(terms: Terms, rows: int) -> float:
+    return _longer(terms.read, terms.multiply * rows)
+
+
+def _own(terms: Terms, rows: int, length: int) -> float:
+    """What a text cannot share with the others."""
+    return _longer(terms.read_cache, terms.attend * rows) * length / 1000 + terms.rest * rows
+
+
+def _longer(reading: float, arithmetic: float) -> float:
+    return float((reading**CORNER + arithmetic**CORNER) ** (1 / CORNER))

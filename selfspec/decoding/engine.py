@@ -1,149 +1,141 @@
-"""A prepared model with its head: turns options into a context and a planner."""
+"""The one loop. Whoever wants tokens adds sequences, and has the engine step until they come."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any, NoReturn
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any
 
-from selfspec.adapters import adapt
-from selfspec.adapters.parts import Parts
-from selfspec.blocks.context import Context
-from selfspec.blocks.model import Route
-from selfspec.decoding.budget import TreePlanner
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import ChainPlanner, Planner
-from selfspec.decoding.rules import Rejection, make_rule
-from selfspec.decoding.sampling import Sampling
-from selfspec.drafting import layer_skip
-from selfspec.drafting.drafter import Drafter
-from selfspec.drafting.exit_head import ExitHead, HeadDrafter
-from selfspec.drafting.head_file import HeadFile
-from selfspec.drafting.heads import Heads
-from selfspec.errors import SelfspecError
-from selfspec.kernels import backend_for
-from selfspec.loading import generation_config
-from selfspec.loading.audit import audit
-from selfspec.loading.identity import fingerprints
-from selfspec.options import DRAFTS, Options
+import numpy as np
 
-
-@dataclass(frozen=True)
-class Draft:
-    """The sources that a set of options comes to."""
-
-    lookup: bool = False
-    head: ExitHead | None = None
-    route: Route = ()  # For a draft that skips branches.
-    network: str = ""  # What the head or the route is, in words.
-
-    @property
-    def source(self) -> str:
-        return " and ".join(filter(None, [self.network, "lookup" * self.lookup]))
+from selfspec.blocks.model import Model
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.planner import resume
+from selfspec.decoding.scheduler import Scheduler
+from selfspec.decoding.sequence import Sequence
+from selfspec.locks import Turns
 
 
 class Engine:
-    def __init__(self, module: Any, threads: int | None = None, owned: bool = False) -> None:
-        """`module` is a transformers model. It is not kept, and only changes if `owned`."""
-        self.name = str(module.config.name_or_path)
-        parts = Parts(lambda device: backend_for(device, module.dtype, threads), owned)
-        self.model = adapt(module, parts)
-        self.fingerprints = fingerprints(self.model, module.config.dtype)
-        self.fingerprint = self.fingerprints[0]
-        audit(self.model, module, self.fingerprint)
-        self.parameters = sum(x.numel() for x in module.parameters())
-        self.use_head("none")
-        self.gpu = self.model.backend.device.type != "cpu"
-        self.costs = Costs(gpu=self.gpu)
-        self._idle: Context | None = None
+    """Any thread may add sequences and wait for them. Whichever steps, steps for them all."""
 
-        self._sampling = generation_config.sampling(module.generation_config)
-        self.ends = generation_config.ends(module.generation_config)
-        self.unapplied = generation_config.unapplied(module.generation_config)
+    def __init__(self, model: Model) -> None:
+        self.model, self.scheduler, self._turns = model, Scheduler(model), Turns()
 
-    def __reduce__(self) -> NoReturn:
-        raise SelfspecError(
-            "a Decoder cannot be pickled: call selfspec.load in each process that you spawn, or "
-            "let forked ones inherit it as a global"
-        )
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.waiting.append(sequence)
 
-    @property
-    def head(self) -> ExitHead | None:
-        return self.heads.default
+    def run_until(self, done: Callable[[], object]) -> None:
+        self._turns.repeat(self.step, until=done)
 
-    def use_head(self, head: HeadFile | str | Path | None) -> None:
-        """None looks for heads that fit; "none" goes without."""
-        self.heads = Heads(self.model, self.fingerprints, head)
+    def await_logits(self, sequences: list[Sequence]) -> list[np.ndarray]:
+        """For an owner that chooses the tokens itself, for all its sequences at a time."""
+        self.run_until(lambda: not any(sequence.wants_pass for sequence in sequences))
+        for sequence in sequences:
+            if sequence.error:
+                raise sequence.error
+        return [sequence.logits for sequence in sequences if sequence.logits is not None]
 
-    def drafts(self) -> list[str]:
-        """The drafts that apply to this model."""
-        hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
-        return [name for name in DRAFTS if name != "none" and (hybrid or name != "component")]
+    def step(self) -> None:
+        """One pass of the full model: a round for each reply, and a chunk of any new prompt.
 
-    def draft(self, options: Options) -> Draft:
-        """Raises if the options do not suit the model."""
-        model, name, exit_layer = self.model, options.draft, options.exit_layer
-        if name in ("none", "lookup"):
-            return Draft(name == "lookup")
-        if name == "component":
-            return Draft(
-                route=layer_skip.recurrent_path(model), network="the model without attention"
-            )
-        lookup = name == "auto"
-        if name == "layer-skip" or options.skip is not None:
-            spec = layer_skip.middle_layers(model.layers) if options.skip is None else options.skip
-            return Draft(lookup, route=layer_skip.without(model, spec), network=f"skipping {spec}")
-        if head := self.heads.at(exit_layer):
-            return Draft(lookup, head, network="the exit head")
-        if exit_layer is None:
-            if re.search("layer-?skip", self.name, re.IGNORECASE):  # Trained to exit early.
-                exit_layer = max(1, model.layers // 4)
-            elif lookup:
-                return Draft(lookup)
-            else:
-                exit_layer = max(1, model.layers // 2)
-        layer_skip.check_exit_layer(exit_layer, model.layers)
-        return Draft(
-            lookup, route=model.below(exit_layer), network=f"an exit at layer {exit_layer}"
-        )
+        An exception loses only this step's work, which the next step does again.
+        """
+        with self.model.lock:
+            began = perf_counter()
+            ready = self.scheduler.ready()
+            _commit([sequence for sequence in ready if sequence.tree])
+            committing = perf_counter() - began
+            decoding, chunks = self.scheduler.schedule(ready)
 
-    @contextmanager
-    def session(self, options: Options) -> Iterator[tuple[Context, Planner]]:
-        """Lends out a context, which may still hold the last text's beginning."""
-        draft, model = self.draft(options), self.model
-        head = draft.head or self.head  # Drafts without one can then share its cached text.
-        lower = model.below(head.exit_layer) if head else ()
-        lower = layer_skip.shared_part(model, draft.route) if draft.route else lower
-        with model.lock:
-            context, self._idle = self._idle, None
-            if not context or context.lower != lower:
-                context = Context(model, lower)
-            drafter: Drafter | None = None
-            if draft.route:
-                drafter = layer_skip.LayerSkip(context, draft.route)
-            elif draft.head:
-                drafter = HeadDrafter(context, draft.head)
-        try:
-            yield context, self._planner(options, drafter, draft.lookup)
-        finally:
-            self._idle = context if context.sound else None
+            began = perf_counter()
+            trees = _draft(decoding, len(decoding) + sum(map(len, chunks.values())))
+            drafted = perf_counter()
+            logits = _verify(trees | chunks)
+            verifying = perf_counter() - drafted + committing
+            _account(trees, drafted - began, verifying, typical=not chunks)
+
+            for sequence, tree in (trees | chunks).items():
+                _accept(sequence, tree, logits.get(sequence))
+            self.scheduler.retire()
 
     def forget(self) -> None:
-        """Makes the next generation read its whole prompt."""
-        self._idle = None
+        """Makes the next request read its whole prompt."""
+        with self.model.lock:
+            self.scheduler.retire()
+            self.scheduler.prefixes.clear()
 
-    def sampling(self, options: Options) -> Sampling:
-        given = {field.name: getattr(options, field.name) for field in fields(Sampling)}
-        return Sampling(**self._sampling | {k: v for k, v in given.items() if v is not None})
 
-    def _planner(self, options: Options, drafter: Drafter | None, lookup: bool) -> Planner:
-        rule = make_rule(options.rule, self.sampling(options), options.seed, self.model.vocabulary)
-        if not drafter and not lookup:
-            return Planner(rule)
-        if options.num_draft_tokens:
-            return ChainPlanner(rule, drafter, lookup, options.num_draft_tokens)
-        # Under this rule the text depends on the drafts, so a seeded run must not heed the clock.
-        repeat = isinstance(rule, Rejection) and options.seed is not None
-        costs = Costs(gpu=self.gpu, fixed=True) if repeat else self.costs
-        return TreePlanner(rule, drafter, lookup, costs)
+def _commit(sequences: list[Sequence]) -> None:
+    """Keeps the path that each text took through its last tree."""
+    for runner, group in _by(lambda sequence: sequence.runner, sequences):
+        kept = [(sequence.tree, sequence.node) for sequence in group]
+        for sequence in group:  # If the commit never begins, this text reads its path again.
+            sequence.tree, sequence.decoding = None, False
+        runner.commit(kept)
+        for sequence in group:
+            sequence.decoding = True
+
+
+def _draft(sequences: list[Sequence], sharers: int) -> dict[Sequence, Tree]:
+    """Each planner grows its tree. The drafter steps that they ask for run together."""
+    trees = {x: Tree(x.state, x.tokens[-1]) for x in sequences}
+    plans = {x: x.planner.plan(trees[x], x.room, sharers) for x in sequences}
+    scores: dict[Sequence, Any] = dict.fromkeys(sequences)
+    while scores:
+        asking = [x for x in scores if resume(plans[x], scores[x])]
+        scores = {}
+        for drafter, group in _by(lambda sequence: sequence.draft.drafter, asking):
+            found = drafter.step([(x.draft_state, trees[x]) for x in group])
+            scores.update(zip(group, found, strict=True))
+    return trees
+
+
+def _verify(trees: dict[Sequence, Tree]) -> dict[Sequence, np.ndarray]:
+    """Runs the full model. Of a prompt, only the very last token needs logits."""
+    logits: dict[Sequence, np.ndarray] = {}
+    for runner, group in _by(lambda sequence: sequence.runner, trees):
+        runner.run([trees[x] for x in group])
+        wanted = {
+            x: trees[x].rows(0 if x.decoding else len(trees[x]) - 1)
+            for x in group
+            if x.decoding or x.state.length + len(trees[x]) == len(x.tokens)
+        }
+        logits.update(zip(wanted, runner.logits(list(wanted.values())), strict=True))
+    return logits
+
+
+def _accept(sequence: Sequence, tree: Tree, logits: np.ndarray | None) -> None:
+    """Hands a sequence what the pass found. What goes wrong here ends that sequence alone."""
+    try:
+        if sequence.decoding and logits is not None:
+            sequence.verified(tree, logits)
+        else:
+            sequence.runner.commit([(tree, len(tree) - 1)])
+            if sequence.state.length in sequence.snapshots_due:
+                sequence.state.snapshot()
+            if logits is not None:
+                sequence.prefilled(logits)
+        sequence.advance()
+    except BaseException as error:
+        sequence.fail(error)
+        if not isinstance(error, Exception):  # Such as Ctrl-C, which is for the thread that steps.
+            raise
+
+
+def _account(trees: dict[Sequence, Tree], drafting: float, verifying: float, typical: bool) -> None:
+    """Planners learn what rounds cost from the `typical` passes: those that read no prompt."""
+    for sequence in trees:
+        sequence.stats.draft_seconds += drafting
+        sequence.stats.verify_seconds += verifying
+    for costs in {sequence.planner.costs for sequence in trees if typical}:
+        if costs:
+            sizes = [(len(tree), len(sequence.tokens)) for sequence, tree in trees.items()]
+            costs.saw_verification(sizes, verifying)
+
+
+def _by(key: Callable[[Sequence], Any], sequences: Iterable[Sequence]) -> Iterable[tuple[Any, Any]]:
+    """Sequences with different drafts may need different runners and drafters."""
+    groups = defaultdict(list)
+    for sequence in sequences:
+        groups[key(sequence)].append(sequence)
+    return groups.items()

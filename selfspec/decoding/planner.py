@@ -1,37 +1,49 @@
 """Planners fill each round's tree. These two are the simple ones: no draft, and a fixed chain."""
 
-from collections.abc import Sequence
+from collections.abc import Generator
+from typing import Any
 
-from selfspec.blocks.context import Tree
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.costs import Costs
 from selfspec.decoding.rules import Candidate, Rule
-from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
+
+# A plan yields to ask for a step of its drafter, and is sent the scores. The engine can then run
+# the steps of many plans together.
+Plan = Generator[None, Scores, None]
+TRUSTED_MATCH = 4  # In a chain, lookup overrules the drafter after a match of this many tokens.
+
+
+def resume(plan: Plan, scores: Any = None) -> bool:
+    """Whether the plan asks for another step of its drafter."""
+    try:
+        plan.send(scores)
+    except StopIteration:
+        return False
+    return True
 
 
 class Planner:
-    """Plain decoding: every draft is empty."""
+    """Plain decoding: every draft is empty. A planner serves one sequence."""
+
+    costs: Costs | None = None  # If it wants to hear how long passes take.
 
     def __init__(self, rule: Rule, drafter: Drafter | None = None, lookup: bool = False) -> None:
         self.rule, self.drafter, self.looks_up = rule, drafter, lookup
-        self.lookup = Lookup([])
+        self.drawn: dict[int, Candidate] = {}  # The last plan's nodes that were drawn at random.
 
-    def start(self, prompt: Sequence[int]) -> None:
-        if self.looks_up:
-            self.lookup = Lookup(prompt)
-        if self.drafter:
-            self.drafter.catch_up()
+    def start(self, tokens: list[int]) -> None:
+        """`tokens` is the sequence's own list, which will grow."""
+        self.tokens, self.lookup = tokens, Lookup(tokens if self.looks_up else [])
 
-    def plan(self, tree: Tree, text: Sequence[int], room: int) -> dict[int, Candidate]:
-        """Adds nodes at most `room` deep. Returns those that were drawn at random, by node."""
-        return {}
-
-    def verified(self, rows: int, context: int, seconds: float) -> None:
-        """Hears what the verification cost."""
+    def plan(self, tree: Tree, room: int, sharers: int) -> Plan:
+        """Adds nodes at most `room` deep. The pass has `sharers` rows before any are added."""
+        yield from ()
 
     def push(self, token: int) -> None:
-        """Hears each token of the text."""
-        if self.looks_up:
-            self.lookup.push(token)
+        """Hears that the text has grown by `token`."""
+        self.lookup.update()
 
 
 class ChainPlanner(Planner):
@@ -41,18 +53,17 @@ class ChainPlanner(Planner):
         super().__init__(rule, drafter, lookup)
         self.length = length
 
-    def plan(self, tree: Tree, text: Sequence[int], room: int) -> dict[int, Candidate]:
-        candidates, matches = {}, self.lookup.matches
+    def plan(self, tree: Tree, room: int, sharers: int) -> Plan:
+        self.drawn, matches = {}, self.lookup.matches
         for node in range(min(self.length, room)):
             token, length, _ = (self.lookup.guesses(matches) or [(0, 0, 0.0)])[0]
             candidate = Candidate(token)
             if self.drafter:
-                logits, ids = self.drafter.step(tree)[0].cpu().numpy(), self.drafter.ids
-                if length < 4:
-                    logits = self.rule.sampling.penalise(logits, [*text, *tree.tokens], ids)
-                    candidate = self.rule.propose(logits, ids, len(text) + node)
+                logits, ids = yield
+                if length < TRUSTED_MATCH:
+                    row = self.rule.sampling.penalise(logits[0], [*self.tokens, *tree.tokens], ids)
+                    candidate = self.rule.propose(row, ids, len(self.tokens) + node)
             elif not length:
                 break
-            candidates[tree.add(node, candidate.token)] = candidate
+            self.drawn[tree.add(node, candidate.token)] = candidate
             matches = self.lookup.extend(matches, candidate.token)
-        return candidates

@@ -11,6 +11,9 @@ import numpy as np
 
 from selfspec.decoding.sampling import Sampling, sample
 
+# A tree needs runners-up, and a drafter is too sure of itself, so its forecast is never colder.
+COLDEST_FORECAST = 1.1
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -65,7 +68,7 @@ class Rejection(Rule):
         return sample(p, self.rng)
 
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
-        return logits / max(self.sampling.temperature, 1.1)
+        return logits / max(self.sampling.temperature, COLDEST_FORECAST)
 
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         q = self.sampling.probabilities(logits)

@@ -1,20 +1,34 @@
 """What the planner asks of a network that drafts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from selfspec.blocks.context import Tree
+from selfspec.blocks.state import State
+from selfspec.blocks.tree import Tree
+
+
+class Scores(NamedTuple):
+    logits: np.ndarray  # [nodes, ids]
+    ids: np.ndarray  # The tokens that were scored.
 
 
 class Drafter(ABC):
-    ids: np.ndarray  # The tokens that it scores.
+    """One drafter serves any number of texts."""
+
     cost: float  # The weights that a step reads, as a share of a full pass's.
 
-    @abstractmethod
-    def step(self, tree: Tree) -> Tensor:
-        """Logits over `ids` after each node that is new since the last step on this tree."""
+    def start(self, state: State, tokens: list[int]) -> Any:  # noqa: B027
+        """Reads a text's prompt, if it keeps a state of its own, and returns that.
 
-    def catch_up(self) -> None:  # noqa: B027
-        """Reads what the context has committed, if the drafter keeps a state of its own."""
+        `tokens` is the text's own list, which will grow.
+        """
+
+    @abstractmethod
+    def step(self, texts: Sequence[tuple[Any, Tree]]) -> list[Scores]:
+        """Scores what follows each node that is new since the last step on its tree.
+
+        Each tree comes with what `start` returned for its text.
+        """

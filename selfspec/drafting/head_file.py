@@ -5,11 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import snapshot_download
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor
+from safetensors.numpy import load, save
 
 from selfspec.errors import SelfspecError, first_line
 from selfspec.files import (
@@ -18,7 +16,7 @@ from selfspec.files import (
     user_path,
     write_json,
 )
-from selfspec.loading.checkpoint import explain, quiet
+from selfspec.loading import hub
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "head.json", "head.safetensors"
@@ -41,8 +39,8 @@ class HeadShape:
         return [self.heads * self.head_width] * 3 + [self.recall_width, self.width]
 
     @property
-    def frequencies(self) -> Tensor:
-        return 1000.0 ** -(torch.arange(0, self.head_width, 2) / self.head_width)
+    def frequencies(self) -> np.ndarray:
+        return (1000.0 ** -(np.arange(0, self.head_width, 2) / self.head_width)).astype(np.float32)
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
@@ -64,7 +62,7 @@ class HeadFile:
     fingerprint: str
     exit_layer: int
     shape: HeadShape
-    tensors: dict[str, Tensor]  # Those of the shape, and "vocabulary": the ids that it scores.
+    tensors: dict[str, np.ndarray]  # Those of the shape, and "vocabulary": the ids it scores.
     recipe: dict[str, Any]
     metrics: dict[str, Any]
     folder: Path | None = None  # Where it was read from.
@@ -72,7 +70,7 @@ class HeadFile:
     def save(self, folder: Path) -> None:
         weights = save(
             {
-                name: x.detach().to("cpu", torch.float16 if x.is_floating_point() else torch.int32)
+                name: x.astype(np.float16 if x.dtype.kind == "f" else np.int32, order="C")
                 for name, x in self.tensors.items()
             }
         )
@@ -116,7 +114,6 @@ def _fetch(source: str | Path) -> Path:
     if folder.exists():
         return folder.parent if folder.is_file() else folder
     try:
-        with quiet():
-            return Path(snapshot_download(str(source), allow_patterns=[DESCRIPTION, WEIGHTS]))
+        return hub.fetch(str(source), [DESCRIPTION, WEIGHTS])
     except Exception as error:  # The Hub client raises many types.
-        raise SelfspecError(f"cannot load the head {source}: {explain(error)}") from error
+        raise SelfspecError(f"cannot load the head {source}: {hub.explain(error)}") from error

@@ -1,13 +1,14 @@
 """Drafts by leaving branches out. An untrained early exit leaves out all from one layer on."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
-from selfspec.blocks.context import Context, Tree
 from selfspec.blocks.model import Model, Route
-from selfspec.drafting.drafter import Drafter
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.errors import SelfspecError
 
 KINDS = ("attention", "mlp", "recurrent")
@@ -16,22 +17,22 @@ KINDS = ("attention", "mlp", "recurrent")
 class LayerSkip(Drafter):
     """Runs `route` on the target's own cache. Verification overwrites what lies above the cut."""
 
-    def __init__(self, context: Context, route: Route) -> None:
-        self.context, self.rest = context, route[len(context.lower) :]
-        model = context.model
+    def __init__(self, runner: Runner, route: Route) -> None:
+        self.runner, self.rest = runner, route[len(runner.lower) :]
+        model = runner.model
         self.ids = np.arange(model.vocabulary)
         self.cost = model.bytes(route) / model.bytes(model.route)
 
-    def step(self, tree: Tree) -> Tensor:
-        final = self.context.run_upper(self.rest, self.context.run_lower(tree))
-        return self.context.model.lm_head.scores(final)
+    def step(self, texts: Sequence[tuple[None, Tree]]) -> list[Scores]:
+        batch = self.runner.run_lower([tree for _, tree in texts])
+        self.runner.run_upper(self.rest, batch)
+        return [Scores(logits, self.ids) for logits in self.runner.logits(batch)]
 
 
 def shared_part(model: Model, route: Route) -> Route:
     """The whole stages below the first branch that `route` leaves out."""
     skipped = next((branch for branch in model.route if branch not in route), None)
-    stages = [branch.norm is (skipped and skipped.norm) for branch in model.route]
-    return model.route[: stages.index(True)] if skipped else model.route
+    return tuple(x for x in model.route if not skipped or x.place < skipped.place)
 
 
 def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None]]:

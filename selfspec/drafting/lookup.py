@@ -10,18 +10,20 @@ Matches = dict[int, int]  # Earlier position -> how many tokens before it match 
 
 
 class Lookup:
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self.tokens: list[int] = []
+    def __init__(self, tokens: Sequence[int]) -> None:
+        """`tokens` is the text's own list. Call `update` when it has grown."""
+        self.tokens, self.indexed = tokens, 0
         self.places: defaultdict[int, list[int]] = defaultdict(list)
         self.matches: Matches = {}
-        for index, token in enumerate(prompt):
-            self.push(token, match=index >= len(prompt) - LONGEST)
+        self.update()
 
-    def push(self, token: int, match: bool = True) -> None:
-        if match:
-            self.matches = self.extend(self.matches, token)
-        self.tokens.append(token)
-        self.places[token].append(len(self.tokens))
+    def update(self) -> None:
+        for index in range(self.indexed, len(self.tokens)):
+            token = self.tokens[index]
+            recent = index >= len(self.tokens) - LONGEST
+            self.matches = self.extend(self.matches, token) if recent else {}
+            self.places[token].append(index + 1)
+        self.indexed = len(self.tokens)
 
     def extend(self, matches: Matches, token: int) -> Matches:
         """The matches of a text that is one token longer."""
@@ -35,6 +37,7 @@ class Lookup:
         for place, length in matches.items():
             if place < len(self.tokens):
                 token = self.tokens[place]
+                # A longer match counts for far more, and the latest for twice the earliest.
                 votes[token] = votes.get(token, 0) + length**3 * (1 + place / len(self.tokens))
                 lengths[token] = max(lengths.get(token, 0), length)
         total = sum(votes.values())

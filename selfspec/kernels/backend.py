@@ -4,74 +4,85 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from selfspec.kernels.ops import Op, Product
-from selfspec.kernels.rows import MAX_ROWS, Rows
+from selfspec.kernels.ops import Buffer, MatMul, Op
+from selfspec.kernels.rows import MAX_ROWS, Array, Batch
+from selfspec.system import free_memory
 
-Program = Callable[[Rows], None]
+Program = Callable[[Batch], None]
 
 
 @dataclass
 class Matrix:
     """A linear layer in a backend's layout: y = (x @ weight.T) * scale + bias."""
 
-    packed: Tensor
+    packed: Array
     outputs: int
     inputs: int
-    scale: Tensor | None = None
-    bias: Tensor | None = None
+    scale: Array | None = None
+    bias: Array | None = None
 
-    def product(self, x: Tensor, out: Tensor, add: bool = False) -> Product:
+    def matmul(self, x: Buffer, out: Buffer, add: bool = False) -> MatMul:
         if (x.shape[1], out.shape[1]) != (self.inputs, self.outputs):
             raise ValueError(f"{x.shape} to {out.shape} by a {self.outputs}x{self.inputs} matrix")
-        return Product(x, out, self.packed, self.scale, self.bias, add)
+        return MatMul(x, out, self.packed, self.scale, self.bias, add)
 
 
 class Backend(ABC):
-    device: torch.device
+    """Its arrays are of its own kind. Whatever it hands back to be read is NumPy's."""
+
+    device: str  # As torch names it.
+    precision: str  # The dtype that its products round to.
+    threads = 0  # Its own, if it has any.
 
     def __init__(self) -> None:
-        self._scratch: dict[tuple[str, int], Tensor] = {}
+        self._scratch: dict[tuple[str, int], Buffer] = {}
 
     @abstractmethod
-    def pack(self, weight: Tensor) -> Matrix:
-        """Takes [outputs, inputs], and loses nothing."""
+    def pack(self, parts: Sequence[Array], lasting: bool = True) -> Matrix:
+        """Joins matrices of [outputs, inputs] into one, and loses nothing."""
 
     @abstractmethod
-    def pack_draft(self, weight: Tensor) -> Matrix:
+    def pack_draft(self, weight: np.ndarray) -> Matrix:
         """As `pack`, but free to round: only drafts will use it."""
 
     @abstractmethod
-    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> Tensor:
+    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
         """Those rows of the weight that was packed, in fp32."""
 
     @abstractmethod
-    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
+    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Array, Array]:
         """Zeroed keys and values. A smaller cache is the leading corner of a larger one."""
 
     @abstractmethod
-    def compile(self, ops: Sequence[Op]) -> Program:
-        """A function that runs `ops` in order."""
+    def compile(self, steps: Sequence[Op]) -> Program:
+        """A function that runs `steps` in order, on a batch of at most MAX_ROWS rows."""
 
     @abstractmethod
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+    def multiply(self, matrix: Matrix, x: Array) -> np.ndarray:
         """One product on its own, for any number of rows."""
 
-    @torch.inference_mode(False)  # Buffers outlive whatever mode their first user was in.
-    def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float32, device=self.device)
+    @abstractmethod
+    def zeros(self, *shape: int) -> Array:
+        """In fp32."""
 
-    def vector(self, values: Tensor) -> Tensor:
-        """A private fp32 copy of a small parameter."""
-        return self.zeros(*values.shape).copy_(values.detach())
+    @abstractmethod
+    def vector(self, values: Array) -> Array:
+        """A private fp32 copy of a small array, NumPy's or its own."""
 
-    def buffer(self, width: int) -> Tensor:
+    @abstractmethod
+    def host(self, x: Array) -> np.ndarray:
+        """A copy in main memory."""
+
+    def free_bytes(self) -> int:
+        return free_memory()
+
+    def buffer(self, width: int) -> Buffer:
         # Rows a multiple of 4 KiB apart would all compete for one set of the L1 cache.
         return self.zeros(MAX_ROWS, 16 * (-(-width // 16) | 1))[:, :width]
 
-    def scratch(self, name: str, width: int) -> Tensor:
+    def scratch(self, name: str, width: int) -> Buffer:
         """A buffer that all layers share."""
         if (name, width) not in self._scratch:
             self._scratch[name, width] = self.buffer(width)

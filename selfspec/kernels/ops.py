@@ -1,84 +1,104 @@
 """The instruction set that both backends implement.
 
-Activations are fp32 buffers of [MAX_ROWS, width], or column slices of them; row 0 is the call's
-first row. Buffers marked *pending* are indexed by provisional row instead and outlive the call.
-A *trail* has a row for each committed position, and after those one for each provisional row.
-`Keep...` ops commit the path that ends at the call's last row.
+An op reads and writes three kinds of array:
+
+- A `Buffer` holds fp32 activations, [MAX_ROWS, width] or some columns of that. It has the rows of
+  every text in the batch, so one `MatMul` reads its weights once for them all.
+- A `Slot` names an array in the memory of a text. An op that has one, or that needs positions, is
+  a `PerText` op: it runs for each text in turn, on that text's rows and memory.
+- Any other `Array` is a weight.
+
+A slot marked *pending* has a row for each provisional row of its text. A *history* has a row for
+each committed position, and after those one for each provisional row. `Keep...` ops commit the
+path that ends at the text's last row.
 """
 
 import math
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, fields
+from typing import Annotated, get_args
 
-from torch import Tensor
+from selfspec.kernels.rows import Array, Memory
+
+Buffer = Annotated[Array, "activations"]
 
 
-class Activation(IntEnum):
-    NONE = 0
-    SILU = 1
-    SIGMOID = 2
-    RELU = 3
-    GELU = 4
-    GELU_TANH = 5
+@dataclass(frozen=True)
+class Slot:
+    """The array called `name` in a text's memory, or its columns from `start` to `stop`."""
+
+    name: str
+    start: int = 0
+    stop: int | None = None
+
+    def columns(self, start: int, stop: int) -> "Slot":
+        return Slot(self.name, start, stop)
+
+    def of(self, memory: Memory) -> Array:
+        array = memory[self.name]
+        return array if self.stop is None else array[:, self.start : self.stop]
+
+
+class PerText:
+    """It sees each `Buffer` from the text's first row on."""
 
 
 @dataclass
-class Embed:
+class Embed(PerText):
     """out = the packed `weight`'s row for each token, times `factor`.
 
     If `by_position`, the row for each position is added to `out` instead.
     """
 
-    out: Tensor
-    weight: Tensor
+    out: Buffer
+    weight: Array
     factor: float
     by_position: bool = False
 
 
 @dataclass
-class Write:
-    """Saves the rows of `x` in the trail `out`."""
+class Write(PerText):
+    """Saves the rows of `x` in the history `out`."""
 
-    x: Tensor
-    out: Tensor
+    x: Buffer
+    out: Slot
 
 
 @dataclass
-class Read:
-    """Fetches the rows from the trail `x`; if `late`, their parents (zero before the text)."""
+class Read(PerText):
+    """Fetches the rows from the history `x`; if `late`, their parents (zero before the text)."""
 
-    x: Tensor
-    out: Tensor
+    x: Slot
+    out: Buffer
     late: bool = False
 
 
 @dataclass
-class KeepRows:
-    x: Tensor  # A trail.
+class KeepRows(PerText):
+    x: Slot  # A history.
 
 
 @dataclass
 class Norm:
     """RMS norm over each `group` of columns; layer norm if `centre`."""
 
-    x: Tensor
-    out: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    x: Buffer
+    out: Buffer
+    weight: Array
+    bias: Array | None
     eps: float
     group: int
     centre: bool = False
 
 
 @dataclass
-class Product:
+class MatMul:
     """out = (x @ weight.T) * scale + bias, added to `out` if `add`. `weight` is packed."""
 
-    x: Tensor
-    out: Tensor
-    weight: Tensor
-    scale: Tensor | None
-    bias: Tensor | None
+    x: Buffer
+    out: Buffer
+    weight: Array
+    scale: Array | None
+    bias: Array | None
     add: bool
 
 
@@ -86,19 +106,19 @@ class Product:
 class Activate:
     """out = activation(x) * times, added to `out` if `add`."""
 
-    x: Tensor
-    out: Tensor
+    x: Buffer
+    out: Buffer
     activation: int
-    times: Tensor | None = None
+    times: Buffer | None = None
     add: bool = False
 
 
 @dataclass
-class Angles:
+class Angles(PerText):
     """out = [cos | sin] of each row's position times `frequencies`, scaled by `factor`."""
 
-    out: Tensor
-    frequencies: Tensor
+    out: Buffer
+    frequencies: Array
     factor: float
 
 
@@ -106,34 +126,34 @@ class Angles:
 class Rotate:
     """RoPE in place, on as much of each `group` of columns as `angles` is wide."""
 
-    x: Tensor
-    angles: Tensor
+    x: Buffer
+    angles: Buffer
     group: int
 
 
 @dataclass
-class Store:
+class Store(PerText):
     """Writes the rows' keys and values to the cache, after the committed positions."""
 
-    k: Tensor
-    v: Tensor
-    keys: Tensor
-    values: Tensor
+    k: Buffer
+    v: Buffer
+    keys: Slot
+    values: Slot
     heads: int
 
 
 @dataclass
-class Attend:
+class Attend(PerText):
     """Each row attends to the committed text, its ancestors and itself.
 
     `heads` counts key heads. A `window` above 0 keeps only that many positions. `sink` is the
     score of one more key, whose value is zero.
     """
 
-    q: Tensor
-    out: Tensor
-    keys: Tensor
-    values: Tensor
+    q: Buffer
+    out: Buffer
+    keys: Slot
+    values: Slot
     heads: int
     group: int  # Query heads for each key head.
     factor: float
@@ -142,42 +162,42 @@ class Attend:
 
 
 @dataclass
-class KeepCache:
-    keys: Tensor
-    values: Tensor
+class KeepCache(PerText):
+    keys: Slot
+    values: Slot
     heads: int
 
 
 @dataclass
-class Copy:
-    """Saves the rows of `x` in the pending buffer `out`."""
+class Copy(PerText):
+    """Saves the rows of `x` in the pending slot `out`."""
 
-    x: Tensor
-    out: Tensor
+    x: Buffer
+    out: Slot
 
 
 @dataclass
-class Convolve:
+class Convolve(PerText):
     """Causal convolution of each column. `x` is pending; `weight` is [taps, width].
 
     `state` holds the last taps - 1 committed inputs, oldest first.
     """
 
-    x: Tensor
-    out: Tensor
-    state: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    x: Slot
+    out: Buffer
+    state: Slot
+    weight: Array
+    bias: Array | None
 
 
 @dataclass
-class KeepWindow:
-    x: Tensor
-    state: Tensor
+class KeepWindow(PerText):
+    x: Slot
+    state: Slot
 
 
 @dataclass
-class Recurrence:
+class Recurrence(PerText):
     """A matrix S of [key width, value width] for each head, which a row updates in three steps.
 
         dt = clamp(softplus(step + bias), least, most);  S *= exp(dt * rate)
@@ -189,15 +209,15 @@ class Recurrence:
     `state` is the committed [heads, key width, value width].
     """
 
-    k: Tensor
-    v: Tensor
-    step: Tensor
-    beta: Tensor | None
-    bias: Tensor
-    rate: Tensor
+    k: Slot
+    v: Slot
+    step: Slot
+    beta: Slot | None
+    bias: Array
+    rate: Array
     least: float
     most: float
-    state: Tensor
+    state: Slot
     heads: int
     group: int
 
@@ -206,9 +226,9 @@ class Recurrence:
 class Scan(Recurrence):
     """out = q @ S + skip * v, with S as it stands after the row. `state` does not change."""
 
-    q: Tensor
-    out: Tensor
-    skip: Tensor | None
+    q: Buffer
+    out: Buffer
+    skip: Array | None
 
 
 @dataclass
@@ -217,6 +237,14 @@ class KeepScan(Recurrence):
 
 
 Op = (
-    Embed | Write | Read | KeepRows | Norm | Product | Activate | Angles | Rotate | Store | Attend
+    Embed | Write | Read | KeepRows | Norm | MatMul | Activate | Angles | Rotate | Store | Attend
     | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan
 )  # fmt: skip
+
+
+_BUFFERS = {kind: {x.name for x in fields(kind) if x.type is Buffer} for kind in get_args(Op)}
+
+
+def buffers(op: Op) -> set[str]:
+    """The names of its `Buffer` fields."""
+    return _BUFFERS[type(op)]

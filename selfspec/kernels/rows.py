@@ -1,14 +1,29 @@
-"""Where the rows of one call stand in the text."""
+"""A batch as data. A *row* is one token on its way through the model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-MAX_ROWS = 96  # Provisional rows at a time, and so the size of a prefill chunk.
+MAX_ROWS = 96  # In one call, over all its texts. So it is also the most that a text has pending.
+
+Array = Any  # NumPy's on the CPU backend, and torch's on the other. Both slice alike.
+
+
+class Memory(dict[str, Array]):
+    """The arrays that one text keeps between calls, by name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.addresses: dict[Hashable, Any] = {}  # A backend's notes, good until an array moves.
+
+    def __setitem__(self, name: str, array: Array) -> None:
+        self.addresses.clear()
+        super().__setitem__(name, array)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Provisional rows form a tree on top of `base` committed positions.
+    """One text's part of a call: a tree of provisional rows on top of `base` committed positions.
 
     Row i follows row `parents[i]`, which is smaller than i; -1 is the committed text. A call
     computes the rows from `first` on, and earlier calls have computed those before.
@@ -18,19 +33,37 @@ class Rows:
     parents: Sequence[int]
     first: int = 0
     tokens: Sequence[int] = ()  # One for each of `parents`, if the call embeds them.
-
-    @classmethod
-    def chain(cls, base: int, count: int) -> "Rows":
-        return cls(base, range(-1, count - 1))
+    memory: Memory = field(default_factory=Memory)
 
     @property
     def count(self) -> int:
         return len(self.parents) - self.first
 
-    def path(self, row: int) -> list[int]:
-        """`row` and its ancestors, oldest first."""
-        path = []
-        while row >= 0:
-            path.append(row)
-            row = self.parents[row]
-        return path[::-1]
+
+Batch = Sequence[Rows]  # In the activations, each text's rows follow those of the text before.
+
+
+def chain(count: int) -> range:
+    """The parents of rows that follow one another."""
+    return range(-1, count - 1)
+
+
+def path(parents: Sequence[int], row: int) -> list[int]:
+    """`row` and its ancestors, oldest first."""
+    found = []
+    while row >= 0:
+        found.append(row)
+        row = parents[row]
+    return found[::-1]
+
+
+def calls(batch: Batch) -> list[list[Rows]]:
+    """`batch` in parts that each fit one call."""
+    parts, room = list[list[Rows]](), 0
+    for rows in batch:
+        if rows.count > room:
+            parts.append([])
+            room = MAX_ROWS
+        parts[-1].append(rows)
+        room -= rows.count
+    return parts

@@ -1,1 +1,1 @@
-"""transformers loads, we run: from a name or folder to a checked `Model`."""
+"""From a name, a folder or a transformers model to a checked `Target`. Start at `opening`."""

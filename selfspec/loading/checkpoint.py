@@ -2,16 +2,12 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -23,9 +19,11 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from selfspec.adapters import check_config, check_family, restore_constants
-from selfspec.errors import SelfspecError, first_line
+from selfspec.errors import SelfspecError
 from selfspec.files import model_location
 from selfspec.loading import weights
+from selfspec.loading.hub import explain
+from selfspec.loading.target import shows_progress
 from selfspec.locks import Lock
 from selfspec.prompts import PromptFormat
 
@@ -34,14 +32,13 @@ SETTINGS = (
     "chat_template.jinja",
 )  # fmt: skip
 _QUIET = Lock()
-log = logging.getLogger(__name__)
 
 
 class Checkpoint:
     """Opens the small files at once, so that bad input is caught before the weights are read."""
 
     def __init__(self, name: str | Path) -> None:
-        self.name = model_location(name)
+        self.name, self.warnings = model_location(name), list[str]()
         if Path(self.name).is_file():
             raise SelfspecError(f"{name} is a file; give the model's folder or its Hub name")
         if Path(self.name).is_dir() and not Path(self.name, "config.json").exists():
@@ -58,10 +55,22 @@ class Checkpoint:
         self.layers: int = text.num_hidden_layers
         self.prompts = PromptFormat(tokenizer, text.max_position_embeddings, text.vocab_size)
 
+    @cached_property
+    def weights(self) -> tuple[str, list[str]]:
+        """Their revision and their files, which this fetches."""
+        with self._reading("weights"):
+            return weights.locate(self.name, Path(self.name).is_dir(), self.config)
+
+    @property
+    def folder(self) -> Path:
+        """Where its small files are: the user's own folder, or one in the Hub's cache."""
+        with self._reading("configuration"):
+            return Path(cached_file(self.name, "config.json", local_files_only=True)).parent
+
     def module(self, dtype: Any = None, device_map: Any = None) -> Any:
         """With no `dtype`, tensors keep their stored precisions, a mix that only we can run."""
+        revision, files = self.weights
         with self._reading("weights"):
-            revision, files = weights.locate(self.name, Path(self.name).is_dir(), self.config)
             module, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 revision=revision,
@@ -84,7 +93,6 @@ class Checkpoint:
         return module.eval()
 
     def settings_digest(self) -> str:
-        """A hash of the files beside the weights that shape a reply."""
         digest = hashlib.sha256()
         for name in SETTINGS:
             with self._reading("settings"):
@@ -98,7 +106,8 @@ class Checkpoint:
         try:
             settings = None if saved is None else json.loads(saved)
         except ValueError as error:
-            log.warning("generation_config.json is not valid JSON, and is not applied: %s", error)
+            fault = f"generation_config.json is not valid JSON, and is not applied: {error}"
+            self.warnings.append(fault)
             return None
         return None if settings is None else GenerationConfig.from_dict(settings)
 
@@ -123,32 +132,13 @@ class Checkpoint:
             raise SelfspecError(f"cannot load the {part} of {self.name}: {reason}") from error
 
 
-def explain(error: BaseException) -> str:
-    """Why a file could not be had from the Hub or the disk, and what to do."""
-    cause: BaseException | None = error
-    unreachable = False
-    while cause:
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(cause, GatedRepoError) or status == 403:
-            return "it is gated or access was refused; accept its terms and run `hf auth login`"
-        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
-            return "not found, as a folder or on the Hub; check the name, or log in if private"
-        if isinstance(cause, SafetensorError):
-            return f"a safetensors file is truncated or damaged ({cause}); fetch it again"
-        unreachable |= type(cause).__name__ == "LocalEntryNotFoundError"
-        cause = cause.__cause__ or cause.__context__
-    if unreachable:
-        return "it is not in the local cache and the Hub is unreachable; check name and network"
-    return first_line(error)
-
-
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silences transformers for a while. Its progress bars stay if our own progress is shown."""
     with _QUIET:
         verbosity = transformers_logging.get_verbosity()
         hide = transformers_logging.is_progress_bar_enabled()
-        hide &= not logging.getLogger("selfspec.progress").isEnabledFor(logging.INFO)
+        hide &= not shows_progress()
         transformers_logging.set_verbosity_error()
         if hide:
             transformers_logging.disable_progress_bar()
@@ -158,17 +148,3 @@ def quiet() -> Iterator[None]:
             transformers_logging.set_verbosity(verbosity)
             if hide:
                 transformers_logging.enable_progress_bar()
-
-
-def choose_device(name: str) -> torch.device:
-    available = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
-    usable = [kind for kind, present in available.items() if present]
-    kind, _, index = (usable[0] if name == "auto" else name).partition(":")
-    count = torch.cuda.device_count() if kind == "cuda" else 1
-    if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
-        raise SelfspecError(f"device {name!r} is not available; choose from {', '.join(usable)}")
-    return torch.device(kind, int(index)) if index and kind == "cuda" else torch.device(kind)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+from selfspec.options import SAMPLING
+
 APPLIED = {*SAMPLING, "do_sample", "eos_token_id"}
 # These have no bearing on the text.
 HARMLESS = (

@@ -1,29 +1,27 @@
 """Tells checkpoints apart by their weights."""
 
 import hashlib
+from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
-from selfspec.blocks.model import Model
-from selfspec.kernels.backend import Matrix
+from selfspec.description import Description, Linear
 
 
-def fingerprints(model: Model, dtype: torch.dtype | str | None = None) -> list[str]:
+def fingerprints(
+    description: Description, tensors: Mapping[str, Tensor], dtype: torch.dtype | str | None = None
+) -> list[str]:
     """Hashes of eight rows of every matrix, and of the norms. Stored heads and runs rely on them.
 
     The first is the model's own: that of its weights as transformers loads them in `dtype`, the
     one that its configuration names. Values are rounded to what both bf16 and fp16 can hold, so
     other dtypes mostly give the same hash. Where rounding twice gives another, that follows.
     """
-    matrices = [(table.backend, table.matrix) for table in (model.embedding, model.lm_head)]
-    for block in (branch.block for branch in model.route):
-        matrices += [(block.backend, x) for x in vars(block).values() if isinstance(x, Matrix)]
-    rows = [
-        backend.unpack(matrix, [(matrix.outputs - 1) * step // 7 for step in range(8)])
-        for backend, matrix in matrices
-    ]
-    samples = [(x, -0.0) for x in rows]  # Adding this changes nothing, not even a zero's sign.
-    samples += [branch.norm.stored or (branch.norm.weight, 0.0) for branch in model.route]
+    # Adding this offset changes nothing, not even a zero's sign.
+    samples = [(_eight_rows(linear, tensors), -0.0) for linear in description.linears()]
+    for _, _, norm, _ in description.branches():
+        samples.append((torch.cat([tensors[name].float() for name in norm.weights]), norm.offset))
 
     def digest(loaded: torch.dtype) -> str:
         hashed = hashlib.sha256()
@@ -35,3 +33,14 @@ def fingerprints(model: Model, dtype: torch.dtype | str | None = None) -> list[s
     own = getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
     dtypes = dict.fromkeys([own, torch.float32, torch.bfloat16, torch.float16])
     return list(dict.fromkeys(map(digest, dtypes)))
+
+
+def _eight_rows(linear: Linear, tensors: Mapping[str, Tensor]) -> Tensor:
+    rows = []
+    for output in ((linear.outputs - 1) * step // 7 for step in range(8)):
+        for part in linear.slices:
+            if 0 <= output < part.stop - part.start:
+                weight = tensors[part.weight]
+                rows.append((weight.T if part.transposed else weight)[part.start + output].float())
+            output -= part.stop - part.start
+    return torch.stack(rows)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfspec.blocks.context import Context
 from selfspec.blocks.model import Model
+from selfspec.blocks.runner import Runner
 from selfspec.loading.checkpoint import quiet
 
 MARGIN = 3  # Our rounding may move the logits this many times as far as transformers' own does.
@@ -16,13 +17,17 @@ MARGIN = 3  # Our rounding may move the logits this many times as far as transfo
 
 def precision(model: Model) -> torch.dtype:
     """What our products round to."""
-    dtypes = {getattr(branch.block.backend, "dtype", torch.float32) for branch in model.route}
+    dtypes: set[torch.dtype] = {
+        getattr(torch, branch.block.backend.precision) for branch in model.route
+    }
     return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def our_logits(model: Model, tokens: list[int]) -> Tensor:
+    runner = Runner(model)
     with model.lock:
-        return torch.cat([model.lm_head.scores(x).cpu() for x in Context(model).read(tokens)])
+        chunks = [model.lm_head.scores(x) for x in runner.read(runner.new_state(), tokens)]
+    return torch.from_numpy(np.concatenate(chunks))
 
 
 def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.float32) -> Tensor:

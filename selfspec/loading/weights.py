@@ -1,6 +1,7 @@
 """A checkpoint's safetensors files: where they are, and the precision that they hold."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from safetensors import safe_open
 from transformers.safetensors_conversion import previous_pr
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
+
+from selfspec.loading.stored_weights import Place
 
 DTYPES = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CONVERSION, CONVERTER = "Adding `safetensors` variant of this model", "SFconvertbot"
@@ -35,10 +38,13 @@ def _files(name: str, candidates: list[str], revision: str) -> list[str]:
         path = cached_file(
             name, candidate, revision=revision, _raise_exceptions_for_missing_entries=False
         )
-        if path and candidate.endswith(".json"):
-            return list(get_checkpoint_shard_files(name, path, revision=revision)[0])
         if path:
-            return [path]
+            sharded = candidate.endswith(".json")
+            files = (
+                get_checkpoint_shard_files(name, path, revision=revision)[0] if sharded else [path]
+            )
+            # They will be opened from other folders. In the Hub's cache each is itself a link.
+            return [str(file.parent.resolve() / file.name) for file in map(Path, files)]
     return []
 
 
@@ -49,18 +55,31 @@ def _conversion(name: str) -> str | None:
     return f"refs/pr/{request.num}" if trusted else None
 
 
-def restore_precision(module: Any, files: list[str]) -> None:
-    """transformers rounds every tensor to one dtype, such as Qwen3.5's fp32 norms to bf16."""
+def places(module: Any, files: list[str]) -> dict[str, Place]:
+    """Where the files hold each parameter of `module`. One that they hold otherwise is left out."""
     prefixes = re.compile(rf"^({module.base_model_prefix}\.|language_model\.)+")
-    rounded = {
-        prefixes.sub("", name): parameter
-        for name, parameter in module.named_parameters()
-        if parameter.element_size() < 4 and not parameter.is_meta
-    }
+    stored = {}
     for path in files:
         with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                parameter = rounded.get(prefixes.sub("", name))
-                dtype = DTYPES.get(file.get_slice(name).get_dtype())
-                if parameter is not None and dtype not in (None, parameter.dtype):
-                    parameter.data = file.get_tensor(name).to(parameter.device, dtype, copy=True)
+            for key in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(key)
+                if tensor.get_dtype() in DTYPES:
+                    shape = tuple(tensor.get_shape())
+                    stored[prefixes.sub("", key), shape] = Place(path, key)
+    names, found = {x: name for name, x in module.named_parameters()}, dict[str, Place]()
+    for alias, x in module.named_parameters(remove_duplicate=False):  # A tied one has two names.
+        if place := stored.get((prefixes.sub("", alias), tuple(x.shape))):
+            found.setdefault(names[x], place)
+    return found
+
+
+def restore_precision(module: Any, files: list[str]) -> None:
+    """transformers rounds every tensor to one dtype, such as Qwen3.5's fp32 norms to bf16."""
+    for name, place in places(module, files).items():
+        parameter = module.get_parameter(name)
+        if parameter.element_size() < 4 and not parameter.is_meta:
+            with safe_open(place.file, "pt") as file:
+                dtype = DTYPES[file.get_slice(place.key).get_dtype()]
+                if dtype != parameter.dtype:
+                    stored = file.get_tensor(place.key)
+                    parameter.data = stored.to(parameter.device, dtype, copy=True)

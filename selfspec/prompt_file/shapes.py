@@ -8,7 +8,7 @@ from typing import Any
 
 from selfspec.errors import SelfspecError
 from selfspec.messages import as_messages, text_of, with_system
-from selfspec.options import Options, check_number
+from selfspec.options import SAMPLING, Options, check_number
 from selfspec.prompts import Prompt
 
 Say = Callable[[str], None]
@@ -24,7 +24,7 @@ ROLES = {
 } | dict.fromkeys(ANSWERERS, "assistant")  # fmt: skip
 # What the body of a batch request may set, and what in it has no bearing on the text.
 TEMPLATING = "tools", "chat_template_kwargs", "continue_final_message"
-SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"
+CHOOSING = *SAMPLING, "seed", "stop"
 HARMLESS = "messages", "prompt", "model", "stream", "user", "metadata", "store"
 # pandas writes 8.0 and a spreadsheet 8E+00, but 1.000 may mean a thousand.
 _WHOLE = re.compile(r"\d+(\.00?)?|\d\.?\d*[eE]\+?\d+")
@@ -174,9 +174,9 @@ def _request(body: dict[str, Any], say: Say) -> Entry:
     """A request holds no reference answer, so all of its messages are kept."""
     given = {name: value for name, value in body.items() if value is not None}
     options = _limit(body) | {name: given[name] for name in TEMPLATING if name in given}
-    sampling = {name: given[name] for name in SAMPLING if name in given}
+    sampling = {name: given[name] for name in CHOOSING if name in given}
     Options(**options, **sampling)
-    for name in sorted(given.keys() - {*LIMITS, *TEMPLATING, *SAMPLING, *HARMLESS}):
+    for name in sorted(given.keys() - {*LIMITS, *TEMPLATING, *CHOOSING, *HARMLESS}):
         if given[name] and (name, given[name]) != ("n", 1):
             say(f'The requests\' "{name}" is not applied.')
     if "messages" in given:

@@ -9,26 +9,27 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from selfspec.decoding.engine import Engine
 from selfspec.drafting import head_file, head_search
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder, check_writable
-from selfspec.loading.checkpoint import Checkpoint, choose_device
+from selfspec.loading.devices import choose_device
+from selfspec.loading.opening import open_checkpoint
+from selfspec.pipeline import Pipeline
 from selfspec.prompts import Prompt
-from selfspec.training.batch import streamline
 from selfspec.training.network import choose_shape
 from selfspec.training.objective import Objective, token_mass
 from selfspec.training.recipe import Recipe
 from selfspec.training.run import Run
 from selfspec.training.trainer import Trainer
+from selfspec.training.writer import UNDRAFTED
 
 WORKING = 0.93  # The share of the budget for writing and training; the rest is for measuring.
 
 
 def finetune(
-    checkpoint: Checkpoint,
+    model: str,
     recipe: Recipe,
     out: Path | None = None,
     data: Sequence[Prompt] = (),
@@ -36,9 +37,8 @@ def finetune(
     device: str = "auto",
     threads: int | None = None,
     start: HeadFile | None = None,
-) -> tuple[Engine, HeadFile, Path] | None:
-    """Returns the engine with its new head, the head and its folder, in the main process only."""
-    check_exit_layer(recipe.exit_layer, checkpoint.layers)
+) -> tuple[Pipeline, HeadFile, Path] | None:
+    """Returns a pipeline with the new head, the head and its folder, in the main process only."""
     if start and (start.exit_layer != recipe.exit_layer or not recipe.exit_state):
         wanted = f"--exit-layer {start.exit_layer}, and no --no-exit-state"
         raise SelfspecError(f"to start from that head, use {wanted}")
@@ -49,29 +49,27 @@ def finetune(
     place = choose_device(device)
     accelerator = Accelerator(cpu=place.type == "cpu")
     place = place if place.index is not None else accelerator.device
-    # On a GPU transformers writes the texts unaided, and for that it needs a single dtype.
-    module = checkpoint.module() if place.type == "cpu" else checkpoint.module("auto", {"": place})
-    engine = Engine(module, threads)
-    engine.use_head(start or "none")  # Checks that it fits.
-    name = f"{Path(checkpoint.name).name}-{engine.fingerprint[:8]}{recipe.suffix}"
+    source = open_checkpoint(model, place)
+    check_exit_layer(recipe.exit_layer, source.layers)
+    pipeline = Pipeline.open(source, UNDRAFTED, start or "none", threads)  # Checks that it fits.
+    target = pipeline.target
+    name = f"{Path(source.name).name}-{target.fingerprint[:8]}{recipe.suffix}"
     name += f"-exit{recipe.exit_layer}" if recipe.exit_layer > 1 else ""
     out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
 
-    run = Run(engine, recipe, data, accelerator, start)
+    run = Run(pipeline, recipe, data, accelerator, start)
     if run.wants_text:
-        streamline(module, engine.model.backend)
-        run.write_texts(module, checkpoint.prompts)
-    del module
+        run.write_texts()
     began = monotonic()
     for path in tqdm(run.store.shapes, "Reading the exit layer", disable=run.silent):
-        run.store.add_exit(engine.model, path)
+        run.store.add_exit(target.model, path)
 
-    mass = accelerator.reduce(token_mass(run.store, engine.model.vocabulary).to(place), "sum")
+    mass = accelerator.reduce(token_mass(run.store, target.model.vocabulary).to(place), "sum")
     if start:  # Its tokens stay, unless the new texts have more use for others.
-        mass[start.tensors["vocabulary"].long()] += 1
-    objective = Objective(engine.model, mass.cpu(), recipe.exit_state)
-    shape = start.shape if start else choose_shape(engine.model.width, engine.parameters)
+        mass[start.tensors["vocabulary"].tolist()] += 1
+    objective = Objective(target.model, mass.cpu(), recipe.exit_state)
+    shape = start.shape if start else choose_shape(target.model.width, target.facts.parameters)
     trainer = Trainer(accelerator, objective, run.store, shape, recipe)
     if start:
         trainer.start_from(start.tensors)
@@ -82,22 +80,23 @@ def finetune(
     tokens = int(accelerator.reduce(torch.tensor(run.store.tokens, device=place), "sum"))
     facts = {"tokens": tokens, "own_prompts": len(data), "processes": accelerator.num_processes}
     facts |= {"started_from": start.recipe} if start else {}
-    tensors = trainer.network.export() | {"vocabulary": objective.vocabulary}
+    tensors = trainer.network.export() | {"vocabulary": objective.vocabulary.numpy()}
     if not recipe.exit_state:
         for name in "input_gain", "input_shift":
             tensors[name][shape.width : 2 * shape.width] = 0
     head = HeadFile(
-        checkpoint.name, engine.fingerprint, recipe.exit_layer, shape, tensors,
+        source.name, target.fingerprint, recipe.exit_layer, shape, tensors,
         asdict(recipe) | facts, trainer.metrics(),
     )  # fmt: skip
     if accelerator.is_main_process:
         head.save(out)
         if recipe.exit_state:
-            head_search.remember(engine.fingerprint, out)
-        engine.use_head(out)
+            head_search.remember(target.fingerprint, out)
     run.finish()
     accelerator.end_training()
-    return (engine, head, out) if accelerator.is_main_process else None
+    if not accelerator.is_main_process:
+        return None
+    return Pipeline(target, pipeline.prompts.tokenizer, head=out), head, out
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:

@@ -10,6 +10,7 @@ One transformer layer, with two kinds of attention side by side:
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -62,11 +63,11 @@ class HeadNetwork(nn.Module):
         tensors["attention_out"].zero_()
         self.w = nn.ParameterDict(tensors)
 
-    def export(self) -> dict[str, Tensor]:
+    def export(self) -> dict[str, np.ndarray]:
         """The tensors of `HeadShape`, with the fixed scalings folded in."""
         w = {name: x.detach() for name, x in self.w.items()}
         mean, deviation = self.moments
-        return w | {
+        w |= {
             "input_gain": 1 / deviation[:3].flatten(),
             "input_shift": (-mean / deviation)[:3].flatten(),
             "sharpness": 10 * w["sharpness"],
@@ -74,11 +75,12 @@ class HeadNetwork(nn.Module):
             "output_gain": w["output_gain"] * deviation[3],
             "output_shift": w["output_shift"] * deviation[3] + mean[3],
         }
+        return {name: x.cpu().numpy().copy() for name, x in w.items()}
 
     @torch.no_grad()
-    def adopt(self, tensors: dict[str, Tensor]) -> None:
+    def adopt(self, tensors: dict[str, np.ndarray]) -> None:
         """The inverse of `export`."""
-        w = {name: x.to(self.moments) for name, x in tensors.items()}
+        w = {name: torch.tensor(x).to(self.moments) for name, x in tensors.items()}
         mean, deviation = self.moments
         deviation[:3] = 1 / w["input_gain"].view(3, -1)
         mean[:3] = -w["input_shift"].view(3, -1) * deviation[:3]
@@ -105,7 +107,7 @@ class HeadNetwork(nn.Module):
     def _near(self, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(-1, (self.shape.heads, -1)).transpose(1, 2) for x in qkv)
         positions = torch.arange(q.shape[2], device=q.device)
-        angles = positions[:, None] * self.shape.frequencies.to(q.device)
+        angles = positions[:, None] * torch.from_numpy(self.shape.frequencies).to(q.device)
 
         def rotate(x: Tensor) -> Tensor:
             (a, b), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()

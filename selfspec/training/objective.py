@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
-from selfspec.blocks.model import Model
+from selfspec.blocks.model import Embedding, Model
 from selfspec.training.network import normalise
 from selfspec.training.store import Store, Texts
 
@@ -32,16 +32,17 @@ def token_mass(store: Store, size: int) -> Tensor:
 
 class Objective:
     def __init__(self, model: Model, mass: Tensor, exit_state: bool = True) -> None:
-        self.model, self.device, self.exit_state = model, model.backend.device, exit_state
+        self.model, self.exit_state = model, exit_state
+        self.device = torch.device(model.backend.device)
         self.vocabulary = mass.topk(min(VOCABULARY, len(mass))).indices
         self.place = torch.full((len(mass),), -1)
         self.place[self.vocabulary] = torch.arange(len(self.vocabulary))
-        self.frequent = model.lm_head[self.vocabulary.tolist()]
+        self.frequent = self._look_up(model.lm_head, self.vocabulary)
 
     def inputs(self, texts: Texts) -> tuple[Tensor, Tensor, Tensor]:
         """Embeddings, exit states and final states."""
         ids, order = texts["tokens"].unique(return_inverse=True)
-        token = self.model.embedding[ids.tolist()].to(self.device)[order]
+        token = self._look_up(self.model.embedding, ids)[order]
         early, final = (texts[name].to(self.device, torch.float32) for name in ("early", "final"))
         return token, early if self.exit_state else torch.zeros_like(early), final
 
@@ -114,8 +115,11 @@ class Objective:
 
     def _rows(self, ids: Tensor) -> Tensor:
         rows, rare = self.frequent[self.place[ids]], self.place[ids] < 0
-        rows[rare] = self.model.lm_head[ids[rare].tolist()]
+        rows[rare] = self._look_up(self.model.lm_head, ids[rare])
         return rows
+
+    def _look_up(self, matrix: Embedding, ids: Tensor) -> Tensor:
+        return torch.from_numpy(matrix[ids.tolist()]).to(self.device)
 
 
 def standardise(raw: Tensor) -> Tensor:

@@ -10,15 +10,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from selfspec.decoding.engine import Engine
 from selfspec.drafting.head_file import HeadFile
 from selfspec.files import cache_folder, check_writable, read_versioned, write_json
-from selfspec.prompts import Prompt, PromptFormat
-from selfspec.training.batch import Batch
+from selfspec.pipeline import Pipeline
+from selfspec.prompts import Prompt
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import Playwright
+from selfspec.training.scripts import ScriptMaker
 from selfspec.training.store import Store
-from selfspec.training.writer import Actor, write
+from selfspec.training.writer import ScriptedSampler, write
 
 FORMAT_VERSION = 1
 WRITING = 0.55  # Its share of the budget.
@@ -29,14 +28,14 @@ class Run:
     """One process's part. Its texts outlive the run, and later runs add to them."""
 
     def __init__(
-        self, engine: Engine, recipe: Recipe, data: Sequence[Prompt], accelerator: Any,
+        self, pipeline: Pipeline, recipe: Recipe, data: Sequence[Prompt], accelerator: Any,
         start: HeadFile | None,
     ) -> None:  # fmt: skip
-        self.engine, self.recipe, self.data = engine, recipe, data
+        self.pipeline, self.recipe, self.data = pipeline, recipe, data
         self.rank, self.processes = accelerator.process_index, accelerator.num_processes
         self.silent = not accelerator.is_main_process
         source = json.dumps([recipe.seed, recipe.length, list(data), recipe.raw]).encode()
-        name = f"{engine.fingerprint[:16]}-{hashlib.sha256(source).hexdigest()[:8]}"
+        name = f"{pipeline.target.fingerprint[:16]}-{hashlib.sha256(source).hexdigest()[:8]}"
         folder = cache_folder() / "runs" / name / f"process-{self.rank}"
         check_writable(folder)
         self.note = folder / "run.json"
@@ -45,7 +44,7 @@ class Run:
         self.store = Store(folder, recipe.exit_layer)
         kind = recipe.suffix
         if start:  # Only a run from the same head may resume this one.
-            kind += "-" + hashlib.sha256(start.tensors["fuse"].numpy().tobytes()).hexdigest()[:8]
+            kind += "-" + hashlib.sha256(start.tensors["fuse"].tobytes()).hexdigest()[:8]
         self.checkpoint = folder / f"trainer-exit{recipe.exit_layer}{kind}.safetensors"
         minutes, tokens = noted.get("minutes", 0), noted.get("tokens", 0)
         larger = recipe.minutes > minutes or recipe.tokens > tokens
@@ -54,11 +53,10 @@ class Run:
             stage = "Resuming with" if self.wants_text else "Resuming training on"
             log.info("%s the %d tokens in %s", stage, self.store.tokens, folder)
 
-    def write_texts(self, module: Any, prompts: PromptFormat) -> None:
-        recipe, store = self.recipe, self.store
-        playwright = Playwright(prompts, self.data, recipe.raw)
-        ends = self.engine.ends | prompts.ends
-        length, wanted = min(recipe.length, prompts.context), recipe.tokens / self.processes
+    def write_texts(self) -> None:
+        recipe, store, prompts = self.recipe, self.store, self.pipeline.prompts
+        scripts = ScriptMaker(prompts, self.data, recipe.raw)
+        length, wanted = min(recipe.length, prompts.max_positions), recipe.tokens / self.processes
         deadline = monotonic() + WRITING * 60 * recipe.minutes - self.seconds
         texts = min(max(24, int(4 * recipe.minutes)), recipe.batch_size)  # Until we know what fits.
         with tqdm(
@@ -73,12 +71,11 @@ class Run:
                     return monotonic() < deadline or bar.n - before < 48 * texts
 
                 rng = random.Random(f"{recipe.seed}/{self.rank}/{len(store.shapes)}")
-                actors = [
-                    Actor(playwright.script(random.Random(rng.random())), ends)
+                samplers = [
+                    ScriptedSampler(scripts.script(random.Random(rng.random())), self.pipeline.ends)
                     for _ in range(texts)
                 ]
-                batch = Batch(module, self.engine.model.backend, length)
-                store.add(write(batch, actors, length, rng.getrandbits(32), go_on))
+                store.add(write(self.pipeline, samplers, length, rng.getrandbits(32), go_on))
                 self.checkpoint.unlink(missing_ok=True)  # Training starts anew on more text.
                 took = monotonic() - began
                 self.seconds += took

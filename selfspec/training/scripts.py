@@ -26,7 +26,7 @@ class Free:
 Script = Iterator[int | Free]
 
 
-class Playwright:
+class ScriptMaker:
     """Makes endless scripts, from our openings or from the user's own prompts."""
 
     def __init__(

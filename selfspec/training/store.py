@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from selfspec.blocks.context import Context
 from selfspec.blocks.model import Model
+from selfspec.blocks.runner import Runner
 from selfspec.errors import SelfspecError
 from selfspec.files import replacing
 from selfspec.training.network import normalise
@@ -47,11 +47,11 @@ class Store:
             return  # It is there, and whole.
         with safe_open(path, "pt") as file:
             tokens = file.get_tensor("tokens")
-        context = Context(model, model.below(self.exit_layer), upper=())
+        runner = Runner(model, model.below(self.exit_layer), upper=())
         early = torch.empty(*tokens.shape, model.width, dtype=torch.float16)
         for text, out in zip(tokens, early, strict=True):
-            context.prefill(text.tolist())
-            out[:] = normalise(context.trail[: len(text)].chunk(3, 1)[1])
+            states = runner.hidden.early.of(runner.prefill(text.tolist()).memory)
+            out[:] = normalise(torch.as_tensor(states[: len(text)]))
         with replacing(self._exit(path)) as scratch:
             scratch.write_bytes(save({"early": early}))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from safetensors import SafetensorError
@@ -51,7 +52,7 @@ class Trainer:
         self.seconds = 0.0
         self.pretrained = False
 
-    def start_from(self, tensors: dict[str, Tensor]) -> None:
+    def start_from(self, tensors: dict[str, np.ndarray]) -> None:
         self.network.adopt(tensors)
         self.pretrained = True
 

@@ -5,7 +5,6 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5ForConditionalGeneration
 
-import selfspec
 from selfspec.errors import SelfspecError
 
 SCALED = dict(rope_theta=500.0, factor=8.0, original_max_position_embeddings=128)
@@ -52,7 +51,7 @@ def test_logits_match(family, options, backend):
 def test_narrow_weights_stay_narrow_and_lose_nothing(dtype):
     module = tiny.build("falcon_h1").to(dtype)
     model = tiny.ours(module)
-    assert model.lm_head.matrix.packed.dtype == dtype
+    assert f"torch.{model.lm_head.matrix.packed.dtype}" == str(dtype)
     assert_matches(module, model)
 
 
@@ -64,7 +63,7 @@ def test_multimodal_qwen_runs_its_text_model(tmp_path):
     assert_matches(module, tiny.ours(module))
     module.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    assert_matches(module, selfspec.load(tmp_path)._engine.model)
+    assert_matches(module, tiny.load(tmp_path).model)
 
 
 REAL_LAYERS = {
@@ -86,7 +85,7 @@ def test_layers_of_the_published_widths_from_disk(family, tmp_path):
     module.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert_matches(oracle, selfspec.load(tmp_path)._engine.model)
+    assert_matches(oracle, tiny.load(tmp_path).model)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tiny import cli, records
 
 import selfspec
 from selfspec.analysis.sweep import predicted_speedup
-from selfspec.blocks.context import Context
+from selfspec.blocks.runner import Runner
 from selfspec.cli import output
 
 
@@ -70,7 +70,8 @@ def test_passes(capsys, tmp_path):
     model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=450)
     costs, against = records(cli(capsys, "bench", "--model", model, "--passes", 30, "--json")[1])
     assert costs["cost_by_draft"].keys() == {"early-exit", "layer-skip", "component"}
-    assert costs["cost_by_rows"]["1"] == 1 and against["baseline"] == "transformers (float32)"
+    assert list(costs["cost_by_rows"]) == ["1", "2", "4", "6", "8", "12", "16"]
+    assert costs["context"] == 30 and against["baseline"] == "transformers (float32)"
 
 
 def test_check_passes_on_a_hybrid(capsys, tmp_path):
@@ -81,9 +82,9 @@ def test_check_passes_on_a_hybrid(capsys, tmp_path):
 
 
 def test_check_reports_the_first_difference(capsys, folder, monkeypatch):
-    run = Context.run
+    logits = Runner.logits
     monkeypatch.setattr(
-        Context, "run", lambda self, tree: run(self, tree) * (-1 if len(tree) == 4 else 1)
+        Runner, "logits", lambda *args: [-x if len(x) == 4 else x for x in logits(*args)]
     )
     status, out, _ = cli(
         capsys, "check", "Hello", "--model", folder, "--draft", "early-exit", "--json"
@@ -96,12 +97,14 @@ def test_check_reports_the_first_difference(capsys, folder, monkeypatch):
 def test_chat_reuses_its_state_and_equals_a_cold_run(capsys, tmp_path, monkeypatch, family):
     model, lines = tiny.save(tmp_path, family), ["x" * 200, "And then?"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    read, lengths = Context.read, []
-    monkeypatch.setattr(
-        Context, "read", lambda self, tokens: (lengths.append(len(tokens)), read(self, tokens))[1]
-    )
-    replies = records(cli(capsys, "chat", "--model", model, "--max-new-tokens", 8, "--json")[1])
-    assert lengths[-1] < 120 < replies[1]["stats"]["num_prompt_tokens"]
+    run, rows = Runner.run, []
+    monkeypatch.setattr(Runner, "run", lambda self, x: (rows.extend(map(len, x)), run(self, x)))
+    args = "--max-new-tokens", 8, "--draft", "none", "--json"
+    selfspec.load(model)
+    rows.clear()
+    replies = records(cli(capsys, "chat", "--model", model, *args)[1])
+    first, second = (reply["stats"]["num_prompt_tokens"] for reply in replies)
+    assert sum(rows) - first - 2 * 7 < 120 < second
     turns = zip(
         ["user", "assistant", "user"], [lines[0], replies[0]["text"], lines[1]], strict=True
     )

@@ -2,34 +2,37 @@
 
 import numpy as np
 import pytest
-import torch
 
-from selfspec.blocks.context import Tree
+from selfspec.blocks.tree import Tree
 from selfspec.decoding.budget import TreePlanner
 from selfspec.decoding.costs import Costs
+from selfspec.decoding.planner import resume
 from selfspec.decoding.rules import Rule
 from selfspec.decoding.sampling import Sampling
-from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
 
 
 class Counting(Drafter):
     """The text counts upward. This is sure of the next number, or of a wrong one."""
 
-    ids, cost, error, steps, done = np.arange(4000), 0.07, 0, 0, 0
+    ids, cost, error, steps = np.arange(4000), 0.07, 0, 0
 
-    def step(self, tree):
-        first, self.done = self.done if len(tree) > 1 else 0, len(tree)
+    def step(self, texts):
+        ((_, tree),) = texts
+        first, tree.lowered = tree.lowered, len(tree)
         self.steps += 1
-        wanted = torch.tensor(tree.tokens[first:]) + 1 + self.error
-        return -4.0 * (torch.arange(4000) - wanted[:, None]).abs()
+        wanted = np.array(tree.tokens[first:]) + 1 + self.error
+        return [Scores(-4.0 * abs(self.ids - wanted[:, None]), self.ids)]
 
 
 def speedup(planner, text, count):
     start, cost = len(text), 0
     while len(text) < start + count:
-        tree, steps, node = Tree(text[-1]), planner.drafter.steps, 0
-        planner.plan(tree, text, 50)
+        tree, steps, node = Tree(None, text[-1]), planner.drafter.steps, 0
+        plan, scores = planner.plan(tree, 50, 1), None
+        while resume(plan, scores):
+            (scores,) = planner.drafter.step([(None, tree)])
         prices = planner.costs.verification(100)
         cost += prices[len(tree)] / prices[1] + (planner.drafter.steps - steps) * 0.1
         while node is not None:
@@ -56,7 +59,7 @@ def test_costs_follow_the_timings_through_changing_load(row):
     for turn in range(400):
         rows, load = int(rng.integers(1, 11)), 1 + turn // 50 % 2
         costs.saw_verification(
-            rows, 100, 0.03 * load * (1 + row * (rows - 1)) * rng.uniform(0.95, 1.05)
+            [(rows, 100)], 0.03 * load * (1 + row * (rows - 1)) * rng.uniform(0.95, 1.05)
         )
     prices = costs.verification(100)
     assert prices[8] / prices[1] == pytest.approx(1 + 7 * row, rel=0.1)
@@ -66,10 +69,20 @@ def test_costs_follow_the_timings_through_changing_load(row):
 def test_costs_find_where_arithmetic_overtakes_reading(knee):
     costs, rng = Costs(), np.random.default_rng(0)
     for rows in rng.integers(1, 13, 400).tolist():
-        costs.saw_verification(rows, 100, 0.03 * max(1, rows / knee) * rng.uniform(0.95, 1.05))
+        costs.saw_verification([(rows, 100)], 0.03 * max(1, rows / knee) * rng.uniform(0.95, 1.05))
     prices = costs.verification(100)
     assert prices[2] / prices[1] < 1.15
     assert prices[12] / prices[1] == pytest.approx(12 / knee, rel=0.15)
+
+
+def test_drafts_shrink_as_the_batch_fills():
+    def rows(sharers):
+        planner, tree = TreePlanner(Rule(Sampling()), None, True, Costs()), Tree(None, 4)
+        planner.start([*range(30), *range(5)])
+        assert not resume(planner.plan(tree, 50, sharers))
+        return len(tree)
+
+    assert rows(1) > rows(3) > rows(64) == 1
 
 
 def test_lookup_prefers_the_longest_match_and_follows_it():

@@ -1,7 +1,6 @@
 """The output distribution is the target's. The models here are tables of logits."""
 
 import itertools
-import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -18,14 +17,20 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from selfspec.blocks.state import State
 from selfspec.decoding.budget import TreePlanner
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.loop import decode
+from selfspec.decoding.drafts import Draft
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.generation import Generation
 from selfspec.decoding.planner import ChainPlanner
 from selfspec.decoding.rules import Candidate, Rejection, make_rule
 from selfspec.decoding.sampling import Sampling, sample
+from selfspec.decoding.streams import stream
 from selfspec.decoding.text import TextStream
-from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.locks import Lock
+from selfspec.options import Options
 
 SIZE, PROMPT, RUNS = 4, [0, 1, 2, 0, 1], 2500
 TARGET = torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0))
@@ -33,26 +38,33 @@ DRAFT = TARGET + 0.8 * torch.randn(SIZE, SIZE, generator=torch.Generator().manua
 
 
 class Bigrams:
+    """In place of a runner."""
+
     model = SimpleNamespace(
-        lock=threading.Lock(), context=99, lm_head=SimpleNamespace(scores=lambda ids: TARGET[ids])
+        lock=Lock(), max_positions=99, route=(), bytes=lambda _: 0, check=lambda *_: None
     )
 
-    def prefill(self, prompt):
-        return TARGET[prompt[-1:]]
+    def new_state(self):
+        return State([])
 
-    def run(self, tree):
-        return tree.tokens
-
-    def commit(self, tree, node):
+    def run(self, trees):
         pass
+
+    def logits(self, batch):
+        return [TARGET.numpy()[rows.tokens[rows.first :]] for rows in batch]
+
+    def commit(self, kept):
+        for tree, node in kept:
+            tree.state.length += tree.depths[node] + 1
 
 
 class TrimmedDrafter(Drafter):
-    ids, cost, done = np.array([3, 0, 1]), 0.01, 0
+    ids, cost = np.array([3, 0, 1]), 0.01
 
-    def step(self, tree):
-        first, self.done = self.done if len(tree) > 1 else 0, len(tree)
-        return DRAFT[tree.tokens[first:]][:, self.ids]
+    def step(self, texts):
+        ((_, tree),) = texts
+        first, tree.lowered = tree.lowered, len(tree)
+        return [Scores(DRAFT.numpy()[tree.tokens[first:]][:, self.ids], self.ids)]
 
 
 class Biased(Rejection):
@@ -96,7 +108,9 @@ def surprise(sampling, rule, tree):
             if tree
             else ChainPlanner(rule(seed), TrimmedDrafter(), False, 2)
         )
-        *_, last = decode(Bigrams(), planner, PROMPT, 4, (), TextStream(None, ()))
+        draft, options = Draft(Bigrams(), drafter=planner.drafter), Options(max_new_tokens=4)
+        request = Generation(PROMPT, options, draft, planner, (), TextStream(None, ()))
+        *_, last = stream(Engine(Bigrams.model), request)
         seen[tuple(last.result.token_ids[1:])] += 1
         accepted += last.result.stats.num_accepted_draft_tokens
     assert accepted > RUNS / 4

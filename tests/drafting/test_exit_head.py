@@ -1,51 +1,53 @@
 """The head in use is the function that was trained."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
 
-from selfspec.blocks.context import Context, Tree
-from selfspec.drafting.exit_head import ExitHead, HeadDrafter
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.tree import Tree
+from selfspec.drafting.exit_head import ExitHead
+from selfspec.drafting.head_drafter import HeadDrafter
 from selfspec.drafting.head_file import HeadFile
 from selfspec.training.network import HeadNetwork, choose_shape
 
 
-@pytest.mark.parametrize(("backend", "tolerance"), [("torch", 1e-3), ("numba", 0.06)])
-def test_drafts_match_the_training_network_at_every_depth(backend, tolerance):
-    model, shape, text = (
-        tiny.model("falcon_h1", backend),
-        choose_shape(40, 1),
-        tiny.tokens(130, below=20),
-    )
-    network = tiny.randomise(
-        HeadNetwork(shape, 0.5 + torch.rand(2, 4, 40, generator=torch.Generator().manual_seed(0)))
-    )
-    network.w["sink"].data.fill_(0.4)
-    tensors = network.export() | {"vocabulary": torch.arange(10, 259)}
-    whole = Context(model, model.below(1))
-    whole.prefill(text)
-    _, early, final = whole.trail[:130].chunk(3, 1)
+@pytest.mark.parametrize(
+    ("backend", "rounded", "tolerance"),
+    [("torch", False, 1e-4), ("numba", False, 1e-4), ("numba", True, 0.06)],
+)
+def test_drafts_match_the_training_network_at_every_depth(backend, rounded, tolerance, monkeypatch):
+    model, shape = tiny.model("falcon_h1", backend), choose_shape(40, 1)
+    if not rounded:
+        monkeypatch.setattr(model.backend, "pack_draft", lambda x: model.backend.pack([x]))
+    moments = 0.5 + torch.rand(2, 4, 40, generator=torch.Generator().manual_seed(0))
+    network = tiny.randomise(HeadNetwork(shape, moments)).requires_grad_(False)
+    network.w["sink"].fill_(0.4)
+    tensors = network.export() | {"vocabulary": np.arange(10, 259)}
+    runner, text = Runner(model, model.below(1)), tiny.tokens(130, below=20)
+    states = torch.as_tensor(runner.hidden.all.of(runner.prefill(text).memory))
+    token, early, final = states[:130].chunk(3, 1)
 
-    context = Context(model, model.below(1))
-    context.prefill(text[:110])
-    drafter = HeadDrafter(context, ExitHead(model, HeadFile("", "", 1, shape, tensors, {}, {})))
+    drafter = HeadDrafter(runner, ExitHead(model, HeadFile("", "", 1, shape, tensors, {}, {})))
+    state, so_far = runner.prefill(text[:110]), text[:110]
+    own = drafter.start(state, so_far)
     for start in 110, 113, 116:
-        tree, seen, node = Tree(text[start]), final.clone(), 0
+        so_far[:] = text[: start + 1]
+        tree, seen, node = Tree(state, text[start]), final.clone(), 0
         for position in range(start, start + 3):
             if position > start:
                 tree.add(node, 200)  # A sibling, which must stay out of sight.
                 node = tree.add(node, text[position])
-            live = drafter.step(tree)[-1]
-            inputs = (x[None] for x in (model.embedding[text], early, F.pad(seen, (0, 0, 1, -1))))
-            seen[position] = network(*inputs, torch.ones(1, 130, dtype=torch.bool))[
-                position
-            ].detach()
-            expected = model.lm_head.scores(seen[position][None])[0, drafter.ids]
-            assert (live - expected).norm() < tolerance * expected.norm()
-        context.run(tree)
-        context.commit(tree, node)
-    assert set(text[:119]) < set(drafter.ids)
+            ((live, ids),) = drafter.step([(own, tree)])
+            inputs = (x[None] for x in (token, early, F.pad(seen, (0, 0, 1, -1))))
+            seen[position] = network(*inputs, torch.ones(1, 130, dtype=torch.bool))[position]
+            expected = model.lm_head.scores(seen[position][None].numpy())[0, ids]
+            assert np.linalg.norm(live[-1] - expected) < tolerance * np.linalg.norm(expected)
+        runner.run([tree])
+        runner.commit([(tree, node)])
+    assert set(text[:117]) < set(ids)
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,31 @@
 import json
 
+import huggingface_hub
+import numpy as np
 import pytest
 import tiny
-import torch
 
 import selfspec
-from selfspec.drafting import head_file, head_search
+from selfspec.drafting import head_search
 from selfspec.drafting.head_file import HeadFile
 
 
 @pytest.fixture
 def head():
-    return tiny.untrained_head(tiny.decoder()._engine)
+    return tiny.untrained_head(tiny.target())
 
 
 def test_a_head_is_found_once_remembered(head, folder, tmp_path, fresh_cache):
     head.save(tmp_path / "h")
-    assert selfspec.load(folder)._engine.head is None
+    assert tiny.head_of(folder) is None
     head_search.remember(head.fingerprint, tmp_path / "h")
-    assert selfspec.load(folder)._engine.head.exit_layer == 1
-    assert selfspec.load(folder, head="none")._engine.head is None
+    assert tiny.head_of(folder).exit_layer == 1
+    assert tiny.head_of(folder, head="none") is None
 
 
 def test_each_exit_layer_finds_its_own_head(capsys, folder, tmp_path, fresh_cache):
     for layer in 3, 1:
-        head = tiny.untrained_head(tiny.decoder()._engine, layer)
+        head = tiny.untrained_head(tiny.target(), layer)
         head.save(tmp_path / f"h{layer}")
         head_search.remember(head.fingerprint, tmp_path / f"h{layer}")
     args = "generate", "Hi", "--model", folder, "--max-new-tokens", 9, "--num-draft-tokens", 1
@@ -42,7 +43,7 @@ def test_a_damaged_cached_head_is_passed_over(head, folder, tmp_path, fresh_cach
     head.save(tmp_path)
     head_search.remember(head.fingerprint, tmp_path)
     (next(fresh_cache.glob("heads/*.json")) if name == "note" else tmp_path / name).write_text("{")
-    assert selfspec.load(folder)._engine.head is None
+    assert tiny.head_of(folder) is None
     assert caplog.text.count("Passing over") == 1
 
 
@@ -51,16 +52,16 @@ def test_so_is_one_with_an_impossible_exit_layer(head, folder, tmp_path, fresh_c
     head.exit_layer = layer
     head.save(tmp_path)
     head_search.remember(head.fingerprint, tmp_path)
-    assert selfspec.load(folder)._engine.head is None
+    assert tiny.head_of(folder) is None
 
 
 def test_a_head_loads_from_the_hub(head, tmp_path, monkeypatch):
     head.save(tmp_path)
     monkeypatch.setattr(
-        head_file, "snapshot_download", lambda name, **_: {"me/head": tmp_path}[name]
+        huggingface_hub, "snapshot_download", lambda name, **_: {"me/head": tmp_path}[name]
     )
-    torch.testing.assert_close(
-        HeadFile.open("me/head").tensors["up"].float(), head.tensors["up"], atol=1e-3, rtol=0
+    np.testing.assert_allclose(
+        HeadFile.open("me/head").tensors["up"], head.tensors["up"], atol=1e-3, rtol=0
     )
 
 
@@ -77,7 +78,7 @@ def test_a_head_loads_from_the_hub(head, tmp_path, monkeypatch):
 )
 def test_faulty_heads_get_named_errors(head, folder, tmp_path, fault, words):
     if fault == "foreign":
-        head.fingerprint = tiny.decoder("qwen2")._engine.fingerprint
+        head.fingerprint = tiny.target("qwen2").fingerprint
     if fault == "tensor":
         del head.tensors["fuse"]
     head.save(tmp_path)

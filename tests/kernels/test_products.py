@@ -3,14 +3,17 @@ import platform
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfspec.kernels import TorchBackend, ops
+from selfspec.description import Activation
+from selfspec.kernels import ops
 from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.rows import Rows
+from selfspec.kernels.torch.backend import TorchBackend, as_array
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -18,32 +21,29 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 @given(st.integers(1, 30), st.integers(1, 300), st.integers(1, 1100), DTYPES)
 def test_products_of_any_shape_are_right_and_row_invariant(rows, inputs, outputs, dtype):
     torch.manual_seed(0)
-    backend, x, weight = (
-        CpuBackend(),
-        torch.randn(rows, inputs),
-        torch.randn(outputs, inputs).to(dtype),
-    )
-    matrix = backend.pack(weight)
+    backend, x = CpuBackend(), torch.randn(rows, inputs).numpy()
+    weight = as_array(torch.randn(outputs, inputs).to(dtype))
+    matrix, exact = backend.pack(np.split(weight, [outputs // 3])), weight.astype(np.float32)
     together = backend.multiply(matrix, x)
-    torch.testing.assert_close(together, x @ weight.float().T, atol=1e-4, rtol=1e-5)
-    assert torch.equal(together, torch.cat([backend.multiply(matrix, row[None]) for row in x]))
-    assert torch.equal(backend.unpack(matrix, range(outputs)), weight.float())
+    np.testing.assert_allclose(together, x.astype(float) @ exact.T, atol=1e-4, rtol=1e-5)
+    assert np.array_equal(together, [backend.multiply(matrix, row[None])[0] for row in x])
+    assert np.array_equal(backend.unpack(matrix, range(outputs)), exact)
 
 
 def test_draft_weights_are_a_byte_each_and_close():
-    backend, x, weight = CpuBackend(), torch.randn(3, 200), torch.randn(64, 200)
-    matrix = backend.pack_draft(weight)
-    assert matrix.packed.nbytes == weight.numel()
-    assert (backend.multiply(matrix, x) - x @ weight.T).norm() < 0.02 * (x @ weight.T).norm()
+    backend, x, weight = CpuBackend(), torch.randn(3, 200).numpy(), torch.randn(64, 200).numpy()
+    matrix, exact = backend.pack_draft(weight), x @ weight.T
+    assert matrix.packed.nbytes == weight.size
+    assert np.linalg.norm(backend.multiply(matrix, x) - exact) < 0.02 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("activation", list(ops.Activation))
+@pytest.mark.parametrize("activation", list(Activation))
 def test_activations_hold_over_the_whole_range(activation):
     x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, 1e30, 0.0])])[None]
     x = x.clamp(-1e10, 1e10)
     ours, reference = torch.empty_like(x), torch.empty_like(x)
-    for backend, out in (CpuBackend(), ours), (TorchBackend(x.device), reference):
-        backend.compile([ops.Activate(x, out, activation)])(Rows.chain(0, 1))
+    CpuBackend().compile([ops.Activate(x.numpy(), ours.numpy(), activation)])([Rows(0, [-1])])
+    TorchBackend(x.device).compile([ops.Activate(x, reference, activation)])([Rows(0, [-1])])
     torch.testing.assert_close(ours, reference, atol=1e-6, rtol=1e-5)
 
 

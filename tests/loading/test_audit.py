@@ -5,12 +5,12 @@ import tiny
 import torch
 
 import selfspec
+from selfspec.adapters import describe
 from selfspec.adapters.parts import Parts
-from selfspec.decoding import engine
-from selfspec.kernels import TorchBackend
 from selfspec.loading import audit, reference
-from selfspec.loading.checkpoint import explain
+from selfspec.loading.hub import explain
 from selfspec.loading.identity import fingerprints
+from selfspec.pipeline import Pipeline
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -27,7 +27,9 @@ def test_rounding_passes_once_and_the_model_is_left_alone(family, dtype, fresh_c
 def test_a_slightly_wrong_multiplier_is_refused_every_time(fresh_cache, monkeypatch):
     mamba2 = Parts.mamba2
     monkeypatch.setattr(
-        Parts, "mamba2", lambda self, m, out_scale, **k: mamba2(self, m, out_scale * 0.95, **k)
+        Parts,
+        "mamba2",
+        lambda self, m, x, norm, scale, *more: mamba2(self, m, x, norm, scale * 0.95, *more),
     )
     for _ in range(2):
         with pytest.raises(selfspec.SelfspecError, match="differ from transformers'"):
@@ -44,16 +46,11 @@ def test_the_check_can_be_skipped(fresh_cache, monkeypatch):
         selfspec.load(module)
 
 
-@pytest.fixture
-def half_backend(monkeypatch):
-    monkeypatch.setattr(engine, "backend_for", lambda device, dtype, _: TorchBackend(device, dtype))
-
-
-def test_a_model_that_magnifies_rounding_is_held_to_transformers_own(fresh_cache, half_backend):
+def test_a_model_that_magnifies_rounding_is_held_to_transformers_own(fresh_cache, torch_backend):
     module = tiny.build("llama", num_hidden_layers=12)
     for layer in module.model.layers:
         layer.self_attn.q_proj.weight.data *= 8
-    model, tokens = selfspec.load(module.bfloat16())._engine.model, tiny.tokens(16, below=259)
+    model, tokens = tiny.load(module.bfloat16()).model, tiny.tokens(16, below=259)
     theirs = reference.their_logits(module, tokens)
     error = (reference.our_logits(model, tokens) - theirs).std() / theirs.std()
     assert error > audit.HALF_PRECISION
@@ -61,13 +58,13 @@ def test_a_model_that_magnifies_rounding_is_held_to_transformers_own(fresh_cache
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 @pytest.mark.parametrize("family", ["llama", *tiny.HYBRIDS])
-def test_autocast_changes_nothing(fresh_cache, monkeypatch, family, backend):
+def test_autocast_changes_nothing(fresh_cache, request, family, backend):
     if backend == "torch":
-        monkeypatch.setattr(engine, "backend_for", lambda device, *_: TorchBackend(device))
+        request.getfixturevalue("torch_backend")
     module, options = tiny.build(family), dict(max_new_tokens=12, logprobs=True)
     with torch.autocast("cpu", torch.bfloat16):
-        decoder = selfspec.load(module)
-        decoder._engine.use_head(tiny.untrained_head(decoder._engine))
+        target = tiny.load(module).target
+        decoder = Pipeline(target, head=tiny.untrained_head(target))
         inside = decoder.generate([1, 2], **options).logprobs
     assert inside == pytest.approx(
         selfspec.load(module).generate([1, 2], **options).logprobs, abs=1e-4
@@ -78,7 +75,7 @@ def test_autocast_changes_nothing(fresh_cache, monkeypatch, family, backend):
 @pytest.mark.parametrize("family", ["llama", *tiny.HYBRIDS])
 def test_check_passes_a_healthy_bf16_model(capsys, request, tmp_path, family, half):
     if half:
-        request.getfixturevalue("half_backend")
+        request.getfixturevalue("torch_backend")
     tiny.build(family).bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     status, out, _ = tiny.cli(capsys, "check", "Hello", "--model", tmp_path)
@@ -94,16 +91,15 @@ def test_hooks_are_refused_if_they_change_the_logits():
         selfspec.load(module)
 
 
-def test_fingerprints_ignore_dtype_and_backend_but_not_weights():
-    module = tiny.build("llama")
-    prints = {
-        fingerprints(tiny.ours(module))[0],
-        fingerprints(tiny.ours(module, "torch"))[0],
-        fingerprints(tiny.ours(module.bfloat16()))[0],
-    }
-    assert len(prints | {fingerprints(tiny.ours(module.half()))[0]}) == 1
+def test_fingerprints_ignore_dtype_but_not_weights():
+    def fingerprint(module):
+        return fingerprints(describe(module), dict(module.named_parameters()))[0]
+
+    module = tiny.build("llama").requires_grad_(False)
+    first = fingerprint(module)
+    assert first == fingerprint(module.bfloat16()) == fingerprint(module.half())
     module.model.layers[2].mlp.up_proj.weight.data *= 1.01
-    assert fingerprints(tiny.ours(module))[0] not in prints
+    assert fingerprint(module) != first
 
 
 def test_a_gated_model_is_named_as_such():

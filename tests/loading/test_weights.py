@@ -34,18 +34,18 @@ def test_each_tensor_keeps_its_stored_precision(tmp_path, family, prefix):
         tmp_path, family, lambda x: x.replace("model.", prefix).removeprefix("transformer.")
     )
     tokens = tiny.tokens(20)
-    ours = tiny.logits(selfspec.load(tmp_path)._engine.model, tokens)
+    ours = tiny.logits(tiny.load(tmp_path).model, tokens)
     torch.testing.assert_close(ours, exact(torch.tensor([tokens])).logits[0], atol=1e-4, rtol=0)
 
 
 def test_a_head_fits_a_mixed_checkpoint_however_it_is_loaded(tmp_path, fresh_cache):
     exact = save_mixed(tmp_path, "qwen3_5_text")
-    rounded = selfspec.load(Checkpoint(tmp_path).module("auto"))._engine
+    rounded = tiny.load(Checkpoint(tmp_path).module("auto")).target
     tiny.untrained_head(rounded).save(tmp_path / "head")
     head_search.remember(rounded.fingerprint, tmp_path / "head")
-    by_name, in_fp32 = selfspec.load(tmp_path)._engine, selfspec.load(exact)._engine
-    assert by_name.fingerprint == rounded.fingerprint != in_fp32.fingerprint
-    assert by_name.head and in_fp32.head
+    by_name, in_fp32 = tiny.load(tmp_path), tiny.load(exact)
+    assert by_name.target.fingerprint == rounded.fingerprint != in_fp32.target.fingerprint
+    assert by_name.drafts.heads.default and in_fp32.drafts.heads.default
 
 
 @pytest.mark.parametrize("author", [None, "stranger", "SFconvertbot"])

@@ -15,12 +15,11 @@ import torch
 from safetensors.torch import load, load_file
 from tiny import cli, records
 
-import selfspec
-from selfspec.blocks.context import Context, Tree
-from selfspec.drafting.exit_head import HeadDrafter
+from selfspec.blocks.tree import Tree
+from selfspec.options import Options
 from selfspec.prompts import PromptFormat
 from selfspec.training.network import HeadNetwork, choose_shape
-from selfspec.training.scripts import Playwright
+from selfspec.training.scripts import ScriptMaker
 from selfspec.training.store import Store
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "finetune_exit_head.py"
@@ -33,11 +32,10 @@ def test_every_layout_trains_on_the_models_true_states(capsys, tmp_path, fresh_c
     (report,) = records(cli(capsys, "finetune", "--model", model, *SMALL)[1])
     assert len(report["top4_by_depth"]) == 3 and report["speedup"]["auto"] > 0
     assert sorted(os.listdir(report["head"])) == ["head.json", "head.safetensors", "loss.png"]
-    engine = selfspec.load(model)._engine
     shard = load_file(next(fresh_cache.rglob("text-00000*")))
-    final = torch.cat(list(Context(engine.model).read(shard["tokens"][5].tolist())))
+    final = tiny.finals(tiny.load(model).model, shard["tokens"][5].tolist())
     torch.testing.assert_close(shard["final"][5].float(), final, atol=5e-3, rtol=2e-3)
-    assert engine.head is not None
+    assert tiny.head_of(model)
 
 
 def test_a_bf16_checkpoint_is_written_with_its_own_states(capsys, tmp_path, fresh_cache):
@@ -45,8 +43,7 @@ def test_a_bf16_checkpoint_is_written_with_its_own_states(capsys, tmp_path, fres
     tiny.tokenizer().save_pretrained(tmp_path)
     assert cli(capsys, "finetune", "--model", tmp_path, *SMALL)[0] == 0
     shard = load_file(next(fresh_cache.rglob("text-00000*")))
-    context = Context(selfspec.load(tmp_path)._engine.model)
-    final = torch.cat(list(context.read(shard["tokens"][5].tolist())))
+    final = tiny.finals(tiny.load(tmp_path).model, shard["tokens"][5].tolist())
     assert (shard["final"][5] - final).std() < 0.02 * final.std()
 
 
@@ -69,15 +66,15 @@ def test_live_agreement_matches_the_trainers_figure(capsys, folder, tmp_path, fr
         report["loss_curve"][-1] < 0.7 * report["loss_curve"][0]
         and report["top1_by_depth"][0] > 0.2
     )
-    engine, hits = selfspec.load(folder)._engine, []
+    draft, hits = tiny.load(folder).drafts.choose(Options()), []
     for texts in Store(next(fresh_cache.rglob("process-0")), 1).held_out():
-        tokens = texts["tokens"][0].tolist()
-        context = Context(engine.model, engine.model.below(1))
-        drafter = HeadDrafter(context, engine.head)
+        tokens, so_far, state = texts["tokens"][0].tolist(), [], draft.runner.new_state()
+        own = draft.drafter.start(state, so_far)
         for position in texts["reply"][0].nonzero()[:, 0].tolist():
-            list(context.read(tokens[len(context.tokens) : position]))
-            best = drafter.step(Tree(tokens[position])).argmax()
-            hits.append(drafter.ids[best] == int(texts["top_ids"][0, position, 0]))
+            list(draft.runner.read(state, tokens[state.length : position]))
+            so_far[:] = tokens[: position + 1]
+            ((logits, ids),) = draft.drafter.step([(own, Tree(state, tokens[position]))])
+            hits.append(ids[logits.argmax()] == int(texts["top_ids"][0, position, 0]))
     assert sum(hits) / len(hits) == pytest.approx(report["top1_by_depth"][0], abs=0.03)
 
     before = (tmp_path / "head" / "head.safetensors").read_bytes()
@@ -131,10 +128,10 @@ def test_own_data_is_what_the_model_reads(capsys, folder, tmp_path, fresh_cache)
 
 def test_scripts_use_the_template_that_generation_uses():
     prompts = PromptFormat(tiny.tokenizer(), 1024, 259)
-    playwright = Playwright(prompts)
-    assert playwright.first + "Hi" + playwright.answer == prompts.render("Hi")
+    scripts = ScriptMaker(prompts)
+    assert scripts.first + "Hi" + scripts.answer == prompts.render("Hi")
     for seed in range(200):  # Every opening can be filled in.
-        script = playwright.script(random.Random(seed))
+        script = scripts.script(random.Random(seed))
         assert [next(script) for _ in range(400)][:6] == prompts.encode("Hi")[:6]
 
 
@@ -188,8 +185,7 @@ def test_the_report_says_how_much_was_learned_and_how_surely(capsys, folder, fre
     assert low < report["top4_by_depth"][0] < high
     out = cli(capsys, "finetune", "--model", folder, *SMALL[:-1], "--exit-layer", 2)[1]
     assert f"Learned from {report['training_tokens']:,} tokens" in out and "top-1 (95%)" in out
-    engine = selfspec.load(folder)._engine
-    assert [engine.heads.at(layer).exit_layer for layer in (1, 2)] == [1, 2]
+    assert [tiny.load(folder).drafts.heads.at(layer).exit_layer for layer in (1, 2)] == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["exit1-*", "text-*", "run.json"])
@@ -221,7 +217,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(capsys, folder, fresh_ca
 
 def test_an_ablation_does_not_become_the_default_head(capsys, folder, fresh_cache):
     assert cli(capsys, "finetune", "--model", folder, "--no-exit-state", "--raw", *SMALL)[0] == 0
-    assert selfspec.load(folder)._engine.head is None
+    assert tiny.head_of(folder) is None
 
 
 def test_two_processes_on_loopback(folder, tmp_path, fresh_cache):

@@ -2,12 +2,11 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from selfspec.analysis.comparison.settings import Settings
-from selfspec.blocks.model import Model, Route
-from selfspec.decoding.engine import Engine
+from selfspec.blocks.model import Model
+from selfspec.decoding.drafts import Drafts
 from selfspec.drafting.layer_skip import middle_layers
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
@@ -18,17 +17,6 @@ class Choice:
     name: str
     options: Options
     head: bool = False
-
-    @contextmanager
-    def applied(self, engine: Engine) -> Iterator[Route]:
-        """Hides the engine's heads unless this choice uses one. Yields its reduced network."""
-        heads = engine.heads
-        if not self.head:
-            engine.use_head("none")
-        try:
-            yield engine.draft(self.options).route
-        finally:
-            engine.heads = heads
 
     @property
     def flags(self) -> str:
@@ -41,17 +29,14 @@ class Choice:
         return shlex.join(words)
 
 
-def choices(engine: Engine, settings: Settings) -> list[Choice]:
-    """Raises if a layer is out of range, or if nothing that was asked for applies."""
-    wanted = set(engine.drafts()) & set(settings.drafts or engine.drafts())
-    found = [choice for choice in _all(engine, settings) if choice.options.draft in wanted]
+def choices(drafts: Drafts, settings: Settings) -> list[Choice]:
+    """Raises if nothing that was asked for applies."""
+    wanted = set(drafts.names()) & set(settings.drafts or drafts.names())
+    found = [choice for choice in _all(drafts, settings) if choice.options.draft in wanted]
     if "component" in wanted:
-        found += _components(engine.model)
+        found += _components(drafts.model)
     if not found:
         raise SelfspecError("draft component needs a hybrid model, and this one is dense")
-    for choice in found:
-        with choice.applied(engine):
-            pass
     return found
 
 
@@ -63,10 +48,10 @@ def layout(model: Model) -> str:
     return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}"
 
 
-def _all(engine: Engine, settings: Settings) -> Iterator[Choice]:
-    layers, head = engine.model.layers, engine.head
+def _all(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
+    layers, head = drafts.model.layers, drafts.heads.default
     if settings.protocol == "running":
-        only_lookup = not head and not engine.draft(Options()).route
+        only_lookup = not head and not drafts.choose(Options()).route
         if not only_lookup or "auto" in settings.drafts:
             yield Choice("auto", Options(), bool(head))
         yield Choice("lookup", Options(draft="lookup"))

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from selfspec.analysis.comparison.tally import Tally
-from selfspec.blocks.context import Context, Tree
 from selfspec.blocks.model import Model, Route
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.tree import Tree
 from selfspec.decoding.rules import Rule
 
 LONGEST = 512  # Prompts are cut here.
@@ -18,14 +19,20 @@ class Reader:
 
     def __init__(self, model: Model, route: Route, prompt: Sequence[int]) -> None:
         self.model, self.prompt = model, prompt
-        self.context = Context(model, route, upper=())
-        self.final = torch.cat(list(self.context.read(prompt)))
+        self.runner = Runner(model, route, upper=())
+        self.state = self.runner.new_state()
+        self.final = np.concatenate(list(self.runner.read(self.state, prompt)))
 
-    def logits(self, tree: Tree | None = None) -> np.ndarray:
-        """After the prompt, or after the last node of a chain on top of it."""
-        final = self.final if tree is None else self.context.run(tree)
-        scores: np.ndarray = self.model.lm_head.scores(final[-1:])[0].cpu().numpy()
-        return scores
+    def logits(self, after: Sequence[int] = ()) -> np.ndarray:
+        """Of what follows the prompt and the tokens `after` it."""
+        if not after:
+            return self.prompt_logits(slice(-1, None))[0].numpy()
+        self.runner.run([tree := Tree.chain(self.state, after)])
+        return self.runner.logits([tree.rows(len(tree) - 1)])[0][0]
+
+    def prompt_logits(self, positions: slice) -> torch.Tensor:
+        final = self.model.backend.vector(self.final[positions])
+        return torch.from_numpy(self.model.lm_head.scores(final))
 
 
 def accepted_prefix(target: Reader, draft: Reader, rule: Rule, k: int) -> int:
@@ -34,25 +41,22 @@ def accepted_prefix(target: Reader, draft: Reader, rule: Rule, k: int) -> int:
     Proposals after a rejection change nothing, so are not made; and the answer for a smaller k
     is this one, capped.
     """
-    ids = np.arange(target.model.vocabulary)
-    chains: list[Tree] = []
+    ids, accepted = np.arange(target.model.vocabulary), list[int]()
     for length in range(k):
-        p, q = (x.logits(chains[i] if chains else None) for i, x in enumerate((target, draft)))
-        candidate = rule.propose(q, ids, length)
-        if rule.choose(p, length, [candidate]) != candidate.token:
+        candidate = rule.propose(draft.logits(accepted), ids, length)
+        if rule.choose(target.logits(accepted), length, [candidate]) != candidate.token:
             return length
-        for chain in chains:
-            chain.add(length - 1, candidate.token)
-        chains = chains or [Tree(candidate.token), Tree(candidate.token)]
+        accepted.append(candidate.token)
     return k
 
 
 def divergence(target: Reader, draft: Reader) -> Tally:
     """Over the prompt's own positions, at temperature 1."""
     count, sums = len(target.prompt) - 1, torch.zeros(3)
-    for rows in torch.arange(count).split(32) if count else ():
-        p, q = (x.model.lm_head.scores(x.final[rows]).log_softmax(1).cpu() for x in (target, draft))
-        following = torch.tensor(target.prompt)[rows + 1, None]
+    for start in range(0, count, 32):
+        rows = slice(start, min(start + 32, count))
+        p, q = (x.prompt_logits(rows).log_softmax(1) for x in (target, draft))
+        following = torch.tensor(target.prompt[1:])[rows, None]
         sums[0] += (p.argmax(1) == q.argmax(1)).sum()
         sums[1] += (p.exp() - q.exp()).abs().sum() / 2
         sums[2] += (p - q).gather(1, following).sum()

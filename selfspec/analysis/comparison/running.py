@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
-from selfspec.blocks.context import Tree
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.sampling import softmax
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.drafts import Draft
+from selfspec.decoding.planner import ChainPlanner, resume
+from selfspec.decoding.rules import make_rule
+from selfspec.decoding.sampling import Sampling, softmax
 from selfspec.decoding.stats import Stats
-from selfspec.options import Options
 
 
 def rounds(origins: Sequence[str], k: int, limit: int) -> Tally:
@@ -37,25 +38,27 @@ def speed(stats: Stats, plain: Stats) -> Tally:
     }
 
 
-def divergence(engine: Engine, options: Options, prompt: list[int], reply: list[int]) -> Tally:
+def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
     """Along `reply`, at temperature 1. A looked-up guess has a one-hot distribution."""
-    options = options.but(temperature=1, rule="rejection", num_draft_tokens=1)
-    text, hits, distance = list(prompt), 0, 0.0
-    with engine.session(options) as (context, planner):
-        context.prefill(prompt)
-        planner.start(prompt)
-        for token in reply[:-1]:
-            text.append(token)
-            planner.push(token)
-            tree = Tree(token)
-            guess = planner.plan(tree, text, 1).get(1)
-            p = softmax(engine.model.lm_head.scores(context.run(tree)[:1])[0].cpu().numpy())
-            context.commit(tree, 0)
-            q = np.zeros_like(p)
-            if guess:
-                ids, chances = guess.support()
-                q[ids] = chances
-            hits += bool(guess and p.argmax() == q.argmax())
-            distance += 1 - float(np.minimum(p, q).sum())
+    runner, drafter, text = draft.runner, draft.drafter, list(prompt)
+    rule = make_rule("rejection", Sampling(1.0), None, runner.model.vocabulary)
+    planner, state = ChainPlanner(rule, drafter, draft.lookup, 1), runner.prefill(prompt)
+    planner.start(text)
+    own, hits, distance = drafter and drafter.start(state, text), 0, 0.0
+    for token in reply[:-1]:
+        text.append(token)
+        planner.push(token)
+        plan = planner.plan(tree := Tree(state, token), 1, 1)
+        if resume(plan) and drafter:
+            resume(plan, *drafter.step([(own, tree)]))
+        runner.run([tree])
+        p = softmax(runner.logits([tree.rows(end=1)])[0][0])
+        runner.commit([(tree, 0)])
+        q = np.zeros_like(p)
+        if guess := planner.drawn.get(1):
+            ids, probabilities = guess.support()
+            q[ids] = probabilities
+        hits += bool(guess and p.argmax() == q.argmax())
+        distance += 1 - float(np.minimum(p, q).sum())
     count = len(reply) - 1
     return {"top1_agreement": (hits, count), "tv_distance": (distance, count)}

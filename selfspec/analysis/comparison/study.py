@@ -16,11 +16,11 @@ from selfspec.analysis import plots
 from selfspec.analysis.comparison.figures import FIGURES
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Sample, Subject
-from selfspec.decoder import start_engine
 from selfspec.drafting import head_file
 from selfspec.errors import SelfspecError
 from selfspec.files import MATCHED, check_writable, read_versioned, user_path, write_json
-from selfspec.loading.checkpoint import Checkpoint, choose_device
+from selfspec.loading.devices import choose_device
+from selfspec.loading.opening import open_checkpoint
 from selfspec.options import check_number
 from selfspec.prompt_file import read_prompts
 from selfspec.prompts import Prompt
@@ -49,6 +49,7 @@ def compare(
     """
     settings = Settings(**options)
     check_number("limit", limit, 1, whole=True)
+    check_number("threads", threads, 1, whole=True)
     choose_device(device)
     if prompts is None:
         prompts = [entry.prompt for entry in read_prompts(Path(__file__).with_name("prompts.txt"))]
@@ -65,15 +66,16 @@ def compare(
     rows, skipped = list[Row](), {}
     for name in dict.fromkeys(names):
         try:
-            checkpoint = Checkpoint(name)
-            engine = start_engine(checkpoint, device=device, threads=threads)
-            subject = Subject(engine, checkpoint.prompts, settings)
+            source = open_checkpoint(name, device)
+            subject = Subject(source.load(threads), source.prompts.tokenizer, settings)
+            for warning in subject.target.facts.warnings:
+                log.warning("%s", warning)
             samples = _sample(subject, prompts, folder, progress)
             rows += [{"model": name} | row for row in subject.rows(samples)]
         except SelfspecError as error:
             log.warning("Skipping %s: %s", name, error)
             skipped[name] = str(error)
-        subject = engine = None  # type: ignore[assignment]
+        subject = None  # type: ignore[assignment]
         gc.collect()
     if not rows:
         raise SelfspecError(f"no model could be measured: {skipped[names[0]]}")
@@ -99,7 +101,7 @@ def _sample(
             write_json(path, {"format_version": FORMAT_VERSION, "samples": samples})
         return monotonic()
 
-    saved, name = monotonic(), Path(subject.engine.name).name
+    saved, name = monotonic(), Path(subject.target.facts.name).name
     left = texts[len(samples) :]
     try:
         for text in tqdm(left, name, len(texts), initial=len(samples), disable=not progress):
@@ -112,9 +114,8 @@ def _sample(
 
 def _identity(subject: Subject, texts: list[list[int]]) -> str:
     """Samples are reused only for the same weights, head, device, threads, settings and prompts."""
-    engine = subject.engine
-    head = engine.head and engine.head.folder
-    machine = str(engine.model.backend.device), getattr(engine.model.backend, "threads", 0)
-    facts = [engine.fingerprint, machine, asdict(subject.settings), texts]
-    described = (head / head_file.DESCRIPTION).read_bytes() if head else b""
+    backend, head = subject.target.model.backend, subject.with_head.drafts.heads.default
+    machine = backend.device, backend.threads
+    facts = [subject.target.fingerprint, machine, asdict(subject.settings), texts]
+    described = (head.folder / head_file.DESCRIPTION).read_bytes() if head and head.folder else b""
     return hashlib.sha256(json.dumps(facts).encode() + described).hexdigest()[:16]

@@ -11,13 +11,13 @@ from selfspec.analysis.comparison.choices import Choice, choices, layout
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.tally import Tally
 from selfspec.analysis.sweep import predicted_speedup
-from selfspec.decoder import Decoder
-from selfspec.decoding.engine import Engine
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling
+from selfspec.loading.target import Target
 from selfspec.options import Options
+from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
-from selfspec.prompts import RAW, Prompt, PromptFormat
+from selfspec.prompts import RAW, Prompt
 
 Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.
 TIMED = 5  # The paper's protocol generates no text, so only its first prompts are timed.
@@ -29,37 +29,38 @@ METRICS = (
 
 
 class Subject:
-    def __init__(self, engine: Engine, prompts: PromptFormat, settings: Settings) -> None:
-        self.engine, self.prompts, self.settings = engine, prompts, settings
-        self.choices = choices(engine, settings)
-        self.decoder = Decoder(engine, prompts, Options().but(**UNTRIMMED))
-        self.decoder.generate([0], max_new_tokens=4)  # Warms everything up.
+    def __init__(self, target: Target, tokenizer: Any, settings: Settings) -> None:
+        """Raises if the settings do not suit the model."""
+        self.target, self.settings, defaults = target, settings, Options().but(**UNTRIMMED)
+        self.with_head = Pipeline(target, tokenizer, defaults)
+        self.headless = Pipeline(target, tokenizer, defaults, head="none")
+        self.prompts, self.choices = self.headless.prompts, choices(self.with_head.drafts, settings)
+        self.drafts = {x.name: self._pipeline(x).drafts.choose(x.options) for x in self.choices}
+        self.with_head.generate([0], max_new_tokens=4)  # Warms everything up.
 
     def encode(self, prompt: Prompt) -> list[int]:
         if self.settings.protocol == "running":
             return self.prompts.encode(prompt, Options(raw=self.settings.raw))
-        longest = min(paper.LONGEST, self.prompts.context - max(self.settings.k) - 1)
+        longest = min(paper.LONGEST, self.prompts.max_positions - max(self.settings.k) - 1)
         text = self.prompts.render(prompt, RAW)[: 100 * paper.LONGEST]
         return self.prompts.tokenize(text, start=True)[:longest]
 
     def measure(self, prompt: list[int], number: int) -> Sample:
-        settings, model = self.settings, self.engine.model
+        settings, model = self.settings, self.target.model
         sample: Sample = {_key(*cell): {} for cell in self._cells()}
         seed, generates = settings.seed + number, settings.protocol == "running"
         target = paper.Reader(model, model.route, prompt)
         timed = settings.temperatures if generates or number < TIMED else ()
         reply = self._reply(prompt) if generates else []
         for choice in self.choices:
-            with choice.applied(self.engine) as route:
-                draft = paper.Reader(model, route, prompt) if route else None
-                shared = paper.divergence(target, draft) if draft else {}
-                for temperature in timed:
-                    found = self._generate(choice, prompt, temperature, seed)
-                    for k, figures in found.items():
-                        sample[_key(choice, k, temperature)] |= figures
-                if generates:
-                    options = choice.options.but(**UNTRIMMED)
-                    shared |= running.divergence(self.engine, options, prompt, reply)
+            route = self.drafts[choice.name].route
+            draft = paper.Reader(model, route, prompt) if route else None
+            shared = paper.divergence(target, draft) if draft else {}
+            for temperature in timed:
+                for k, figures in self._generate(choice, prompt, temperature, seed).items():
+                    sample[_key(choice, k, temperature)] |= figures
+            if generates:
+                shared |= running.divergence(self.drafts[choice.name], prompt, reply)
             for k, temperature in product(settings.k, settings.temperatures):
                 figures = sample[_key(choice, k, temperature)]
                 figures |= shared
@@ -73,8 +74,8 @@ class Subject:
         for choice, k, temperature in self._cells():
             tallies = [sample[_key(choice, k, temperature)] for sample in samples]
             row: dict[str, Any] = {
-                "layout": layout(self.engine.model),
-                "layers": self.engine.model.layers,
+                "layout": layout(self.target.model),
+                "layers": self.target.model.layers,
                 "draft": choice.name,
                 "k": k,
                 "temperature": temperature,
@@ -103,6 +104,9 @@ class Subject:
                 "alpha_by_prompt": [tally.estimate([one], "alpha")[0] for one in tallies],
             }
 
+    def _pipeline(self, choice: Choice) -> Pipeline:
+        return self.with_head if choice.head else self.headless
+
     def _cells(self) -> Iterator[tuple[Choice, int, float]]:
         for choice, temperature in product(self.choices, self.settings.temperatures):
             yield from ((choice, k, temperature) for k in self.settings.k)
@@ -111,15 +115,16 @@ class Subject:
         self, choice: Choice, prompt: list[int], temperature: float, seed: int
     ) -> dict[int, Tally]:
         """Plain decoding, the adaptive budget and each k, in an order that rotates with `seed`."""
-        limit = min(self.settings.max_new_tokens, self.prompts.context - len(prompt))
+        limit = min(self.settings.max_new_tokens, self.prompts.max_positions - len(prompt))
         common = {"temperature": temperature, "rule": "rejection", "max_new_tokens": limit}
         draft = {name: getattr(choice.options, name) for name in ("draft", "exit_layer", "skip")}
+        pipeline = self._pipeline(choice)
         runs: dict[Any, Contender] = {
-            "plain": ours(self.decoder, draft="none", seed=seed, **common),
-            "adaptive": ours(self.decoder, **draft, **common),  # A seed would fix its costs.
+            "plain": ours(pipeline, draft="none", seed=seed, **common),
+            "adaptive": ours(pipeline, **draft, **common),  # A seed would fix its costs.
         }
         for k in self.settings.k:
-            runs[k] = ours(self.decoder, num_draft_tokens=k, seed=seed, **draft, **common)
+            runs[k] = ours(pipeline, num_draft_tokens=k, seed=seed, **draft, **common)
         trials = {name: one for name, (one,) in race(runs, [Entry(prompt)], first=seed).items()}
         plain = trials.pop("plain").result.stats
         adaptive = running.speed(trials.pop("adaptive").result.stats, plain).get("speedup", (0, 0))
@@ -132,7 +137,7 @@ class Subject:
 
     def _reply(self, prompt: list[int]) -> list[int]:
         limit = self.settings.max_new_tokens
-        reply = self.decoder.generate(prompt, draft="none", temperature=0, max_new_tokens=limit)
+        reply = self.headless.generate(prompt, draft="none", temperature=0, max_new_tokens=limit)
         return reply.token_ids
 
 

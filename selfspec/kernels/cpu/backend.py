@@ -1,123 +1,128 @@
 """The CPU backend: packs weights into panels and hands programs to the interpreter."""
 
-import ctypes
 import logging
 import math
-import mmap
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, partial
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numba.core import event
-from torch import Tensor
 
 from selfspec.kernels.backend import Backend, Matrix, Program
-from selfspec.kernels.cpu.encoding import encode
+from selfspec.kernels.cpu import packing
+from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
 from selfspec.kernels.cpu.interpreter import interpret
-from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16, TILE
+from selfspec.kernels.cpu.machine import PANEL, TILE
 from selfspec.kernels.ops import Op
-from selfspec.kernels.rows import Rows
+from selfspec.kernels.rows import Batch, Memory, Rows, chain
 from selfspec.locks import Lock
+from selfspec.system import default_threads
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
-SLAB = 64 << 20
-STEP = 32 * PANEL  # Outputs converted at a time, which bounds the memory that packing takes.
 _LOCK = Lock()  # Numba's `workqueue` threading layer aborts on concurrent calls.
 _forked = False
 
 
 class CpuBackend(Backend):
-    device = torch.device("cpu")
+    device, precision = "cpu", "float32"
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__()
-        self.threads = min(threads or torch.get_num_threads(), MOST_THREADS)
-        self._slab = torch.empty(0, dtype=torch.uint8)
-        self._workspace = np.empty((0, 0), np.float32)
+        self.threads = min(threads or default_threads(), MOST_THREADS)
+        self._slabs = packing.Slabs()
+        self._workspace = self._own = np.empty((0, 0), np.float32)
         with _LOCK:
             _start()
 
-    def pack(self, weight: Tensor) -> Matrix:
-        weight = weight.detach()
-        dtype = weight.dtype if weight.dtype != torch.float16 or READS_FP16 else torch.float32
-        if dtype == torch.float32 and all(
-            torch.equal(part.bfloat16().float(), part.float()) for part in weight.split(STEP)
-        ):
-            dtype = torch.bfloat16  # A bf16 checkpoint that was loaded as fp32.
-        panels = self._allocate((-(-len(weight) // PANEL), weight.shape[1], PANEL), dtype)
-        for part, target in zip(weight.split(STEP), panels.split(STEP // PANEL), strict=True):
-            part = part.to("cpu", dtype)
-            part = F.pad(part, (0, 0, 0, -len(part) % PANEL)) if len(part) % PANEL else part
-            if dtype == torch.bfloat16:  # Outputs i and LANES + i share a 32-bit word.
-                part = part.unflatten(0, (-1, 2, LANES)).transpose(1, 2)
-            target.copy_(part.reshape(len(target), PANEL, -1).mT)
-        return Matrix(panels, len(weight), weight.shape[1])
+    def pack(self, parts: Sequence[np.ndarray], lasting: bool = True) -> Matrix:
+        outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
+        zeros = self._slabs.zeros if lasting else np.zeros
+        panels = zeros((-(-outputs // PANEL), inputs, PANEL), packing.narrowest(parts))
+        packing.fill(panels, parts)
+        return Matrix(panels, outputs, inputs)
 
-    def pack_draft(self, weight: Tensor) -> Matrix:
+    def pack_draft(self, weight: np.ndarray) -> Matrix:
         parts, scales = [], []
-        for part in weight.detach().split(STEP):
-            scales.append(part.float().abs().amax(1).clamp(min=1e-12) / 127)
-            parts.append((part / scales[-1][:, None]).round().to(torch.int8))
-        matrix = self.pack(torch.cat(parts))
-        matrix.scale = torch.cat(scales)
+        for start in range(0, len(weight), 128):  # Few enough to stay in the processor's cache.
+            part = weight[start : start + 128].astype(np.float32)
+            scales.append(np.abs(part).max(1).clip(min=1e-12) / 127)
+            parts.append(np.rint(part / scales[-1][:, None]).astype(np.int8))
+        matrix = self.pack(parts)
+        matrix.scale = np.concatenate(scales)
         return matrix
 
-    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> Tensor:
-        panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
-        if matrix.packed.dtype != torch.bfloat16:
-            return torch.from_numpy(matrix.packed.numpy()[panel, :, lane].astype(np.float32))
-        bits = matrix.packed.view(torch.uint16).numpy()[panel, :, lane % LANES * 2 + lane // LANES]
-        return torch.from_numpy((bits.astype(np.uint32) << 16).view(np.float32))
+    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
+        return packing.rows_of(matrix.packed, outputs)
 
-    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
+    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Any, Any]:
         return (
             self.zeros(heads, -(-capacity // PANEL), key, PANEL),
             self.zeros(heads, -(-value // PANEL), capacity, PANEL),
         )
 
-    def compile(self, ops: Sequence[Op]) -> Program:
-        records = encode(ops)
-        # The most floats that a task needs beside attention's scores: a row, a state or queries.
-        needs = records["x"]["width"], records["state"]["stride"], TILE * records["keys"]["width"]
-        return partial(self._run, records, int(np.max(needs, initial=0)), ops)
+    def compile(self, steps: Sequence[Op]) -> Program:
+        return _Compiled(self, steps)
 
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        x = x.to(self.device, torch.float32).contiguous()
-        out = x.new_empty(len(x), matrix.outputs)
-        op = matrix.product(x, out)
-        self._run(encode([op]), 0, [op], Rows.chain(0, len(x)))
+    def multiply(self, matrix: Matrix, x: np.ndarray) -> np.ndarray:
+        out = np.empty((len(x), matrix.outputs), np.float32)
+        op = matrix.matmul(np.ascontiguousarray(x, np.float32), out)
+        self.run(encode([op])[0], encode_batch([Rows(0, chain(len(x)))], [0]), 1, 0)
         return out
 
-    def _run(self, records: np.ndarray, floats: int, alive: Sequence[Op], rows: Rows) -> None:
-        """`alive` holds the tensors that `records` point to."""
-        tree, end = np.array((*rows.parents, *rows.tokens), np.int64), len(rows.parents)
-        floats += 2048 + TILE * (rows.base + end + 2 * PANEL)
+    def zeros(self, *shape: int) -> np.ndarray:
+        size = math.prod(shape)
+        spare = np.zeros(size + 16, np.float32)
+        start = -spare.ctypes.data % 64 // 4  # A vector that straddles two cache lines is slow.
+        return spare[start : start + size].reshape(shape)
+
+    def vector(self, values: np.ndarray) -> np.ndarray:
+        copy = self.zeros(*values.shape)
+        copy[:] = values
+        return copy
+
+    def host(self, x: np.ndarray) -> np.ndarray:
+        return x.copy()
+
+    def run(self, records: np.ndarray, batch: np.ndarray, texts: int, floats: int) -> None:
+        """A task may use `floats` of workspace, beside the little that any task needs."""
+        floats += 2048 + 2 * TILE * PANEL
         threads = 1 if _forked else self.threads
         with _LOCK, _using(threads) if 1 < threads < MOST_THREADS else nullcontext():
             if len(self._workspace) != threads or self._workspace.shape[1] < floats:
-                self._workspace = self.zeros(threads, floats // 8 * 16).numpy()
-            interpret(records, rows.base, rows.first, end, tree, self._workspace)
+                self._own = np.zeros((threads, 2), RECORD)  # The second keeps threads apart.
+                self._workspace = self.zeros(threads, floats // 8 * 16)
+            interpret(records, self._own, batch, texts, self._workspace)
 
-    @torch.inference_mode(False)
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Weights lie end to end in huge pages, which spares a TLB miss every 4 KiB."""
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._slab):
-            with suppress(AttributeError, OSError, TypeError):  # glibc keeps what packing freed.
-                ctypes.CDLL(None).malloc_trim(0)
-            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-            memory = mmap.mmap(-1, max(size, SLAB), **private)
-            with suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._slab = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._slab = self._slab[:size], self._slab[-(-size // 64) * 64 :]
-        return taken.view(dtype).view(shape)
+
+class _Compiled:
+    def __init__(self, backend: CpuBackend, steps: Sequence[Op]) -> None:
+        self.backend, self.steps = backend, steps  # The records point into the steps' arrays.
+        self.records, self.slots = encode(steps)
+        self.widest = int(self.records["x"]["width"].max(initial=0))
+
+    def __call__(self, batch: Batch) -> None:
+        notes = [rows.memory.addresses.get(self) or self._locate(rows.memory) for rows in batch]
+        scores = TILE * max(rows.base + len(rows.parents) for rows in batch)
+        encoded = encode_batch(batch, [address for address, _, _ in notes])
+        self.backend.run(self.records, encoded, len(batch), scores + notes[0][1])
+
+    def _locate(self, memory: Memory) -> tuple[int, int, np.ndarray]:
+        """The address of the slots' views, the workspace that a task needs, and the views."""
+        views = np.array([view(slot.of(memory)) for slot in self.slots], VIEW)
+
+        def most(field: str, measure: str) -> int:
+            numbers = self.records[field]["source"]
+            return int(views[measure][numbers[numbers >= SLOT] - SLOT].max(initial=0))
+
+        # Beside attention's scores, a task holds a row, one head's state or a tile of queries.
+        floats = max(self.widest, most("state", "stride"), TILE * most("keys", "width"))
+        memory.addresses[self] = note = views.ctypes.data, floats, views
+        return note
 
 
 @contextmanager
@@ -142,10 +147,12 @@ class _Announcer(event.Listener):
 @cache
 def _start() -> None:
     """Compiles the kernels, or loads them from disk."""
-    threads = torch.get_num_threads()
+    torch = sys.modules.get("torch")
+    threads = torch and torch.get_num_threads()
+    nothing, own = encode_batch([Rows(0, ())], [0]), np.zeros((1, 2), RECORD)
     with event.install_listener("numba:compile", _Announcer()):
-        interpret(encode([]), 0, 0, 0, np.zeros(0, np.int64), np.zeros((1, 1), np.float32))
-    if torch.get_num_threads() != threads:  # Starting Numba's threads resets the shared OpenMP.
+        interpret(encode([])[0], own, nothing, 1, np.zeros((1, 1), np.float32))
+    if torch and torch.get_num_threads() != threads:  # Numba's threads reset the shared OpenMP.
         torch.set_num_threads(threads)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_use_one_thread)
@@ -155,4 +162,5 @@ def _use_one_thread() -> None:
     """OpenMP's threads do not survive a fork, and a child that waited for them would hang."""
     global _forked
     _forked = True
-    torch.set_num_threads(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)

@@ -5,16 +5,16 @@ from typing import Any
 
 from numpy import float32
 
+from selfspec.description import Activation
 from selfspec.kernels.cpu.machine import PANEL, TILE, exp, floats, kernel, reduction, row_of
 from selfspec.kernels.cpu.tile import FP32, SIZES, tile
-from selfspec.kernels.ops import Activation
 
 SILU, SIGMOID, RELU, GELU, GELU_TANH = map(int, list(Activation)[1:])
 RUN = 128  # fp32 weights are summed in runs. One long sum would round more than they are rounded.
 
 
 @kernel
-def product(op: Any, rows: Any, panel: int, scratch: int) -> None:
+def matmul(op: Any, rows: Any, panel: int, scratch: int) -> None:
     inputs, column, kind = op.x.width, panel * PANEL, op.weight.kind
     weights = op.weight.at + column * inputs * SIZES[kind]
     run = RUN if kind == FP32 else inputs

@@ -1,4 +1,4 @@
-"""Ops as records that compiled code can read.
+"""Ops and batches as records that compiled code can read.
 
 A record has the fields of every kind of op. Those that its op lacks are zero, and may be read.
 """
@@ -6,53 +6,83 @@ A record has the fields of every kind of op. Those that its op lacks are zero, a
 import dataclasses
 from collections.abc import Sequence
 from struct import Struct
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
-import torch
-from torch import Tensor
+from ml_dtypes import bfloat16
 
+from selfspec.kernels import ops
 from selfspec.kernels.cpu import tile
-from selfspec.kernels.ops import Op
+from selfspec.kernels.cpu.tree import FIELDS
+from selfspec.kernels.rows import Batch
 
-CODES = {op: code for code, op in enumerate(get_args(Op))}
+CODES = {op: code for code, op in enumerate(get_args(ops.Op))}
 KINDS = {
-    torch.float32: tile.FP32,
-    torch.bfloat16: tile.BF16,
-    torch.float16: tile.FP16,
-    torch.int8: tile.INT8,
+    np.dtype(np.float32): tile.FP32,
+    np.dtype(bfloat16): tile.BF16,
+    np.dtype(np.float16): tile.FP16,
+    np.dtype(np.int8): tile.INT8,
 }
 
-# A tensor's address (0 for None), the stride and length of its first axis, its width and dtype.
-VIEW = np.dtype([(name, np.int64) for name in ("at", "stride", "height", "width", "kind")])
+# An array's address (0 for None), the stride and length of its first axis, its width and dtype.
+# `source` is FIXED, or tells how the view changes from text to text: BUFFER, or SLOT + its number.
+VIEW = np.dtype([(x, np.int64) for x in ("at", "stride", "height", "width", "kind", "source")])
+FIXED, BUFFER, SLOT = range(3)
 _SCALARS = {int: np.int64, bool: np.int64, float: np.float32}
 _FIELDS = {f.name: _SCALARS.get(f.type, VIEW) for op in CODES for f in dataclasses.fields(op)}  # type: ignore[arg-type]
-RECORD = np.dtype([("code", np.int64), *_FIELDS.items()], align=True)
+VIEWS = sum(kind is VIEW for kind in _FIELDS.values())  # They come first in a record.
+RECORD = np.dtype(
+    [
+        *sorted(_FIELDS.items(), key=lambda field: field[1] is not VIEW),
+        ("code", np.int64),
+        ("per_text", np.int64),
+    ],
+    align=True,
+)
 
 # Filling a NumPy record field by field is several times slower than packing its bytes.
-_INTEGER, _FLOAT, _VIEW = Struct("q"), Struct("f"), Struct("5q")
+_INTEGER, _FLOAT, _VIEW = Struct("q"), Struct("f"), Struct("6q")
 _LAYOUTS = {
     name: ({"i": _INTEGER, "f": _FLOAT, "V": _VIEW}[kind.kind], offset)
     for name, (kind, offset, *_) in (RECORD.fields or {}).items()
 }
 
 
-def encode(ops: Sequence[Op]) -> np.ndarray:
-    """The records hold bare addresses: keep `ops` for as long as you keep them."""
-    records = bytearray(len(ops) * RECORD.itemsize)
-    for index, op in enumerate(ops):
-        start = index * RECORD.itemsize
-        _INTEGER.pack_into(records, start, CODES[type(op)])
-        for name, value in vars(op).items():
-            if value is not None:
-                layout, offset = _LAYOUTS[name]
-                values = _view(value) if layout is _VIEW else (value,)
-                layout.pack_into(records, start + offset, *values)
-    return np.frombuffer(records, RECORD)
+def encode(steps: Sequence[ops.Op]) -> tuple[np.ndarray, list[ops.Slot]]:
+    """The records, and the slots that they number. Records hold bare addresses: keep `steps`."""
+    records, slots = bytearray(len(steps) * RECORD.itemsize), dict[ops.Slot, int]()
+    for index, op in enumerate(steps):
+        given: dict[str, Any] = {"code": CODES[type(op)], "per_text": isinstance(op, ops.PerText)}
+        for name, value in (given | vars(op)).items():
+            if value is None:
+                continue
+            layout, offset = _LAYOUTS[name]
+            values: tuple[Any, ...] = (value,)
+            if isinstance(value, ops.Slot):
+                values = 0, 0, 0, 0, 0, SLOT + slots.setdefault(value, len(slots))
+            elif layout is _VIEW:
+                values = view(value, BUFFER if name in ops.buffers(op) else FIXED)
+            layout.pack_into(records, index * RECORD.itemsize + offset, *values)
+    return np.frombuffer(records, RECORD), list(slots)
 
 
-def _view(x: Tensor) -> tuple[int, ...]:
-    if not x.is_cpu or (x.stride(-1) != 1 and x.shape[-1] != 1):
-        raise ValueError("the CPU kernels need contiguous rows in main memory")
+def view(x: np.ndarray, source: int = FIXED) -> tuple[int, ...]:
+    if x.strides[-1] != x.itemsize and x.shape[-1] != 1 and x.size:
+        raise ValueError("the CPU kernels need contiguous rows")
     width = x.shape[2] if x.ndim == 4 else x.shape[-1]  # A cache's last axis is the panel's.
-    return x.data_ptr(), x.stride(0), x.shape[0], width, KINDS[x.dtype]
+    return x.ctypes.data, x.strides[0] // x.itemsize, len(x), width, KINDS[x.dtype], source
+
+
+def encode_batch(batch: Batch, tables: Sequence[int]) -> np.ndarray:
+    """A `tree.RawRows` for each text, then the texts' parents and tokens.
+
+    Their addresses count from the start of this array. `tables` locates each text's slots.
+    """
+    heads, tails, start = list[int](), list[int](), 0
+    for rows, table in zip(batch, tables, strict=True):
+        parents = 8 * (FIELDS * len(batch) + len(tails))
+        tokens = parents + 8 * len(rows.parents)
+        heads += rows.base, rows.first, rows.count, parents, tokens, start, table
+        tails += *rows.parents, *rows.tokens
+        start += rows.count
+    return np.array(heads + tails, np.int64)

@@ -5,21 +5,27 @@ sequential, then takes what other threads have not begun. It moves on when all a
 waits for another to *arrive*, so a busy machine slows a call down but cannot stall it.
 """
 
-import hashlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numba.core.cpu_options import ParallelOptions
 
 from selfspec.kernels import ops
 from selfspec.kernels.cpu import attention, dense, moves, recurrent
-from selfspec.kernels.cpu.encoding import CODES
-from selfspec.kernels.cpu.machine import PANEL, acquire, fetch_add, kernel, yield_thread
-from selfspec.kernels.cpu.tree import RawRows, depth
+from selfspec.kernels.cpu.encoding import BUFFER, CODES, RECORD, SLOT, VIEW, VIEWS
+from selfspec.kernels.cpu.machine import (
+    PANEL,
+    acquire,
+    entry_point,
+    fetch_add,
+    integers,
+    kernel,
+    yield_thread,
+)
+from selfspec.kernels.cpu.tree import RawRows, depth, text_of
 
-NORM, PRODUCT, ACTIVATE = CODES[ops.Norm], CODES[ops.Product], CODES[ops.Activate]
+NORM, MATMUL, ACTIVATE = CODES[ops.Norm], CODES[ops.MatMul], CODES[ops.Activate]
 ANGLES, ROTATE, STORE = CODES[ops.Angles], CODES[ops.Rotate], CODES[ops.Store]
 ATTEND, KEEP_CACHE, COPY = CODES[ops.Attend], CODES[ops.KeepCache], CODES[ops.Copy]
 CONVOLVE, KEEP_WINDOW = CODES[ops.Convolve], CODES[ops.KeepWindow]
@@ -27,11 +33,12 @@ SCAN, KEEP_SCAN = CODES[ops.Scan], CODES[ops.KeepScan]
 EMBED, WRITE, READ = CODES[ops.Embed], CODES[ops.Write], CODES[ops.Read]
 KEEP_ROWS = CODES[ops.KeepRows]
 LINE = 64  # Each counter has a cache line to itself.
+RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
 
 
 @kernel
 def _tasks(op: Any, rows: Any, threads: int) -> Any:
-    if op.code == PRODUCT:
+    if op.code == MATMUL:
         return (op.out.width + PANEL - 1) // PANEL
     if op.code == ATTEND:
         return attention.count_tasks(op, rows, threads)
@@ -42,8 +49,8 @@ def _tasks(op: Any, rows: Any, threads: int) -> Any:
 
 @kernel
 def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
-    if op.code == PRODUCT:
-        dense.product(op, rows, task, scratch)
+    if op.code == MATMUL:
+        dense.matmul(op, rows, task, scratch)
     elif op.code == NORM:
         dense.norm(op, task, scratch)
     elif op.code == ACTIVATE:
@@ -79,20 +86,52 @@ def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
 
 
 @kernel
-def _work(records: Any, rows: Any, me: int, threads: int, counters: int, scratch: int) -> None:
+def _bind(shared: int, own: int, rows: Any) -> None:
+    """Copies the record at `shared` to `own`, with its views set on one text's rows and memory."""
+    source, target = integers(shared), integers(own)
+    for i in range(RECORD_BYTES // 8):
+        target[i] = source[i]
+    for index in range(VIEWS):
+        view = integers(own + index * VIEW_BYTES)  # at, stride, height, width, kind, source
+        if view[5] == BUFFER:
+            view[0] += 4 * rows.start * view[1]
+        elif view[5] >= SLOT:
+            slot = integers(rows.slots + (view[5] - SLOT) * VIEW_BYTES)
+            for i in range(5):
+                view[i] = slot[i]
+
+
+@kernel
+def _work(
+    records: Any, own: Any, batch: int, texts: int, me: int, threads: int, counters: int,
+    scratch: int,
+) -> None:  # fmt: skip
+    """`own` has room for one record, which is this thread's alone."""
+    last = text_of(batch, texts - 1)
+    everything = RawRows(0, 0, last.start + last.count, 0, 0, 0, 0)
     for index in range(len(records)):
         op, finished = records[index], counters + index * (threads + 1) * LINE
-        tasks, done = _tasks(op, rows, threads), 0
+        tasks = done = 0
+        for text in range(texts if op.per_text else 1):
+            tasks += _tasks(op, text_of(batch, text) if op.per_text else everything, threads)
         for turn in range(threads):
             owner = (me + turn) % threads
             claimed = finished + (owner + 1) * LINE
             start = owner * tasks // threads
             share = (owner + 1) * tasks // threads - start
+            # The text that has the tasks from `low` to `high`. Claims only go up.
+            rows, text, low, high = everything, 0, 0, 0 if op.per_text else tasks
             while acquire(claimed) < share:
-                task = fetch_add(claimed, 1)
-                if task < share:
-                    _perform(op, rows, start + task, tasks, scratch)
-                    done += 1
+                task = start + fetch_add(claimed, 1)
+                if task >= start + share:
+                    break
+                if task >= high:
+                    while task >= high:
+                        rows, text = text_of(batch, text), text + 1
+                        low, high = high, high + _tasks(op, rows, threads)
+                    _bind(_address(records) + index * RECORD_BYTES, _address(own), rows)
+                _perform(own[0] if op.per_text else op, rows, task - low, high - low, scratch)
+                done += 1
         if done:
             fetch_add(finished, done)
         spins = 0
@@ -103,33 +142,29 @@ def _work(records: Any, rows: Any, me: int, threads: int, counters: int, scratch
 
 
 @kernel
+def _address(array: Any) -> int:
+    return int(np.int64(array.ctypes.data))
+
+
+@kernel
 def _thread(
-    records: Any, base: int, first: int, end: int, tree: Any, scratch: Any, counters: Any, me: Any
+    records: Any, own: Any, batch: Any, texts: int, scratch: Any, counters: Any, me: Any
 ) -> None:
-    parents = int(np.int64(tree.ctypes.data))
-    rows = RawRows(base, first, end - first, parents, parents + 8 * end)
-    mine = np.int64(scratch[me].ctypes.data)
-    _work(records, rows, me, len(scratch), np.int64(counters.ctypes.data), mine)
+    mine = _address(scratch[me])
+    _work(records, own[me], _address(batch), texts, me, len(scratch), _address(counters), mine)
 
 
 def _interpret(
-    records: np.ndarray, base: int, first: int, end: int, tree: np.ndarray, scratch: np.ndarray
+    records: np.ndarray, own: np.ndarray, batch: np.ndarray, texts: int, scratch: np.ndarray
 ) -> None:
-    """`tree` holds `end` parents, then any tokens."""
+    """`own` and `scratch` have a row for each thread."""
     threads = len(scratch)
     counters = np.zeros(len(records) * (threads + 1) * LINE // 8, np.int64)
     if threads == 1:  # A forked process must not enter a parallel region.
-        _thread(records, base, first, end, tree, scratch, counters, np.int64(0))
+        _thread(records, own, batch, texts, scratch, counters, np.int64(0))
     else:
         for thread in prange(threads):
-            _thread(records, base, first, end, tree, scratch, counters, np.int64(thread))
+            _thread(records, own, batch, texts, scratch, counters, np.int64(thread))
 
 
-# Numba's cache watches one file only, and is named after the function: put all the source there.
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(ops.__file__).parent.rglob("*.py")))
-_interpret.__qualname__ += f"_{PANEL}_{hashlib.sha256(_SOURCE).hexdigest()[:12]}"
-_OPTIONS = {"parallel": ParallelOptions({"numpy": False}), "nogil": True}  # Only `prange`.
-try:
-    interpret = njit(**_OPTIONS, cache=True)(_interpret)
-except RuntimeError:  # There is no folder that Numba may write to.
-    interpret = njit(**_OPTIONS)(_interpret)
+interpret = entry_point(_interpret, parallel=ParallelOptions({"numpy": False}))  # Only `prange`.

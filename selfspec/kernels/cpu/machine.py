@@ -1,7 +1,9 @@
 """The host's vector width, and the few instructions that Numba has no words for."""
 
+import hashlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -34,6 +36,19 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 kernel: Decorator = njit(**_OPTIONS, no_cfunc_wrapper=True)
 # Sums may be reordered to vectorise. The order then depends on the length alone.
 reduction: Decorator = njit(**_OPTIONS, no_cfunc_wrapper=True, fastmath={"reassoc", "nsz"})
+
+_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_VERSION = f"_{PANEL}_{hashlib.sha256(_SOURCE).hexdigest()[:12]}"
+
+
+def entry_point(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiled code that Python calls. It is kept on disk."""
+    # Numba's cache watches one file only, but is named after the function.
+    function.__qualname__ += _VERSION
+    try:
+        return njit(**options, nogil=True, cache=True)(function)
+    except RuntimeError:  # There is no folder that Numba may write to.
+        return njit(**options, nogil=True)(function)
 
 
 def instruction(signature: Any) -> Decorator:

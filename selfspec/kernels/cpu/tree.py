@@ -11,6 +11,18 @@ class RawRows(NamedTuple):
     count: int  # type: ignore[assignment]
     parents: int  # These two are addresses of arrays of int64.
     tokens: int
+    start: int  # Where its rows begin in a buffer.
+    slots: int  # The address of a view for each slot that the program uses.
+
+
+FIELDS = len(RawRows._fields)
+
+
+@kernel
+def text_of(batch: int, index: int) -> RawRows:
+    """Reads what `encoding.encode_batch` wrote at the address `batch`."""
+    x = integers(batch + 8 * FIELDS * index)
+    return RawRows(x[0], x[1], x[2], batch + x[3], batch + x[4], x[5], x[6])
 
 
 @kernel

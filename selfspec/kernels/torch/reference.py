@@ -1,4 +1,5 @@
-"""The ops in torch: the reference for the CPU kernels, and the backend for every other device."""
+"""The ops in torch: the reference for the CPU kernels. Slots arrive here as tensors."""
+# mypy: disable-error-code="index, list-item, arg-type, attr-defined, operator"
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,56 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from selfspec.description import Activation
 from selfspec.kernels import ops
-from selfspec.kernels.backend import Backend, Matrix, Program
-from selfspec.kernels.rows import Rows
+from selfspec.kernels.rows import Rows, path
 
 ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
-    ops.Activation.NONE: lambda x: x,
-    ops.Activation.SILU: F.silu,
-    ops.Activation.SIGMOID: torch.sigmoid,
-    ops.Activation.RELU: F.relu,
-    ops.Activation.GELU: F.gelu,
-    ops.Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.NONE: lambda x: x,
+    Activation.SILU: F.silu,
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.RELU: F.relu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
 }
 
 
-class TorchBackend(Backend):
-    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__()
-        self.device, self.dtype = device, dtype
-
-    def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(weight.detach().to(self.device, self.dtype), len(weight), weight.shape[1])
-
-    def pack_draft(self, weight: Tensor) -> Matrix:
-        return self.pack(weight)
-
-    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> Tensor:
-        return matrix.packed[list(outputs)].float()
-
-    @torch.inference_mode(False)
-    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
-        zeros = partial(torch.zeros, heads, capacity, dtype=self.dtype, device=self.device)
-        return zeros(key), zeros(value)
-
-    def compile(self, ops: Sequence[ops.Op]) -> Program:
-        def program(rows: Rows) -> None:
-            call = Call(rows, self.device)
-            with torch.autocast(self.device.type, enabled=False):  # The caller may have it on.
-                for op in ops:
-                    run(op, call)
-
-        return program
-
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        out = self.zeros(len(x), matrix.outputs)
-        self.compile([matrix.product(x.to(self.device), out)])(Rows.chain(0, len(x)))
-        return out
-
-
 class Call:
-    """The rows of one call as tensors, each made once."""
+    """One text's rows as tensors, each made once."""
 
     def __init__(self, rows: Rows, device: torch.device) -> None:
         self.rows, self.device, self.n = rows, device, rows.count
@@ -92,7 +59,7 @@ class Call:
 
     @cached_property
     def path(self) -> Tensor:
-        return self.tensor(self.rows.path(self.end - 1))
+        return self.tensor(path(self.rows.parents, self.end - 1))
 
     def tensor(self, values: Sequence[int]) -> Tensor:
         return self._send(torch.tensor(list(values)))
@@ -151,7 +118,7 @@ def _norm(op: ops.Norm, call: Call) -> None:
 
 
 @run.register
-def _product(op: ops.Product, call: Call) -> None:
+def _matmul(op: ops.MatMul, call: Call) -> None:
     y = F.linear(op.x[: call.n].to(op.weight.dtype), op.weight).float()
     y = y if op.scale is None else y * op.scale
     write(op.out, y if op.bias is None else y + op.bias, op.add)

@@ -1,0 +1,46 @@
+"""Times what is not decoding speed: starting, batching, prefix reuse, and a change to the code.
+
+It needs Linux. Contenders take turns, and each figure is a median over the turns.
+"""
+
+import argparse
+import sys
+from importlib import import_module
+
+from selfspec.errors import SelfspecError
+from selfspec.files import user_path
+from selfspec.options import DEFAULT_MODEL, check_number
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="what", required=True)
+
+    def command(name: str, meaning: str, prompts: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=meaning, description=meaning)
+        if prompts:
+            sub.add_argument("prompts", metavar="FILE", help="in the formats of `generate`")
+        sub.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+        sub.add_argument("--turns", type=int, default=5, metavar="N", help="default: %(default)s")
+        sub.add_argument(
+            "--max-new-tokens", type=int, default=128, metavar="N", help="default: 128"
+        )
+        return sub
+
+    command("start", "a whole process's first token and peak memory, beside transformers'")
+    command("batch", "the 16 shortest prompts, together and one at a time", prompts=True)
+    command("prefix", "1,400 tokens that were read before and 50 new ones, beside a cold run")
+    other = command("checkout", "one text at a time, beside another checkout", prompts=True)
+    other.add_argument("other", type=user_path, metavar="DIR")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    args = parse()
+    try:
+        check_number("turns", args.turns, 1)
+        check_number("max_new_tokens", args.max_new_tokens, 2)
+        import_module(f"measure_{args.what}").main(args)
+    except SelfspecError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

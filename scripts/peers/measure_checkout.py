@@ -1,0 +1,67 @@
+"""This checkout beside another, each in a process of its own. A turn is one prompt, greedy."""
+
+import json
+import subprocess
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from prompts import varied
+from turns import ratio, take_turns
+
+from selfspec.cli import output
+from selfspec.errors import SelfspecError
+from selfspec.prompt_file import read_prompts
+
+DRAFTS = "none", "auto"
+# Only the public interface, which every release has. A decoder for each draft keeps the one from
+# reusing the prompt that the other has read.
+SERVER = """
+import json, sys, selfspec
+decoders = {}
+for prompt, draft, most in map(json.loads, sys.stdin):
+    if draft not in decoders:
+        decoders[draft] = selfspec.load(sys.argv[1], device="cpu", draft=draft, temperature=0)
+        decoders[draft].generate([0], max_new_tokens=8)
+    print(json.dumps(decoders[draft].generate(prompt, max_new_tokens=most).as_dict()), flush=True)
+"""
+
+
+def main(args: Namespace) -> None:
+    if not (args.other / "selfspec").is_dir():
+        raise SelfspecError(f"{args.other} is not a checkout of selfspec")
+    entries = read_prompts(args.prompts)
+    prompts = [entries[index].prompt for index in varied(entries)][: args.turns]
+
+    def ask(server: Any, draft: str, turn: int) -> Any:
+        request = json.dumps([prompts[turn], draft, args.max_new_tokens])
+        print(request, file=server.stdin, flush=True)
+        return json.loads(server.stdout.readline())
+
+    with ExitStack() as stack:
+        command, pipe = [sys.executable, "-c", SERVER, args.model], subprocess.PIPE
+        servers = {
+            name: stack.enter_context(
+                subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=folder, text=True)
+            )
+            for name, folder in (("this", Path(__file__).parents[2]), ("other", args.other))
+        }
+        asks = {f"{x} {y}": partial(ask, servers[x], y) for y, x in product(DRAFTS, servers)}
+        runs = take_turns(asks, len(prompts))
+
+    rows = [("draft", "decoding speed", "prefill speed", "same ids")]
+    for draft in DRAFTS:
+        ours, theirs = runs[f"this {draft}"], runs[f"other {draft}"]
+        pairs = list(zip(ours, theirs, strict=True))
+        timed = [(a["stats"], b["stats"]) for a, b in pairs if a["stats"]["num_decoded_tokens"]]
+        decoding, prefill = (
+            ratio([b[name] for _, b in timed], [a[name] for a, _ in timed])
+            for name in ("decode_seconds", "prefill_seconds")
+        )
+        same = sum(a["token_ids"] == b["token_ids"] for a, b in pairs)
+        rows.append((draft, decoding, prefill, f"{same}/{len(pairs)}"))
+    output.table(rows)

@@ -1,0 +1,36 @@
+"""Time to the first token, when another prompt has begun the same way."""
+
+from argparse import Namespace
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from turns import ratio, take_turns
+
+import selfspec
+from selfspec.cli import output
+
+SHARED, NEW = 1400, 50
+
+
+def main(args: Namespace) -> None:
+    decoder, rng = selfspec.load(args.model, device="cpu"), np.random.default_rng(0)
+
+    def tokens(count: int) -> list[int]:
+        return list(rng.integers(256, size=count).tolist())
+
+    def three_prompts(_: int) -> list[float]:
+        shared, seconds = tokens(SHARED), []
+        for _ in range(3):
+            began = perf_counter()
+            chunks = decoder.stream(shared + tokens(NEW), max_new_tokens=8)
+            next(chunks)
+            seconds.append(perf_counter() - began)
+            list(chunks)
+        return seconds
+
+    decoder.generate([0], max_new_tokens=4)  # Warms it up.
+    runs = list(zip(*take_turns({"": three_prompts}, args.turns)[""], strict=True))
+    names = "first (cold)", "second", "third"
+    rows = [(x, f"{median(y):.2f}", ratio(y, runs[0])) for x, y in zip(names, runs, strict=True)]
+    output.table([("prompt", "first token, s", "of cold"), *rows])

@@ -1,0 +1,134 @@
+"""From a description and its weights to a model that runs."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from selfspec import description as spec
+from selfspec.blocks.attention import Attention, Rope
+from selfspec.blocks.block import Block, Norm
+from selfspec.blocks.mlp import Mlp
+from selfspec.blocks.model import Branch, Embedding, Model
+from selfspec.blocks.recurrent import DeltaNet, Mamba2, Recurrent
+from selfspec.kernels.backend import Backend, Matrix
+from selfspec.kernels.rows import Array
+
+
+class Weights(ABC):
+    """The values behind a description's names."""
+
+    @abstractmethod
+    def backend(self, name: str) -> Backend:
+        """The one that will run this weight."""
+
+    @abstractmethod
+    def read(self, name: str) -> Array:
+        """In its stored precision, as an array that its backend takes."""
+
+    def release(self, name: str) -> None:  # noqa: B027
+        """Hears that a weight has been copied, and will not be read again."""
+
+
+def build(
+    description: spec.Description, weights: Weights, packed: Callable[[], object] = lambda: None
+) -> Model:
+    """Calls `packed` after each branch."""
+    builder = _Builder(weights)
+    # These are the largest matrices, so they are read while memory is still empty.
+    embedding = builder.embedding(description.embedding, description.embedding_scale)
+    tied = description.lm_head == description.embedding
+    lm_head = embedding if tied else builder.embedding(description.lm_head)
+    route = []
+    for layer, stage, norm, described in description.branches():
+        block = builder.block(f"{layer}.{stage}.{described.kind}", described)
+        route.append(Branch(layer, stage, described.kind, builder.norm(norm, block.backend), block))
+        packed()
+    return Model(
+        embedding,
+        builder.embedding(description.positions) if description.positions else None,
+        tuple(route),
+        builder.norm(description.norm, lm_head.backend),
+        Embedding(lm_head.backend, lm_head.matrix, description.logit_scale),
+        description.max_positions,
+    )
+
+
+class _Builder:
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
+
+    def backend(self, linear: spec.Linear) -> Backend:
+        return self.weights.backend(linear.slices[0].weight)
+
+    def values(self, name: str) -> np.ndarray:
+        """A small weight, in fp32."""
+        backend = self.weights.backend(name)
+        return backend.host(backend.vector(self.weights.read(name)))
+
+    def matrix(self, linear: spec.Linear) -> Matrix:
+        backend, slices = self.backend(linear), linear.slices
+        stored = {name: self.weights.read(name) for name in {x.weight for x in slices}}
+        wholes = (stored[x.weight].T if x.transposed else stored[x.weight] for x in slices)
+        matrix = backend.pack([w[x.start : x.stop] for w, x in zip(wholes, slices, strict=True)])
+        for name in stored if len(slices) > 1 else ():
+            self.weights.release(name)
+
+        scale = np.concatenate([np.full(x.stop - x.start, x.scale, np.float32) for x in slices])
+        if linear.input_scale != 1 or (scale != 1).any():
+            matrix.scale = backend.vector(scale * linear.input_scale)
+        if any(x.bias for x in slices):
+            biases = [
+                self.values(x.bias)[x.start : x.stop] if x.bias else np.zeros(x.stop - x.start)
+                for x in slices
+            ]
+            matrix.bias = backend.vector(np.concatenate(biases) * scale)
+        return matrix
+
+    def embedding(self, linear: spec.Linear, factor: float = 1) -> Embedding:
+        return Embedding(self.backend(linear), self.matrix(linear), factor)
+
+    def norm(self, norm: spec.Norm, backend: Backend) -> Norm:
+        values = {name: self.values(name) for name in set(norm.weights)}
+        weight = np.concatenate([values[name] for name in norm.weights]) + norm.offset
+        bias = backend.vector(self.values(norm.bias)) if norm.bias else None
+        return Norm(backend.vector(weight), norm.eps, bias, norm.centre, norm.group)
+
+    def rope(self, rope: spec.Rope, backend: Backend) -> Rope:
+        if (rope, backend) not in self.ropes:
+            frequencies = backend.vector(np.array(rope.frequencies))
+            angles = backend.buffer(2 * len(frequencies))
+            self.ropes[rope, backend] = Rope(frequencies, rope.factor, angles)
+        return self.ropes[rope, backend]
+
+    def block(self, name: str, x: spec.Block) -> Block:
+        backend = self.backend(x.project)
+        common = name, backend, self.matrix(x.project), self.matrix(x.out)
+        if isinstance(x, spec.Mlp):
+            return Mlp(*common, x.activation)
+        norm = self.norm(x.norm, backend) if x.norm else None
+        if isinstance(x, spec.Attention):
+            rope = self.rope(x.rope, backend) if x.rope else None
+            return Attention(*common, x.key_heads, x.head_width, x.factor, rope, norm, x.window)
+
+        block: Recurrent = (Mamba2 if isinstance(x, spec.Mamba2) else DeltaNet)(
+            *common,
+            taps=backend.vector(self.values(x.taps)[:, 0].T),
+            tap_bias=backend.vector(self.values(x.tap_bias)) if x.tap_bias else None,
+            activation=x.activation,
+            step_bias=backend.vector(self.values(x.step_bias)),
+            rate=backend.vector(-np.exp(self.values(x.log_rate))),
+            key_heads=x.key_heads,
+            key_width=x.key_width,
+            norm=norm,
+            norm_before_gate=x.norm_before_gate,
+        )
+        if isinstance(x, spec.Mamba2):
+            block.skip = backend.vector(self.values(x.skip))
+            block.step_limits = x.least_step, math.inf if x.most_step is None else x.most_step
+        else:  # Unit length is an RMS norm scaled by 1/sqrt(width); queries take that factor twice.
+            scales = np.repeat([1 / x.key_width, x.key_width**-0.5], x.key_heads * x.key_width)
+            block.key_norm = Norm(backend.vector(scales), 1e-6 / x.key_width, group=x.key_width)
+        return block

@@ -1,0 +1,120 @@
+"""Runs the model on the trees of several texts at once, and reads its weights once for them all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+
+import numpy as np
+
+from selfspec.blocks.forward import HiddenStates, lower_half, upper_half
+from selfspec.blocks.model import Model, Route
+from selfspec.blocks.state import GRAIN, GROWTH, MOST_SNAPSHOTS, State
+from selfspec.blocks.tree import Tree
+from selfspec.kernels.backend import Program
+from selfspec.kernels.rows import MAX_ROWS, Array, Batch, Rows, calls
+
+
+class Runner:
+    """Cuts the model after `lower`: draft and verification share the work below the cut.
+
+    `upper` is the rest of the model, unless it is given. A runner holds no text of its own.
+    """
+
+    def __init__(self, model: Model, lower: Route = (), upper: Route | None = None) -> None:
+        self.model, self.lower = model, lower
+        self.upper = model.route[len(lower) :] if upper is None else upper
+        self.hidden = HiddenStates("hidden", model.backend, model.width)
+        self.blocks = [*(branch.block for branch in lower + self.upper), self.hidden]
+        self._programs: dict[tuple[object, Route], Program] = {}
+
+    def new_state(self) -> State:
+        return State(self.blocks)
+
+    def run_lower(self, trees: Sequence[Tree]) -> Batch:
+        """Takes the nodes that are new since the last call as far as the cut, and names them."""
+        batch = [tree.rows(tree.lowered) for tree in trees]
+        for tree in trees:
+            self.model.check(tree.tokens, tree.state.length + max(tree.depths) + 1)
+            tree.state.reserve(tree.state.length + len(tree))
+        self._run(lower_half, self.lower, batch)
+        for tree in trees:
+            tree.lowered = len(tree)
+        return batch
+
+    def run_upper(self, route: Route, batch: Batch) -> None:
+        """Takes `batch` on from the cut to its final states."""
+        self._run(upper_half, route, batch)
+
+    def run(self, trees: Sequence[Tree]) -> None:
+        """Gives every node its final state under the full model."""
+        self.run_lower([tree for tree in trees if tree.lowered < len(tree)])
+        self.run_upper(self.upper, [tree.rows() for tree in trees])
+
+    def final(self, rows: Rows) -> Array:
+        """A view of the final states of rows that have run."""
+        return self.hidden.final.of(rows.memory)[rows.base :][rows.first : len(rows.parents)]
+
+    def logits(self, batch: Batch) -> list[np.ndarray]:
+        """For each text, [rows, vocabulary]."""
+        bounds = list(pairwise(accumulate((rows.count for rows in batch), initial=0)))
+        if not bounds:
+            return []
+        final = self.model.backend.zeros(bounds[-1][1], self.model.width)
+        for rows, (start, stop) in zip(batch, bounds, strict=True):
+            final[start:stop] = self.final(rows)
+        logits = self.model.lm_head.scores(final)
+        return [logits[start:stop] for start, stop in bounds]
+
+    def commit(self, kept: Sequence[tuple[Tree, int]]) -> None:
+        """Makes a node of each tree, and its ancestors, part of the text."""
+        batch = [tree.rows(end=node + 1) for tree, node in kept]
+        for tree, _ in kept:
+            tree.state.sound = False
+        for program in self._commits:
+            program(batch)
+        for tree, node in kept:
+            tree.state.length += tree.depths[node] + 1
+            tree.state.sound = True
+
+    def read(self, state: State, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        """Commits `tokens` to one text, chunk by chunk, and yields the final states of each."""
+        state.reserve(state.length + len(tokens))
+        for start in range(0, len(tokens), MAX_ROWS):
+            tree = Tree.chain(state, tokens[start : start + MAX_ROWS])
+            self.run([tree])
+            final = self.model.backend.host(self.final(tree.rows()))
+            self.commit([(tree, len(tree) - 1)])
+            yield final
+
+    def prefill(self, tokens: Sequence[int]) -> State:
+        """A new state that has read `tokens`."""
+        state = self.new_state()
+        for _ in self.read(state, tokens):
+            pass
+        return state
+
+    def most_bytes(self, length: int) -> int:
+        """The most memory that the state of a text of `length` tokens can come to."""
+        fixed, each = self._sizes
+        return int(fixed + each * (GROWTH * (length + MAX_ROWS) + GRAIN))
+
+    @cached_property
+    def _sizes(self) -> tuple[int, float]:
+        """Of a state with all its snapshots, and of each position in it."""
+        state = self.new_state()
+        empty, summary = state.bytes, sum(x.nbytes for x in state.summaries)
+        state.reserve(GRAIN)
+        return empty + MOST_SNAPSHOTS * summary, (state.bytes - empty) / GRAIN
+
+    @cached_property
+    def _commits(self) -> list[Program]:
+        return [
+            backend.compile([op for block in blocks for op in block.commit()])
+            for backend, blocks in groupby(self.blocks, lambda block: block.backend)
+        ]
+
+    def _run(self, half: Callable[..., Program], route: Route, batch: Batch) -> None:
+        if (half, route) not in self._programs:
+            self._programs[half, route] = half(self.model, route, self.hidden)
+        for part in calls(batch):
+            self._programs[half, route](part)

@@ -1,0 +1,90 @@
+"""Decides which sequences each step runs: replies first, then prompts, in the order they came."""
+
+from collections import deque
+from functools import cached_property
+
+from selfspec.blocks.model import Model
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.prefixes import Prefixes
+from selfspec.decoding.sequence import Sequence
+from selfspec.kernels.rows import MAX_ROWS
+
+LEAST_PROMPT_ROWS = MAX_ROWS // 2  # In a step, however many replies there are.
+MEMORY_SHARE = 0.5  # Of the free memory, for the caches of the running sequences.
+
+
+class Scheduler:
+    """A sequence joins when the batch has a place and memory for the longest that it may become.
+
+    So none ever has to leave before it ends. A sequence whose owner has paused it keeps its memory
+    but not its place, and if nothing else can run, one joins whatever it needs.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.prefixes = model, Prefixes(model)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    @cached_property
+    def memory_limit(self) -> int:
+        return int(MEMORY_SHARE * self.model.backend.free_bytes())
+
+    def retire(self) -> None:
+        """Lets go of the sequences that have finished, or were cancelled."""
+        for sequence in [x for x in self.running if x.finished]:
+            self.running.remove(sequence)
+            if not sequence.error:
+                self.prefixes.keep(sequence)
+            sequence.leave()
+
+    def ready(self) -> list[Sequence]:
+        """The running sequences that want a pass."""
+        self.retire()
+        ready = [sequence for sequence in self.running if sequence.wants_pass]
+        for sequence in ready:
+            if not sequence.state.sound:  # Its tokens are whole, so it can read them again.
+                sequence.join(sequence.runner.new_state(), [])
+        return ready
+
+    def schedule(self, ready: list[Sequence]) -> tuple[list[Sequence], dict[Sequence, Tree]]:
+        """The sequences that get a round, and the chunks of prompts that are read beside them."""
+        batch: list[Sequence] = []
+        for sequence in ready:
+            if _has_place(batch, sequence):
+                batch.append(sequence)
+        decoding = [sequence for sequence in batch if sequence.decoding]
+        reading = (sequence for sequence in batch.copy() if not sequence.decoding)
+        chunks, rows = {}, max(MAX_ROWS - len(decoding), LEAST_PROMPT_ROWS)
+        while rows and (reader := next(reading, None) or self._admit(batch)):
+            chunk = reader.next_chunk(rows)
+            chunks[reader], rows = Tree.chain(reader.state, chunk), rows - len(chunk)
+            if reader.state.length + len(chunk) < len(reader.tokens):
+                break  # The next prompt may begin as this one does, and can then copy it.
+        return decoding, chunks
+
+    def _admit(self, batch: list[Sequence]) -> Sequence | None:
+        """Moves the first waiting sequence into `batch`, if it fits."""
+        while self.waiting:
+            sequence = self.waiting[0]
+            if not sequence.finished:
+                if batch and not (_has_place(batch, sequence) and self._has_memory(sequence)):
+                    return None
+                try:
+                    sequence.join(*self.prefixes.resume(sequence, self.running))
+                    sequence.state.reserve(len(sequence.tokens))
+                except Exception as error:  # Such as running out of memory.
+                    sequence.fail(error)
+                    continue
+                self.running.append(self.waiting.popleft())
+                batch.append(sequence)
+                return sequence
+            self.waiting.popleft()
+        return None
+
+    def _has_memory(self, sequence: Sequence) -> bool:
+        needed = sum(x.runner.most_bytes(x.limit) for x in (*self.running, sequence))
+        return needed <= self.memory_limit
+
+
+def _has_place(batch: list[Sequence], sequence: Sequence) -> bool:
+    return all(len(batch) < x.batch_size for x in (sequence, *batch))

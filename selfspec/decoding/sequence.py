@@ -1,0 +1,112 @@
+"""One request in the engine: its tokens, its cache and its round."""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from selfspec.blocks.state import State
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.drafts import Draft
+from selfspec.decoding.planner import Planner
+from selfspec.decoding.rules import Candidate
+from selfspec.decoding.stats import Stats
+
+
+class Sequence:
+    """Speculation behind the interface of plain decoding: read `logits`, then `push` a token.
+
+    A round verifies a whole tree, and while the tokens follow it their logits are there already.
+    When a token leaves the tree, `logits` is None until the engine's next step. Whoever chooses
+    the tokens sees each prefix once and in order, and so need know nothing of drafts.
+    """
+
+    state: State  # From when it joins the batch.
+
+    def __init__(
+        self, prompt: list[int], limit: int, draft: Draft, planner: Planner, batch_size: int
+    ) -> None:
+        """It will have at most `limit` tokens, in a batch of at most `batch_size` texts."""
+        draft.runner.model.check(prompt, len(prompt))
+        self.tokens, self.limit, self.batch_size = list(prompt), limit, batch_size
+        self.draft, self.runner, self.planner = draft, draft.runner, planner
+        self.stats = Stats(num_prompt_tokens=len(prompt))
+        self.joined = 0.0  # By the clock.
+        self.finished = False  # Anyone may set this, at any time, to cancel it.
+        self.error: BaseException | None = None
+
+        self.decoding = False  # Until its prompt has been read.
+        self.snapshots_due: list[int] = []  # Places in the prompt, in order.
+        self.draft_state: Any = None  # The drafter's own.
+        self.tree: Tree | None = None  # Verified, and not yet committed.
+        self.node = 0  # How far the text has followed it.
+        self.logits: np.ndarray | None = None  # The target's, for the next token.
+        self._tree_logits = np.empty(0)
+
+    @property
+    def wants_pass(self) -> bool:
+        return self.logits is None and not self.finished
+
+    @property
+    def room(self) -> int:
+        """How deep a draft can be, and still be of use."""
+        return min(self.limit - 1, self.runner.model.max_positions) - len(self.tokens)
+
+    def join(self, state: State, snapshots_due: list[int]) -> None:
+        """`state` has read some of the tokens, but not all."""
+        self.state, self.snapshots_due = state, snapshots_due
+        self.decoding, self.tree = False, None
+        self.joined = self.joined or perf_counter()
+
+    def leave(self) -> None:
+        """Frees its caches. Its owner may hold on to it for long after."""
+        del self.state
+        self.draft_state, self.tree, self._tree_logits = None, None, np.empty(0)
+        self.planner = Planner(self.planner.rule)
+
+    def next_chunk(self, most: int) -> list[int]:
+        """The part of the prompt to read next. It ends where a snapshot is due."""
+        start = self.state.length
+        end = next((place for place in self.snapshots_due if place > start), len(self.tokens))
+        return self.tokens[start : min(end, start + most)]
+
+    def prefilled(self, logits: np.ndarray) -> None:
+        """Hears the logits after the prompt."""
+        self.planner.start(self.tokens)
+        if self.draft.drafter:
+            self.draft_state = self.draft.drafter.start(self.state, self.tokens)
+        self.decoding, self.logits = True, logits[0]
+
+    def verified(self, tree: Tree, logits: np.ndarray) -> None:
+        """Hears the logits after each node of its round's tree."""
+        self.stats.num_spec_steps += 1
+        self.stats.num_draft_tokens += len(tree) - 1
+        self.tree, self.node, self._tree_logits, self.logits = tree, 0, logits, logits[0]
+
+    def advance(self) -> None:
+        """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
+
+    def candidates(self) -> list[Candidate]:
+        """The draft's guesses at the next token."""
+        if not self.tree:
+            return []
+        drawn, tokens = self.planner.drawn, self.tree.tokens
+        return [drawn.get(x) or Candidate(tokens[x]) for x in self.tree.children(self.node)]
+
+    def push(self, token: int) -> str:
+        """Extends the text. Returns the token's origin: accepted, recovered, bonus or plain."""
+        self.tokens.append(token)
+        self.stats.num_decoded_tokens = len(self.tokens) - self.stats.num_prompt_tokens - 1
+        self.planner.push(token)
+        tree, node = self.tree, self.node
+        children = tree.children(node) if tree else []
+        for child in children:
+            if tree and tree.tokens[child] == token:
+                self.node, self.logits = child, self._tree_logits[child]
+                self.stats.num_accepted_draft_tokens += 1
+                return "accepted"
+        self.logits = None  # Last, because another thread's step may now take the sequence.
+        return "recovered" if children else "bonus" if tree and node else "plain"
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.finished = error, True

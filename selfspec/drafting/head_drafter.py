@@ -1,0 +1,103 @@
+"""Drafts through a few of the model's layers, the exit head and the model's own LM head.
+
+It scores the head's frequent tokens and those of the text. Deeper in a draft, the head's own
+prediction stands in for the previous final state, until verification overwrites it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.state import State
+from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.exit_head import ExitHead
+from selfspec.kernels import ops
+from selfspec.kernels.backend import Matrix
+from selfspec.kernels.rows import MAX_ROWS, Rows, calls, chain
+
+
+@dataclass
+class HeadState:
+    """What the head knows of one text."""
+
+    tokens: list[int]
+    target: State  # The model's, which is ahead of `own` after each round.
+    own: State
+    ids: np.ndarray  # The head's frequent tokens, then the text's rare ones.
+    rare: dict[int, np.ndarray]  # Their rows of the LM head.
+    rare_scorer: Matrix | None = None
+
+
+class HeadDrafter(Drafter):
+    def __init__(self, runner: Runner, head: ExitHead) -> None:
+        self.runner, self.head = runner, head
+        model, hidden, backend = runner.model, runner.hidden, head.backend
+        lower = sum(branch.block.bytes for branch in runner.lower)
+        self.cost = (lower + head.bytes) / model.bytes(model.route)
+
+        x, cut = backend.scratch("head inputs", 3 * model.width), 2 * model.width
+        self.outputs = y = backend.scratch("head outputs", model.width)
+        self.logits = backend.scratch("head logits", len(head.ids))
+        reads = [
+            ops.Read(hidden.all.columns(0, cut), x[:, :cut]),
+            ops.Read(hidden.final, x[:, cut:], late=True),
+        ]
+        results = ops.Write(y, hidden.final), head.scorer.matmul(y, self.logits)
+        self._remember = backend.compile([*reads, *head.remember(x, y), *head.commit()])
+        self._predict = backend.compile([*reads, *head.forward(x, y), *results])
+
+    def start(self, state: State, tokens: list[int]) -> HeadState:
+        text = HeadState(tokens, state, State([self.head]), self.head.ids, {})
+        self._catch_up([text])
+        return text
+
+    def step(self, texts: Sequence[tuple[HeadState, Tree]]) -> list[Scores]:
+        batch = self.runner.run_lower([tree for _, tree in texts])
+        owners = [text for text, _ in texts]
+        # The last round's tokens run again, with their true final states.
+        self._catch_up([text for text, rows in zip(owners, batch, strict=True) if not rows.first])
+        scores: list[Scores] = []
+        for part in calls(list(map(self._on, owners, batch))):
+            self._predict(part)
+            start = 0
+            for rows in part:
+                scores.append(self._scores(owners[len(scores)], slice(start, start + rows.count)))
+                start += rows.count
+        return scores
+
+    def _catch_up(self, texts: list[HeadState]) -> None:
+        for text in texts:
+            self._admit(text, text.tokens[text.own.length : text.target.length + 1])
+        while texts := [text for text in texts if text.own.length < text.target.length]:
+            counts = [min(x.target.length - x.own.length, MAX_ROWS) for x in texts]
+            batch = [Rows(x.own.length, chain(n)) for x, n in zip(texts, counts, strict=True)]
+            for part in calls(list(map(self._on, texts, batch))):
+                self._remember(part)
+            for text, count in zip(texts, counts, strict=True):
+                text.own.length += count
+
+    def _admit(self, text: HeadState, tokens: list[int]) -> None:
+        if new := sorted(set(tokens) - self.head.known - text.rare.keys()):
+            rare = text.rare | dict(zip(new, self.runner.model.lm_head[new], strict=True))
+            scorer = self.head.backend.pack([np.stack(list(rare.values()))], lasting=False)
+            text.rare, text.rare_scorer, text.ids = rare, scorer, np.concatenate([text.ids, new])
+
+    def _on(self, text: HeadState, rows: Rows) -> Rows:
+        """`rows` on the head's memory, which borrows the model's hidden states."""
+        memory, name = text.own.memory, self.runner.hidden.all.name
+        text.own.reserve(max(text.target.length, rows.base + len(rows.parents)))
+        if memory.get(name) is not text.target.memory[name]:  # They move as they grow.
+            memory[name] = text.target.memory[name]
+        return replace(rows, memory=memory)
+
+    def _scores(self, text: HeadState, rows: slice) -> Scores:
+        backend = self.head.backend
+        logits = backend.host(self.logits[rows])
+        if text.rare_scorer:
+            logits = np.concatenate(
+                [logits, backend.multiply(text.rare_scorer, self.outputs[rows])], 1
+            )
+        return Scores(logits, text.ids)

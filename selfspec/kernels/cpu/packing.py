@@ -1,0 +1,77 @@
+"""From [outputs, inputs] to panels, the layout that `tile` reads, and back."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16, entry_point
+
+SLAB = 64 << 20
+STEP = 32 * PANEL  # Outputs converted at a time, which bounds the memory that packing takes.
+# Where each output of a panel lies. In bf16, outputs i and LANES + i share a 32-bit word.
+IN_ORDER = np.arange(PANEL)
+PAIRED = IN_ORDER % LANES * 2 + IN_ORDER // LANES
+
+
+class Slabs:
+    """Weights lie end to end in huge pages, which spares a TLB miss every 4 KiB."""
+
+    def __init__(self) -> None:
+        self._left = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._left):
+            with suppress(AttributeError, OSError, TypeError):  # glibc keeps what packing freed.
+                ctypes.CDLL(None).malloc_trim(0)
+            private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+            memory = mmap.mmap(-1, max(size, SLAB), **private)
+            with suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._left = np.frombuffer(memory, np.uint8)
+        taken, self._left = self._left[:size], self._left[-(-size // 64) * 64 :]
+        return taken.view(dtype).reshape(shape)
+
+
+def narrowest(parts: Sequence[np.ndarray]) -> np.dtype:
+    """A dtype that the kernels read, and that holds every weight exactly."""
+    dtypes = {part.dtype for part in parts}
+    if len(dtypes) == 1 and parts[0].itemsize < 4 and (READS_FP16 or parts[0].dtype != np.float16):
+        return dtypes.pop()
+    steps = (x[i : i + STEP].astype(np.float32) for x in parts for i in range(0, len(x), STEP))
+    widened = not any((x.view(np.uint32) << 16).any() for x in steps)  # bf16, loaded as fp32.
+    return np.dtype(bfloat16 if widened else np.float32)
+
+
+def fill(panels: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+    """Writes the outputs of `parts`, one after another, to [panels, inputs, PANEL]."""
+    first, bits = 0, f"u{panels.itemsize}"
+    for part in parts:
+        for start in range(0, len(part), STEP):
+            source = np.ascontiguousarray(part[start : start + STEP], panels.dtype)
+            transpose(source.view(bits), panels.view(bits), first + start, _lanes(panels))
+        first += len(part)
+
+
+def rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
+    panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
+    return panels[panel, :, _lanes(panels)[lane]].astype(np.float32)
+
+
+def _lanes(panels: np.ndarray) -> np.ndarray:
+    return PAIRED if panels.dtype == bfloat16 else IN_ORDER
+
+
+@entry_point
+def transpose(source: np.ndarray, panels: np.ndarray, first: int, lanes: np.ndarray) -> None:
+    for row in range(len(source)):
+        x, panel, lane = source[row], panels[(first + row) // PANEL], lanes[(first + row) % PANEL]
+        out = panel.reshape(-1)[lane:]
+        for i in range(len(x)):
+            out[np.uint64(i * PANEL)] = x[i]

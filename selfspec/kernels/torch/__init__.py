@@ -1,0 +1,1 @@
+"""The ops in torch, for GPUs and as a reference."""

@@ -1,0 +1,102 @@
+"""The backend for every device but the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+from torch import Tensor
+
+from selfspec.kernels import ops
+from selfspec.kernels.backend import Backend, Matrix, Program
+from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
+from selfspec.kernels.torch.reference import Call, run
+
+
+class TorchBackend(Backend):
+    """Products run in `dtype`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.place, self.dtype = device, dtype
+        self.device, self.precision = str(device), str(dtype).removeprefix("torch.")
+
+    def pack(self, parts: Sequence[Array], lasting: bool = True) -> Matrix:
+        weights = [as_tensor(part).detach().to(self.place, self.dtype) for part in parts]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return Matrix(weight, *weight.shape)
+
+    def pack_draft(self, weight: np.ndarray) -> Matrix:
+        return self.pack([weight])
+
+    def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
+        return self.host(matrix.packed[list(outputs)].float())
+
+    @torch.inference_mode(False)
+    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
+        zeros = partial(torch.zeros, heads, capacity, dtype=self.dtype, device=self.place)
+        return zeros(key), zeros(value)
+
+    def compile(self, steps: Sequence[ops.Op]) -> Program:
+        def program(batch: Batch) -> None:
+            starts = [0, *accumulate(rows.count for rows in batch)]
+            whole = Call(Rows(0, chain(starts[-1])), self.place)
+            texts = [Call(rows, self.place) for rows in batch]
+            with torch.autocast(self.place.type, enabled=False):  # The caller may have it on.
+                for op in steps:
+                    if not isinstance(op, ops.PerText):
+                        run(op, whole)
+                        continue
+                    for call, start in zip(texts, starts, strict=False):
+                        run(_bound(op, call.rows.memory, start), call)
+
+        return program
+
+    def multiply(self, matrix: Matrix, x: Array) -> np.ndarray:
+        out = self.zeros(len(x), matrix.outputs)
+        op = matrix.matmul(as_tensor(x).to(self.place), out)
+        self.compile([op])([Rows(0, chain(len(x)))])
+        return self.host(out)
+
+    @torch.inference_mode(False)  # Buffers outlive whatever mode their first user was in.
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self.place)
+
+    def vector(self, values: Array) -> Tensor:
+        return self.zeros(*values.shape).copy_(as_tensor(values))
+
+    def host(self, x: Tensor) -> np.ndarray:
+        return x.to("cpu", copy=True).numpy()
+
+    def free_bytes(self) -> int:
+        on_gpu = self.place.type == "cuda"
+        return torch.cuda.mem_get_info(self.place)[0] if on_gpu else super().free_bytes()
+
+
+def as_tensor(x: Array) -> Tensor:
+    """Shares the array's memory. torch does not know NumPy's bf16."""
+    if isinstance(x, Tensor):
+        return x
+    if x.dtype == bfloat16:
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
+def as_array(x: Tensor) -> np.ndarray:
+    """The inverse of `as_tensor`."""
+    x = x.detach().cpu()
+    return x.view(torch.int16).numpy().view(bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+
+
+def _bound(op: Any, memory: Memory, start: int) -> ops.Op:
+    """`op` for one text, whose rows begin at `start`."""
+    arrays = {
+        name: value.of(memory) if isinstance(value, ops.Slot) else value[start:]
+        for name, value in vars(op).items()
+        if isinstance(value, ops.Slot) or name in ops.buffers(op)
+    }
+    return replace(op, **arrays)

@@ -1,0 +1,51 @@
+"""Finds the quickest way to a model. Only the slow ways import torch and transformers."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from selfspec.files import model_location
+from selfspec.loading import prepared
+from selfspec.loading.target import Target
+from selfspec.prompts import PromptFormat
+from selfspec.system import may_have_gpu
+
+
+class Source(Protocol):
+    """A model whose weights have not been read yet, so that bad input can be caught before."""
+
+    name: str
+    layers: int
+    prompts: PromptFormat
+
+    def load(self, threads: int | None = None) -> Target: ...
+
+
+class NamedSource(Source, Protocol):
+    def settings_digest(self) -> str:
+        """A hash of the files beside the weights that shape a reply."""
+
+
+def open_model(model: Any, device: Any = "auto", device_map: Any = None) -> Source:
+    """`model` is a Hub name, a folder, or a transformers model, which runs where it is."""
+    if isinstance(model, str | Path):
+        return open_checkpoint(model, device, device_map)
+    from selfspec.loading.preparing import InMemory
+
+    return InMemory(model)
+
+
+def open_checkpoint(name: str | Path, device: Any = "auto", device_map: Any = None) -> NamedSource:
+    location = model_location(name)
+    if device_map is None and _means_cpu(str(device)) and (found := prepared.find(location)):
+        return found
+    from selfspec.loading.preparing import Unprepared
+
+    return Unprepared(name, str(device), device_map)
+
+
+def _means_cpu(device: str) -> bool:
+    if device != "auto" or not may_have_gpu():
+        return device in ("auto", "cpu", "cpu:0")
+    from selfspec.loading.devices import choose_device
+
+    return choose_device(device).type == "cpu"

@@ -1,0 +1,124 @@
+"""A prepared model: one file in the cache, from which a CPU starts without torch or transformers.
+
+It holds no weights, only where they are. It is a cache, so one that is stale, damaged or of
+another version is passed over, and preparing replaces it.
+"""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from huggingface_hub import constants
+from msgspec.structs import replace
+
+from selfspec.description import Data, Description
+from selfspec.files import cache_folder, replacing
+from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.loading.code_version import code_version, skips_check
+from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, full_tokenizer
+from selfspec.loading.stored_weights import Place, StoredWeights
+from selfspec.loading.target import Facts, Target, load_model
+from selfspec.prompts import PromptFormat
+
+FORMAT_VERSION = 1
+# Of the files in a checkpoint's folder, those that transformers may read.
+SUFFIXES = ".json", ".jinja", ".txt", ".model", ".tiktoken", ".safetensors"
+log = logging.getLogger(__name__)
+
+
+class Record(Data, frozen=True):
+    code: str
+    watched: tuple[str, ...]  # Files and folders, and what `stamp` made of them.
+    stamp: str
+    checked: bool
+    description: Description
+    places: dict[str, Place]
+    facts: Facts
+    tokenizer: SavedTokenizer | None  # None if only transformers gives the right ids.
+    vocabulary: int
+    settings_digest: str
+
+
+class _File(Data, frozen=True):
+    format_version: int
+    sha256: str
+    record: msgspec.Raw
+
+
+class Prepared:
+    def __init__(self, name: str, record: Record) -> None:
+        self.name, self.record, self.layers = name, record, len(record.description.layers)
+        saved = record.tokenizer
+        tokenizer = LightTokenizer(saved, name) if saved else full_tokenizer(name)
+        self.prompts = PromptFormat(tokenizer, record.description.max_positions, record.vocabulary)
+
+    def settings_digest(self) -> str:
+        return self.record.settings_digest
+
+    def load(self, threads: int | None = None) -> Target:
+        weights = StoredWeights(self.record.places, CpuBackend(threads))
+        facts = replace(self.record.facts, name=self.name)
+        return Target(load_model(self.record.description, weights), facts)
+
+
+def find(name: str) -> Prepared | None:
+    with suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        file = msgspec.json.decode(path_for(name).read_bytes(), type=_File)
+        if (file.format_version, file.sha256) == (FORMAT_VERSION, _sha256(file.record)):
+            record = msgspec.json.decode(file.record, type=Record)
+            fresh = (record.code, record.stamp) == (code_version(), stamp(record.watched))
+            if fresh and (record.checked or skips_check()):
+                return Prepared(name, record)
+    return None
+
+
+def save(name: str, record: Record) -> None:
+    """Two processes that prepare at once write the same, and either file may stay."""
+    content = msgspec.Raw(msgspec.json.encode(record))
+    try:
+        with replacing(path_for(name)) as scratch:
+            scratch.write_bytes(
+                msgspec.json.encode(_File(FORMAT_VERSION, _sha256(content), content))
+            )
+    except OSError as error:
+        log.info(
+            "Cannot write to %s (%s), so each start will be slow.", cache_folder(), error.strerror
+        )
+
+
+def path_for(name: str) -> Path:
+    """`name` is a folder, or a Hub name, whose files depend on which Hub cache is in use."""
+    where = os.path.realpath(name) if os.path.isdir(name) else f"{constants.HF_HUB_CACHE}/{name}"
+    label = re.sub(r"[^\w.-]", "_", os.path.basename(where), flags=re.ASCII)[:80].lstrip(".-")
+    return cache_folder() / "prepared" / f"{label}-{_sha256(os.fsencode(where))[:8]}.json"
+
+
+def watched(name: str, folder: Path, weights: Sequence[str]) -> tuple[str, ...]:
+    """A Hub name follows the Hub's local cache, whose `refs/main` names the latest download."""
+    folder = folder.resolve()
+    paths = [folder, folder / "additional_chat_templates", *weights]
+    paths += [] if os.path.isdir(name) else [folder.parents[1] / "refs" / "main"]
+    return tuple(map(str, paths))
+
+
+def stamp(paths: Sequence[str]) -> str:
+    """Changes when a file does, or when one comes or goes. It reads no large file."""
+    seen: list[object] = []
+    for path in map(Path, paths):
+        if path.parts[-2:] == ("refs", "main"):
+            seen.append(path.exists() and path.read_bytes())
+            continue
+        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+            if file.suffix in SUFFIXES and file.exists():
+                facts = file.stat()
+                seen.append((file.name, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
+    return _sha256(repr(seen).encode())
+
+
+def _sha256(content: bytes | msgspec.Raw) -> str:
+    return hashlib.sha256(content).hexdigest()

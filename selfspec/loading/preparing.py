@@ -1,0 +1,117 @@
+"""The slow ways in: transformers loads a model, and we describe it, check it and note it down."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfspec.adapters import describe
+from selfspec.blocks.build import Weights
+from selfspec.description import Description
+from selfspec.errors import SelfspecError
+from selfspec.loading import generation_config, prepared
+from selfspec.loading.audit import Audit
+from selfspec.loading.checkpoint import Checkpoint
+from selfspec.loading.code_version import code_version, skips_check
+from selfspec.loading.devices import choose_device
+from selfspec.loading.identity import fingerprints
+from selfspec.loading.module_weights import ModuleWeights
+from selfspec.loading.stored_weights import StoredWeights
+from selfspec.loading.target import Facts, Target, load_model
+from selfspec.loading.tokenizer_export import export
+from selfspec.loading.weights import places
+from selfspec.prompts import PromptFormat
+
+
+class InMemory:
+    """A model that the user has loaded. We change nothing in it, and note nothing down."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.description = module, describe(module)
+        self.name, self.layers = str(module.config.name_or_path), len(self.description.layers)
+        vocabulary = self.description.lm_head.outputs
+        self.prompts = PromptFormat(None, self.description.max_positions, vocabulary)
+
+    def load(self, threads: int | None = None) -> Target:
+        weights = ModuleWeights(self.module, threads)
+        facts = _facts(self.module, self.description, weights)
+        audit = _audit(self.module, self.description, facts, weights)
+        model = load_model(self.description, weights)
+        audit.check(model, lambda: self.module)
+        return Target(model, facts)
+
+
+class Unprepared:
+    """A checkpoint that is new to us, has changed, or is to run on a GPU."""
+
+    def __init__(self, name: str | Path, device: str, device_map: Any) -> None:
+        self.checkpoint = found = Checkpoint(name)
+        self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
+        self.place, self.device_map = choose_device(device), device_map
+        if device_map is None and self.place.type != "cpu":
+            self.device_map = {"": self.place}
+
+    def settings_digest(self) -> str:
+        return self.checkpoint.settings_digest()
+
+    def load(self, threads: int | None = None) -> Target:
+        try:
+            return self._load(threads)
+        except torch.OutOfMemoryError as error:
+            raise SelfspecError(
+                f"{self.name} does not fit in the memory of {self.place}"
+            ) from error
+
+    def _load(self, threads: int | None) -> Target:
+        checkpoint, module = self.checkpoint, self._module()
+        description, own = describe(module), ModuleWeights(module, threads)
+        facts = _facts(module, description, own, checkpoint.warnings)
+        stored = places(module, checkpoint.weights[1])
+        # The files can stand in for the model unless transformers has rearranged their tensors.
+        direct = self.device_map is None and stored.keys() == own.tensors.keys()
+        weights: Weights = own
+        if direct:
+            weights = StoredWeights(stored, own.backend(description.lm_head.slices[0].weight))
+        watched = prepared.watched(checkpoint.name, checkpoint.folder, checkpoint.weights[1])
+        stamp, audit = prepared.stamp(watched), _audit(module, description, facts, weights)
+        del module, own
+        gc.collect()
+        model = load_model(description, weights)
+        audit.check(model, self._module)
+        if direct:
+            record = prepared.Record(
+                code_version(), watched, stamp, not skips_check(), description, stored, facts,
+                export(self.prompts.tokenizer), self.prompts.vocabulary, self.settings_digest(),
+            )  # fmt: skip
+            prepared.save(self.name, record)
+        return Target(model, facts)
+
+    def _module(self) -> Any:
+        return self.checkpoint.module(device_map=self.device_map)
+
+
+def _facts(
+    module: Any, description: Description, weights: ModuleWeights, warnings: Sequence[str] = ()
+) -> Facts:
+    settings = module.generation_config
+    if names := ", ".join(generation_config.unapplied(settings)):
+        warnings = [
+            *warnings,
+            f"These settings of generation_config.json are not applied: {names}.",
+        ]
+    return Facts(
+        str(module.config.name_or_path),
+        tuple(fingerprints(description, weights.tensors, module.config.dtype)),
+        sum(x.numel() for x in module.parameters()),
+        generation_config.sampling(settings),
+        tuple(sorted(generation_config.ends(settings))),
+        tuple(warnings),
+    )
+
+
+def _audit(module: Any, description: Description, facts: Facts, weights: Weights) -> Audit:
+    backend = weights.backend(description.lm_head.slices[0].weight)
+    how = type(weights).__name__, backend.device.partition(":")[0], backend.precision
+    return Audit(module, facts.fingerprints[0], *how)

@@ -1,0 +1,118 @@
+"""Joins the parts that a request passes through: prompt format, drafts, engine and text."""
+
+import logging
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NoReturn
+
+from selfspec.decoding import streams
+from selfspec.decoding.budget import TreePlanner
+from selfspec.decoding.costs import Costs
+from selfspec.decoding.drafts import Draft, Drafts
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.generation import Generation
+from selfspec.decoding.planner import ChainPlanner, Planner
+from selfspec.decoding.results import Chunk, Result, result_of
+from selfspec.decoding.rules import Rejection, make_rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.sequence import Sequence
+from selfspec.decoding.text import TextStream
+from selfspec.drafting.head_file import HeadFile
+from selfspec.errors import SelfspecError
+from selfspec.loading.opening import Source
+from selfspec.loading.target import Target
+from selfspec.options import SAMPLING, Options
+from selfspec.prompts import PLAIN, Prompt, PromptFormat
+
+Head = HeadFile | str | Path | None
+log = logging.getLogger(__name__)
+
+
+class Pipeline:
+    """What stands behind a `Decoder`. For another head or other defaults, make another."""
+
+    def __init__(
+        self, target: Target, tokenizer: Any = None, defaults: Options = PLAIN, head: Head = None
+    ) -> None:
+        self.target, self.model, self.defaults = target, target.model, defaults
+        self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
+        self.ends = {*target.facts.ends, *self.prompts.ends}
+        self.drafts, self.engine = Drafts(target, head), Engine(self.model)
+        self.gpu = self.model.backend.device != "cpu"
+        self.costs = Costs(gpu=self.gpu)
+        self.drafts.choose(defaults)
+
+    @classmethod
+    def open(
+        cls, source: Source, defaults: Options = PLAIN, head: Head = None,
+        threads: int | None = None, tokenizer: Any = None,
+    ) -> "Pipeline":  # fmt: skip
+        """Reads the weights, after the head: a fault in that is quicker to find."""
+        if isinstance(head, str | Path) and head != "none":
+            head = HeadFile.open(head)
+        tokenizer = source.prompts.tokenizer if tokenizer is None else tokenizer
+        pipeline = cls(source.load(threads), tokenizer, defaults, head)
+        if found := pipeline.drafts.choose(defaults).head:
+            log.info("Using the head for exit layer %d in %s", found.exit_layer, found.folder)
+        for warning in pipeline.target.facts.warnings:
+            log.warning("%s", warning)
+        return pipeline
+
+    def __reduce__(self) -> NoReturn:
+        raise SelfspecError(
+            "a Decoder cannot be pickled: call selfspec.load in each process that you spawn, or "
+            "let forked ones inherit it as a global"
+        )
+
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
+        return result_of(self.stream(prompt, **options))
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Chunk]:
+        return streams.stream(self.engine, self.request(prompt, **options))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
+        if isinstance(prompts, str | bytes | dict):
+            raise SelfspecError("generate_batch takes a list of prompts; for one, use generate")
+        size, requests = self.defaults.but(**options).batch_size, []
+        for number, prompt in enumerate(prompts):
+            try:
+                requests.append(self.request(prompt, **options))
+            except SelfspecError as error:
+                raise SelfspecError(f"prompts[{number}]: {error}") from error
+        with closing(streams.in_order(self.engine, requests, lambda x: x, size)) as replies:
+            return [result_of(chunks) for _, chunks in replies]
+
+    def request(self, prompt: Prompt, **options: Any) -> Generation:
+        """Checks a request, and makes its sequence. The engine does not have it yet."""
+        chosen = self.defaults.but(**options)
+        draft, tokenizer = self.drafts.choose(chosen), self.prompts.tokenizer
+        if chosen.stop and tokenizer is None:
+            raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
+        ids = self.prompts.encode(prompt, chosen)
+        continued = ids if self.prompts.continues(prompt, chosen) else ()
+        text = TextStream(tokenizer, chosen.stop, continued)
+        return Generation(ids, chosen, draft, self._planner(chosen, draft), self.ends, text)
+
+    def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
+        """Gives the engine one of `batch` sequences whose tokens the caller will choose."""
+        draft = self.drafts.choose(options)
+        self.engine.add(added := Sequence(ids, limit, draft, self._planner(options, draft), batch))
+        return added
+
+    def sampling(self, options: Options) -> Sampling:
+        given = {name: x for name in SAMPLING if (x := getattr(options, name)) is not None}
+        settings: dict[str, Any] = self.target.facts.sampling | given
+        return Sampling(**settings)
+
+    def _planner(self, options: Options, draft: Draft) -> Planner:
+        rule = make_rule(options.rule, self.sampling(options), options.seed, self.model.vocabulary)
+        if not draft.drafter and not draft.lookup:
+            return Planner(rule)
+        if options.num_draft_tokens:
+            return ChainPlanner(rule, draft.drafter, draft.lookup, options.num_draft_tokens)
+        # Under this rule the text depends on the drafts, so a seeded run must heed neither the
+        # clock nor the rest of its batch.
+        repeat = isinstance(rule, Rejection) and options.seed is not None
+        costs = Costs(gpu=self.gpu, fixed=True) if repeat else self.costs
+        return TreePlanner(rule, draft.drafter, draft.lookup, costs)

@@ -1,0 +1,40 @@
+"""What this machine has, found out without importing torch."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+# The device files of NVIDIA's driver, of Jetson's, of AMD's and of Windows' under WSL.
+GPU_FILES = "/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dxg"
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def may_have_gpu() -> bool:
+    """If so, only torch can tell."""
+    if sys.platform == "win32":
+        return bool(shutil.which("nvidia-smi"))
+    return sys.platform == "darwin" or any(map(os.path.exists, GPU_FILES))
+
+
+def default_threads() -> int:
+    """As many as torch would take: one for each physical core that we may use."""
+    if torch := sys.modules.get("torch"):  # The program may have set its own number.
+        return int(torch.get_num_threads())
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    """In bytes. In a container it is what is left under the container's limit."""
+    import psutil
+
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+        limit = int((CGROUP / "memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
