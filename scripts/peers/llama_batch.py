@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection
+from itertools import takewhile
 from pathlib import Path
 
 import llama_cpp
@@ -33,7 +34,8 @@ class Batch:
     ) -> list[list[int]]:
         """Greedy. Like ours, it reads the beginning that all the prompts share only once."""
         llama_cpp.llama_memory_clear(self.memory, False)
-        shared = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))  # type: ignore[type-var]
+        columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+        shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
         self._run([(0, at, token, False) for at, token in enumerate(prompts[0][:shared])])
         for text in range(1, len(prompts)):
             llama_cpp.llama_memory_seq_cp(self.memory, 0, text, -1, -1)

@@ -1,4 +1,4 @@
-"""Whole processes. This one stays small, since Linux counts a parent's memory in its child's peak."""
+"""Whole processes. This one stays small: Linux counts a parent's memory in its child's peak."""
 
 import os
 import subprocess

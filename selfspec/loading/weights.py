@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from huggingface_hub import HfApi, is_offline_mode
-from safetensors import safe_open
 from transformers.safetensors_conversion import previous_pr
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from selfspec.loading.stored_weights import Place
+from selfspec.kernels.torch.backend import as_tensor
+from selfspec.loading.stored_weights import Place, places_in
 
 DTYPES = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CONVERSION, CONVERTER = "Adding `safetensors` variant of this model", "SFconvertbot"
@@ -58,14 +58,11 @@ def _conversion(name: str) -> str | None:
 def places(module: Any, files: list[str]) -> dict[str, Place]:
     """Where the files hold each parameter of `module`. One that they hold otherwise is left out."""
     prefixes = re.compile(rf"^({module.base_model_prefix}\.|language_model\.)+")
-    stored = {}
-    for path in files:
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                tensor = file.get_slice(key)
-                if tensor.get_dtype() in DTYPES:
-                    shape = tuple(tensor.get_shape())
-                    stored[prefixes.sub("", key), shape] = Place(path, key)
+    stored = {
+        (prefixes.sub("", key), place.shape): place
+        for path in files
+        for key, place in places_in(path).items()
+    }
     names, found = {x: name for name, x in module.named_parameters()}, dict[str, Place]()
     for alias, x in module.named_parameters(remove_duplicate=False):  # A tied one has two names.
         if place := stored.get((prefixes.sub("", alias), tuple(x.shape))):
@@ -77,9 +74,6 @@ def restore_precision(module: Any, files: list[str]) -> None:
     """transformers rounds every tensor to one dtype, such as Qwen3.5's fp32 norms to bf16."""
     for name, place in places(module, files).items():
         parameter = module.get_parameter(name)
-        if parameter.element_size() < 4 and not parameter.is_meta:
-            with safe_open(place.file, "pt") as file:
-                dtype = DTYPES[file.get_slice(place.key).get_dtype()]
-                if dtype != parameter.dtype:
-                    stored = file.get_tensor(place.key)
-                    parameter.data = stored.to(parameter.device, dtype, copy=True)
+        dtype = DTYPES[place.dtype]
+        if parameter.element_size() < 4 and not parameter.is_meta and dtype != parameter.dtype:
+            parameter.data = as_tensor(place.read()).to(parameter.device, dtype, copy=True)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5ForConditionalGeneration
 
 from selfspec.errors import SelfspecError
+from selfspec.kernels.torch.backend import as_tensor
 
 SCALED = dict(rope_theta=500.0, factor=8.0, original_max_position_embeddings=128)
 OPTIONS = [(family, {}) for family in tiny.FAMILIES] + [
@@ -51,7 +52,7 @@ def test_logits_match(family, options, backend):
 def test_narrow_weights_stay_narrow_and_lose_nothing(dtype):
     module = tiny.build("falcon_h1").to(dtype)
     model = tiny.ours(module)
-    assert f"torch.{model.lm_head.matrix.packed.dtype}" == str(dtype)
+    assert as_tensor(model.lm_head.matrix.packed).dtype == dtype
     assert_matches(module, model)
 
 

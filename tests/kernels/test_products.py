@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from selfspec.description import Activation
 from selfspec.kernels import ops
+from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.rows import Rows
 from selfspec.kernels.torch.backend import TorchBackend, as_array
@@ -23,7 +24,7 @@ def test_products_of_any_shape_are_right_and_row_invariant(rows, inputs, outputs
     torch.manual_seed(0)
     backend, x = CpuBackend(), torch.randn(rows, inputs).numpy()
     weight = as_array(torch.randn(outputs, inputs).to(dtype))
-    matrix, exact = backend.pack(np.split(weight, [outputs // 3])), weight.astype(np.float32)
+    matrix, exact = backend.pack(np.split(weight, [outputs // 3])), widen(weight)
     together = backend.multiply(matrix, x)
     np.testing.assert_allclose(together, x.astype(float) @ exact.T, atol=1e-4, rtol=1e-5)
     assert np.array_equal(together, [backend.multiply(matrix, row[None])[0] for row in x])

@@ -14,6 +14,7 @@ import numpy as np
 from numba.core import event
 
 from selfspec.kernels.backend import Backend, Matrix, Program
+from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
 from selfspec.kernels.cpu.interpreter import interpret
@@ -82,7 +83,7 @@ class CpuBackend(Backend):
 
     def vector(self, values: np.ndarray) -> np.ndarray:
         copy = self.zeros(*values.shape)
-        copy[:] = values
+        copy[:] = widen(values)
         return copy
 
     def host(self, x: np.ndarray) -> np.ndarray:

@@ -9,9 +9,9 @@ from struct import Struct
 from typing import Any, get_args
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from selfspec.kernels import ops
+from selfspec.kernels.bf16 import BF16
 from selfspec.kernels.cpu import tile
 from selfspec.kernels.cpu.tree import FIELDS
 from selfspec.kernels.rows import Batch
@@ -19,7 +19,7 @@ from selfspec.kernels.rows import Batch
 CODES = {op: code for code, op in enumerate(get_args(ops.Op))}
 KINDS = {
     np.dtype(np.float32): tile.FP32,
-    np.dtype(bfloat16): tile.BF16,
+    BF16: tile.BF16,
     np.dtype(np.float16): tile.FP16,
     np.dtype(np.int8): tile.INT8,
 }

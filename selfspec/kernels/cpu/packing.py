@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 
-from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16, entry_point
+from selfspec.kernels.bf16 import BF16, narrow, widen
+from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16
+from selfspec.kernels.cpu.transpose import transpose
 
 SLAB = 64 << 20
 STEP = 32 * PANEL  # Outputs converted at a time, which bounds the memory that packing takes.
@@ -44,34 +45,31 @@ def narrowest(parts: Sequence[np.ndarray]) -> np.dtype:
     dtypes = {part.dtype for part in parts}
     if len(dtypes) == 1 and parts[0].itemsize < 4 and (READS_FP16 or parts[0].dtype != np.float16):
         return dtypes.pop()
-    steps = (x[i : i + STEP].astype(np.float32) for x in parts for i in range(0, len(x), STEP))
+    steps = (widen(x[i : i + STEP]) for x in parts for i in range(0, len(x), STEP))
     widened = not any((x.view(np.uint32) << 16).any() for x in steps)  # bf16, loaded as fp32.
-    return np.dtype(bfloat16 if widened else np.float32)
+    return BF16 if widened else np.dtype(np.float32)
 
 
 def fill(panels: np.ndarray, parts: Sequence[np.ndarray]) -> None:
     """Writes the outputs of `parts`, one after another, to [panels, inputs, PANEL]."""
-    first, bits = 0, f"u{panels.itemsize}"
+    first, inputs, lanes = 0, panels.shape[1], _lanes(panels)
+    target, order = panels.ctypes.data, lanes.argsort()
     for part in parts:
         for start in range(0, len(part), STEP):
-            source = np.ascontiguousarray(part[start : start + STEP], panels.dtype)
-            transpose(source.view(bits), panels.view(bits), first + start, _lanes(panels))
+            x = part[start : start + STEP]
+            if x.dtype != panels.dtype:
+                x = narrow(x) if panels.dtype == BF16 else widen(x)
+            x = np.ascontiguousarray(x)
+            transpose(
+                x.ctypes.data, target, x.itemsize, inputs, first + start, len(x), lanes, order
+            )
         first += len(part)
 
 
 def rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
     panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
-    return panels[panel, :, _lanes(panels)[lane]].astype(np.float32)
+    return widen(panels[panel, :, _lanes(panels)[lane]])
 
 
 def _lanes(panels: np.ndarray) -> np.ndarray:
-    return PAIRED if panels.dtype == bfloat16 else IN_ORDER
-
-
-@entry_point
-def transpose(source: np.ndarray, panels: np.ndarray, first: int, lanes: np.ndarray) -> None:
-    for row in range(len(source)):
-        x, panel, lane = source[row], panels[(first + row) // PANEL], lanes[(first + row) % PANEL]
-        out = panel.reshape(-1)[lane:]
-        for i in range(len(x)):
-            out[np.uint64(i * PANEL)] = x[i]
+    return PAIRED if panels.dtype == BF16 else IN_ORDER

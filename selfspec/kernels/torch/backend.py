@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16
 from torch import Tensor
 
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix, Program
+from selfspec.kernels.bf16 import BF16
 from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
 from selfspec.kernels.torch.reference import Call, run
 
@@ -78,10 +78,10 @@ class TorchBackend(Backend):
 
 
 def as_tensor(x: Array) -> Tensor:
-    """Shares the array's memory. torch does not know NumPy's bf16."""
+    """Shares the array's memory."""
     if isinstance(x, Tensor):
         return x
-    if x.dtype == bfloat16:
+    if x.dtype == BF16:
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(x)
 
@@ -89,7 +89,7 @@ def as_tensor(x: Array) -> Tensor:
 def as_array(x: Tensor) -> np.ndarray:
     """The inverse of `as_tensor`."""
     x = x.detach().cpu()
-    return x.view(torch.int16).numpy().view(bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+    return x.view(torch.int16).numpy().view(BF16) if x.dtype == torch.bfloat16 else x.numpy()
 
 
 def _bound(op: Any, memory: Memory, start: int) -> ops.Op:
