@@ -1,12 +1,14 @@
 """The peer benchmark, on a tiny model. llama.cpp takes part only where it is installed."""
 
 import json
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import tiny
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "peers" / "run.py"
 
@@ -43,6 +45,30 @@ def test_a_cut_run_resumes_and_another_is_refused(folder, tmp_path):
     refused = peers(folder, tmp_path, *args, "--limit", 1)
     assert refused.returncode == 2 and "another run" in refused.stderr
     assert path.read_bytes() == saved
+
+
+def measure(*args):
+    """The rows of its table, by name."""
+    command = [sys.executable, SCRIPT.with_name("measure.py"), *args, "--max-new-tokens", 6]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = (re.split(r"  +", line) for line in done.stdout.splitlines())
+    return {name: cells for name, *cells in rows}
+
+
+def test_measuring_batches_and_another_checkout(folder, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("one two one two\nred green\nthe end\n")
+    rows = measure("batch", prompts, "--model", folder, "--turns", 1)
+    assert rows["selfspec auto, together"][-1] == rows["selfspec none, together"][-1] == "3/3"
+    rows = measure("checkout", prompts, SCRIPT.parents[2], "--model", folder, "--turns", 2)
+    assert rows["none"][-1] == rows["auto"][-1] == "2/2"
+
+
+def test_measuring_starts_and_prefixes(tmp_path):
+    model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=2048)
+    rows = measure("start", "--model", model, "--turns", 1)
+    assert int(rows["selfspec"][2]) < int(rows["selfspec, first load"][2])
+    assert list(measure("prefix", "--model", model))[1:] == ["first (cold)", "second", "third"]
 
 
 @pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the peers extra")

@@ -60,9 +60,8 @@ def fill(panels: np.ndarray, parts: Sequence[np.ndarray]) -> None:
             if x.dtype != panels.dtype:
                 x = narrow(x) if panels.dtype == BF16 else widen(x)
             x = np.ascontiguousarray(x)
-            transpose(
-                x.ctypes.data, target, x.itemsize, inputs, first + start, len(x), lanes, order
-            )
+            output = first + start
+            transpose(x.ctypes.data, target, x.itemsize, inputs, output, len(x), lanes, order)
         first += len(part)
 
 

@@ -1,0 +1,50 @@
+"""A description is all that a model is built from."""
+
+import msgspec
+import numpy as np
+import pytest
+import tiny
+import torch
+from msgspec.structs import replace
+
+from selfspec.adapters import describe
+from selfspec.blocks.build import build
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.tree import Tree
+from selfspec.description import Description, Rope
+from selfspec.loading.module_weights import ModuleWeights
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_description_survives_json(family):
+    described = describe(tiny.build(family))
+    assert msgspec.json.decode(msgspec.json.encode(described), type=Description) == described
+
+
+def test_layers_may_have_different_ropes():
+    module, tokens = tiny.build("llama"), tiny.tokens(40)
+    other = tiny.build("llama", rope_parameters=dict(rope_type="default", rope_theta=30.0))
+    described, rotary = describe(module), other.model.rotary_emb
+    layers = list(described.layers)
+    first, second = layers[1]
+    attention = replace(first.blocks[0], rope=Rope(tuple(rotary.inv_freq.tolist())))
+    layers[1] = replace(first, blocks=(attention,)), second
+    model = build(replace(described, layers=tuple(layers)), ModuleWeights(module))
+
+    angles = {"position_embeddings": rotary(torch.zeros(1), torch.arange(40)[None])}
+    module.model.layers[1].register_forward_pre_hook(
+        lambda _, args, named: (args, named | angles), with_kwargs=True
+    )
+    expected = module(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(tiny.logits(model, tokens), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", *tiny.HYBRIDS])
+def test_a_rounded_copy_runs_on_the_same_state_and_leaves_no_trace(family):
+    exact, rounded = Runner(tiny.model(family)), Runner(tiny.ours(tiny.build(family).bfloat16()))
+    state, logits = exact.prefill(tiny.tokens(30)), []
+    for runner in exact, rounded, exact:
+        runner.run([tree := Tree.chain(state, [1, 2, 3])])
+        logits += runner.logits([tree.rows()])
+    assert 0 < (logits[1] - logits[0]).std() < 0.1 * logits[0].std()
+    assert np.array_equal(logits[2], logits[0])
