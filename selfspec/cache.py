@@ -1,8 +1,10 @@
 """What the cache folder holds. Anything there that is not ours is neither listed nor removed."""
 
 import json
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,15 @@ from pathlib import Path
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder
 
-KINDS = "prepared", "checked", "heads", "runs", "matched", "peers"
+# Each kind has a folder, where our own entries have names like these. A head may have any name.
+KINDS = {
+    "prepared": r".*-[0-9a-f]{8}\.json",
+    "checked": r"[0-9a-f]{32}",
+    "heads": r"[0-9a-f]{32}\.json",
+    "runs": r"[0-9a-f]{16}-[0-9a-f]{8}",
+    "matched": r".*-[0-9a-f]{8}-\d+.*",
+    "peers": r"[0-9a-f]{16}",
+}
 
 
 @dataclass(frozen=True)
@@ -22,11 +32,10 @@ class Item:
 
 
 def items() -> list[Item]:
-    root, found = cache_folder(), []
-    for kind in KINDS:
-        for path in _paths(root / kind):
-            found.append(Item(path.relative_to(root).as_posix(), kind, _size(path), _model(path)))
-    return found
+    return [
+        Item(name, name.partition("/")[0], sum(map(_size, paths)), _model(paths[0]))
+        for name, paths in _entries().items()
+    ]
 
 
 def remove(names: Sequence[str]) -> list[Item]:
@@ -38,7 +47,8 @@ def remove(names: Sequence[str]) -> list[Item]:
             f"lists, or one of {', '.join(KINDS)}"
         )
     chosen = [item for item in stored if wanted & {item.name, item.kind}]
-    for path in (cache_folder() / item.name for item in chosen):
+    entries = _entries()
+    for path in (path for item in chosen for path in entries.get(item.name, ())):
         if _is_folder(path):
             shutil.rmtree(path)
         else:
@@ -46,13 +56,18 @@ def remove(names: Sequence[str]) -> list[Item]:
     return chosen
 
 
-def _paths(folder: Path) -> Iterator[Path]:
-    if folder.is_dir():  # The notes of checks are many, and empty.
-        yield from [folder] if folder.name == "checked" else sorted(folder.iterdir())
+def _entries() -> dict[str, list[Path]]:
+    """The notes of checks are many, and empty, so they count as one."""
+    found = defaultdict(list)
+    for kind, pattern in KINDS.items():
+        for path in sorted(cache_folder().glob(f"{kind}/*")):
+            if re.fullmatch(pattern, path.name) or (kind == "heads" and _model(path)):
+                found[kind if kind == "checked" else f"{kind}/{path.name}"].append(path)
+    return found
 
 
 def _is_folder(path: Path) -> bool:
-    """A link is never followed."""
+    """Of a link, only the link is counted or removed."""
     return path.is_dir() and not path.is_symlink()
 
 

@@ -67,7 +67,7 @@ def speculate(
         )
     finally:
         for row in rows:
-            row.finished = True
+            row.cancel()
         if streamer is not None:
             streamer.end()
 

@@ -1,9 +1,12 @@
-"""Ways for threads to share something, which survive a fork."""
+"""Ways for threads to share something, which survive a fork and Ctrl-C."""
 
 import os
+import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class Lock:
@@ -26,22 +29,47 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._changed: dict[int, threading.Condition] = {}
-        self._worker: dict[int, int] = {}  # Both are by process.
+        self._by_process: dict[int, _Turn] = {}
 
     def repeat(self, work: Callable[[], None], until: Callable[[], object]) -> None:
+        """Others rely on the work, so Ctrl-C takes effect only when a go has ended."""
         process, me = os.getpid(), threading.get_ident()
-        changed = self._changed.setdefault(process, threading.Condition())
+        turn = self._by_process.get(process) or self._by_process.setdefault(process, _Turn())
         while not until():
-            try:
-                with changed:
-                    changed.wait_for(lambda: process not in self._worker or until())
-                    if until():
-                        return
-                    self._worker[process] = me
-                work()
-            finally:
-                with changed:
-                    if self._worker.get(process) == me:
-                        del self._worker[process]
-                        changed.notify_all()
+            with _interrupt_deferred():
+                try:
+                    with turn.lock:
+                        if turn.worker not in (None, me):
+                            turn.changed.wait()
+                            continue
+                        if until():
+                            return
+                        turn.worker = me
+                    work()
+                finally:
+                    with turn.lock:
+                        if turn.worker == me:
+                            turn.worker = None
+                            turn.changed.notify_all()
+
+
+class _Turn:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # Unlike a condition, no signal can leave it half entered.
+        self.changed = threading.Condition(self.lock)
+        self.worker: int | None = None
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    handler, calls = signal.getsignal(signal.SIGINT), list[Any]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: calls.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if calls:
+            handler(*calls[0])

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from selfspec.decoding import streams
-from selfspec.decoding.budget import TreePlanner
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.drafts import Draft, Drafts
+from selfspec.decoding.drafts import DraftConfig, Drafts
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.planner import ChainPlanner, Planner
@@ -18,6 +17,7 @@ from selfspec.decoding.rules import Rejection, make_rule
 from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.text import TextStream
+from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.loading.opening import Source
@@ -105,7 +105,7 @@ class Pipeline:
         settings: dict[str, Any] = self.target.facts.sampling | given
         return Sampling(**settings)
 
-    def _planner(self, options: Options, draft: Draft) -> Planner:
+    def _planner(self, options: Options, draft: DraftConfig) -> Planner:
         rule = make_rule(options.rule, self.sampling(options), options.seed, self.model.vocabulary)
         if not draft.drafter and not draft.lookup:
             return Planner(rule)

@@ -1,7 +1,7 @@
 """Drafts that are right for a chosen number of tokens."""
 
 from selfspec.blocks.runner import Runner
-from selfspec.decoding.drafts import Draft
+from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.planner import Planner
@@ -19,7 +19,7 @@ class Scripted(Planner):
         super().__init__(rule)
         self.truth, self.rights, self.length, self.round = truth, rights, length, 0
 
-    def plan(self, tree, room, sharers):
+    def plan(self, tree, room, batch_rows):
         right = self.rights[self.round % len(self.rights)]
         self.round += 1
         if right is not None:
@@ -44,5 +44,5 @@ def run(
     rule = make_rule(None, Sampling(**sampling), seed, model.vocabulary)
     planner = Scripted(rule, [*prompt, *truth], rights, length)
     options, text = Options(max_new_tokens=count), TextStream(tokenizer, stops)
-    request = Generation(prompt, options, Draft(Runner(model)), planner, ends, text)
+    request = Generation(prompt, options, DraftConfig(Runner(model)), planner, ends, text)
     return list(stream(Engine(model), request))

@@ -36,29 +36,29 @@ class HiddenStates(Stateful):
 
 def lower_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     """From the rows' tokens, through `route`, to the cut."""
-    steps = Steps(model.width)
-    residual = steps.move(model.embedding.backend)
-    steps.add(ops.Embed(residual, model.embedding.matrix.packed, model.embedding.factor))
-    steps.add(ops.Write(steps.move(model.backend), hidden.token))
+    program = ProgramBuilder(model.width)
+    residual = program.move(model.embedding.backend)
+    program.add(ops.Embed(residual, model.embedding.matrix.packed, model.embedding.factor))
+    program.add(ops.Write(program.move(model.backend), hidden.token))
     if model.positions:
-        residual = steps.move(model.positions.backend)
-        steps.add(ops.Embed(residual, model.positions.matrix.packed, 1.0, by_position=True))
-    steps.follow(route)
-    steps.add(ops.Write(steps.move(model.backend), hidden.early))
-    return steps.compile()
+        residual = program.move(model.positions.backend)
+        program.add(ops.Embed(residual, model.positions.matrix.packed, 1.0, by_position=True))
+    program.follow(route)
+    program.add(ops.Write(program.move(model.backend), hidden.early))
+    return program.compile()
 
 
 def upper_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     """From the cut, through `route` and the final norm, to the LM head's input."""
-    steps = Steps(model.width)
-    steps.add(ops.Read(hidden.early, steps.move(model.backend)))
-    steps.follow(route)
-    residual = steps.move(model.backend)
-    steps.add(model.norm.op(residual, residual), ops.Write(residual, hidden.final))
-    return steps.compile()
+    program = ProgramBuilder(model.width)
+    program.add(ops.Read(hidden.early, program.move(model.backend)))
+    program.follow(route)
+    residual = program.move(model.backend)
+    program.add(model.norm.op(residual, residual), ops.Write(residual, hidden.final))
+    return program.compile()
 
 
-class Steps:
+class ProgramBuilder:
     """Gathers ops into one program for each stretch that the residual spends on one device."""
 
     def __init__(self, width: int) -> None:

@@ -68,13 +68,10 @@ class Runner:
     def commit(self, kept: Sequence[tuple[Tree, int]]) -> None:
         """Makes a node of each tree, and its ancestors, part of the text."""
         batch = [tree.rows(end=node + 1) for tree, node in kept]
-        for tree, _ in kept:
-            tree.state.sound = False
         for program in self._commits:
             program(batch)
         for tree, node in kept:
             tree.state.length += tree.depths[node] + 1
-            tree.state.sound = True
 
     def read(self, state: State, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """Commits `tokens` to one text, chunk by chunk, and yields the final states of each."""

@@ -19,7 +19,6 @@ class State:
     def __init__(self, blocks: Sequence[Stateful]) -> None:
         self.blocks, self.memory = blocks, Memory()
         self.length = self.capacity = 0
-        self.sound = True  # False if an exception cut a commit short.
         self.summaries: list[Array] = []
         self.snapshots: dict[int, list[Array]] = {}  # The last used comes last.
         self._owners: list[Stateful] = []
@@ -88,6 +87,4 @@ class State:
 
 
 def _copy_corner(source: Array, target: Array) -> None:
-    """`source` may be the larger one, if a growth was cut short."""
-    corner = tuple(map(slice, map(min, source.shape, target.shape)))
-    target[corner] = source[corner]
+    target[tuple(map(slice, source.shape))] = source

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from selfspec.blocks.state import State
-from selfspec.kernels.rows import Rows, path
+from selfspec.kernels.rows import Rows
 
 
 class Tree:
@@ -32,9 +32,6 @@ class Tree:
 
     def children(self, node: int) -> list[int]:
         return [child for child, parent in enumerate(self.parents) if parent == node]
-
-    def path(self, node: int) -> list[int]:
-        return path(self.parents, node)
 
     def rows(self, first: int = 0, end: int | None = None) -> Rows:
         """The nodes from `first` to `end`, for the kernels."""

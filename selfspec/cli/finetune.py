@@ -10,7 +10,6 @@ from typing import Any
 
 from selfspec.cli import flags, output
 from selfspec.files import user_path
-from selfspec.intervals import ratio
 from selfspec.options import Options, check_number
 from selfspec.prompt_file import Entry, read_prompts
 from selfspec.training.recipe import Recipe
@@ -62,6 +61,7 @@ def run(args: Namespace) -> None:
     from selfspec.analysis import plots
     from selfspec.analysis.benchmark import built_in_prompts, ours, race
     from selfspec.drafting.head_file import HeadFile
+    from selfspec.intervals import ratio
     from selfspec.training.finetune import finetune
 
     flags.use_threads(args)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -57,7 +58,7 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
         out.skip_done(entries := iter(file))
         if out.done:
             output.note(f"Resuming after the {out.done} lines in {args.out}.")
-        stats = Stats()
+        stats, began = Stats(), perf_counter()
         with closing(_replies(pipeline, entries)) as replies:
             for entry, chunks in tqdm(replies, "Generating", count, unit=UNIT, initial=out.done):
                 line = {"id": entry.id}
@@ -69,6 +70,7 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
                 out.write(line)
                 if args.json:
                     output.json_line(line)
+    stats.decode_seconds = perf_counter() - began  # The replies' own seconds overlap.
     if stats.num_spec_steps:
         output.note(
             output.summary(stats, pipeline.drafts.choose(options).source, first_token=False)

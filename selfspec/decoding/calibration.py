@@ -11,9 +11,9 @@ from math import log2
 from selfspec.drafting.lookup import Matches
 
 EVEN_MATCH = 2.2  # Lookup's estimate is a half after a match of this many tokens.
-# A well calibrated drafter has seen the same match as lookup, and knows more, so it gets this much
-# of the say. It gets less for each token of the match, since it copies long ones less surely.
-DRAFTER_SAY, SAY_LOST_PER_TOKEN = 0.8, 0.025
+# A well calibrated drafter has seen the same match as lookup, and knows more, so its estimate has
+# this weight. It gets less for each token of the match, since it copies long ones less surely.
+DRAFTER_WEIGHT, WEIGHT_LOST_PER_TOKEN = 0.8, 0.025
 PRIOR_HITS = 6.0  # An estimate counts for as many tries as would give this many hits.
 LONGEST_SHOT = 0.1  # But a smaller estimate than this counts for no more tries.
 LAST_BUCKET = 0.04  # Estimates are grouped by powers of two; all those below this go together.
@@ -59,8 +59,8 @@ class Calibrator:
             estimate = share * length / (length + EVEN_MATCH)
             if drafted is not None:
                 own = estimates.get(token, 0)
-                say = reliability * (DRAFTER_SAY - SAY_LOST_PER_TOKEN * length)
-                estimate = max(own, say * own + (1 - say) * estimate)
+                weight = reliability * (DRAFTER_WEIGHT - WEIGHT_LOST_PER_TOKEN * length)
+                estimate = max(own, weight * own + (1 - weight) * estimate)
             estimates[token] = estimate
         children = []
         for token, estimate in estimates.items():

@@ -51,13 +51,13 @@ class Costs:
         terms = Terms(*self.terms)
         return max(2, round(terms.read / terms.multiply))
 
-    def verification(self, length: int, sharers: int = 1) -> list[float]:
-        """The cost of 0, 1, ... `most_rows` rows, if `sharers` texts of `length` all take as many.
+    def verification(self, length: int, texts: int = 1) -> list[float]:
+        """The cost of 0, 1, ... `most_rows` rows, if `texts` texts of `length` all take as many.
 
         One row costs what it would alone, so a full batch shows as dear extra rows.
         """
         terms, counts = Terms(*self.terms), range(self.most_rows + 1)
-        shares = [_weights(terms, n * sharers) / sharers + _own(terms, n, length) for n in counts]
+        shares = [_weights(terms, n * texts) / texts + _own(terms, n, length) for n in counts]
         scale = _cost(self.terms, [(1, length)]) / shares[1]
         return [scale * share for share in shares]
 

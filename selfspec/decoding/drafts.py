@@ -20,7 +20,7 @@ MOST_CUTS = 16  # Runners that are kept compiled. A search over skip sets makes 
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftConfig:
     """The sources that a set of options comes to, and a runner that is cut to suit them."""
 
     runner: Runner
@@ -50,7 +50,7 @@ class Drafts:
         hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
         return [name for name in DRAFTS if name != "none" and (hybrid or name != "component")]
 
-    def choose(self, options: Options) -> Draft:
+    def choose(self, options: Options) -> DraftConfig:
         """Raises if the options do not suit the model."""
         model, name, exit_layer = self.model, options.draft, options.exit_layer
         lookup = name in ("auto", "lookup")
@@ -64,7 +64,8 @@ class Drafts:
             return self._skipping(layer_skip.without(model, spec), f"skipping {spec}", lookup)
         if head := self.heads.at(exit_layer):
             runner = self._runner(model.below(head.exit_layer))
-            return Draft(runner, lookup, self._head_drafter(runner, head), "the exit head", head)
+            drafter = self._head_drafter(runner, head)
+            return DraftConfig(runner, lookup, drafter, "the exit head", head)
         if exit_layer is None:
             if re.search("layer-?skip", self._name, re.IGNORECASE):  # Trained to exit early.
                 exit_layer = max(1, model.layers // 4)
@@ -75,11 +76,11 @@ class Drafts:
         layer_skip.check_exit_layer(exit_layer, model.layers)
         return self._skipping(model.below(exit_layer), f"an exit at layer {exit_layer}", lookup)
 
-    def _without_network(self, lookup: bool) -> Draft:
+    def _without_network(self, lookup: bool) -> DraftConfig:
         """Any cut would do. With the head's, it can share passes and prefixes with the head."""
         head = self.heads.default
-        return Draft(self._runner(self.model.below(head.exit_layer if head else 0)), lookup)
+        return DraftConfig(self._runner(self.model.below(head.exit_layer if head else 0)), lookup)
 
-    def _skipping(self, route: Route, network: str, lookup: bool) -> Draft:
+    def _skipping(self, route: Route, network: str, lookup: bool) -> DraftConfig:
         runner = self._runner(layer_skip.shared_part(self.model, route))
-        return Draft(runner, lookup, self._layer_skip(runner, route), network, route=route)
+        return DraftConfig(runner, lookup, self._layer_skip(runner, route), network, route=route)

@@ -12,6 +12,7 @@ from selfspec.blocks.tree import Tree
 from selfspec.decoding.planner import resume
 from selfspec.decoding.scheduler import Scheduler
 from selfspec.decoding.sequence import Sequence
+from selfspec.errors import SelfspecError
 from selfspec.locks import Turns
 
 
@@ -20,6 +21,7 @@ class Engine:
 
     def __init__(self, model: Model) -> None:
         self.model, self.scheduler, self._turns = model, Scheduler(model), Turns()
+        self._batch: list[Sequence] = []  # While a step runs.
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
@@ -36,27 +38,29 @@ class Engine:
         return [sequence.logits for sequence in sequences if sequence.logits is not None]
 
     def step(self) -> None:
-        """One pass of the full model: a round for each reply, and a chunk of any new prompt.
-
-        An exception loses only this step's work, which the next step does again.
-        """
+        """One pass of the full model: a round for each reply, and a chunk of any new prompt."""
         with self.model.lock:
-            began = perf_counter()
-            ready = self.scheduler.ready()
-            _commit([sequence for sequence in ready if sequence.tree])
-            committing = perf_counter() - began
-            decoding, chunks = self.scheduler.schedule(ready)
-
-            began = perf_counter()
-            trees = _draft(decoding, len(decoding) + sum(map(len, chunks.values())))
-            drafted = perf_counter()
-            logits = _verify(trees | chunks)
-            verifying = perf_counter() - drafted + committing
-            _account(trees, drafted - began, verifying, typical=not chunks)
-
-            for sequence, tree in (trees | chunks).items():
-                _accept(sequence, tree, logits.get(sequence))
-            self.scheduler.retire()
+            if self._batch:  # This process was forked while another thread stepped.
+                self._abandon(SelfspecError("a fork cut this request short"))
+            try:
+                replies, chunks = self.scheduler.schedule()
+                self._batch = [*replies, *chunks]
+                began = perf_counter()
+                _commit(replies)
+                committed = perf_counter()
+                trees = _draft(replies, len(replies) + sum(map(len, chunks.values())))
+                drafted = perf_counter()
+                logits = _verify(trees | chunks)
+                verifying = perf_counter() - drafted + committed - began
+                _account(trees, drafted - committed, verifying, typical=not chunks)
+                for sequence, tree in (trees | chunks).items():
+                    _accept(sequence, tree, logits.get(sequence))
+                self._batch = []
+            except BaseException as error:
+                self._abandon(error)
+                raise
+            finally:
+                self.scheduler.retire()
 
     def forget(self) -> None:
         """Makes the next request read its whole prompt."""
@@ -64,22 +68,23 @@ class Engine:
             self.scheduler.retire()
             self.scheduler.prefixes.clear()
 
+    def _abandon(self, error: BaseException) -> None:
+        """A step that was cut short leaves the states of its batch in doubt."""
+        for sequence in self._batch:
+            sequence.fail(error)
+        self._batch = []
+
 
 def _commit(sequences: list[Sequence]) -> None:
-    """Keeps the path that each text took through its last tree."""
-    for runner, group in _by(lambda sequence: sequence.runner, sequences):
-        kept = [(sequence.tree, sequence.node) for sequence in group]
-        for sequence in group:  # If the commit never begins, this text reads its path again.
-            sequence.tree, sequence.decoding = None, False
-        runner.commit(kept)
-        for sequence in group:
-            sequence.decoding = True
+    """Keeps the path that each text took through its last tree, which its owner has now left."""
+    for runner, group in _by(lambda x: x.runner, (x for x in sequences if x.tree)):
+        runner.commit([(sequence.tree, sequence.node) for sequence in group])
 
 
-def _draft(sequences: list[Sequence], sharers: int) -> dict[Sequence, Tree]:
+def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, Tree]:
     """Each planner grows its tree. The drafter steps that they ask for run together."""
     trees = {x: Tree(x.state, x.tokens[-1]) for x in sequences}
-    plans = {x: x.planner.plan(trees[x], x.room, sharers) for x in sequences}
+    plans = {x: x.planner.plan(trees[x], x.room, batch_rows) for x in sequences}
     scores: dict[Sequence, Any] = dict.fromkeys(sequences)
     while scores:
         asking = [x for x in scores if resume(plans[x], scores[x])]
@@ -110,16 +115,10 @@ def _accept(sequence: Sequence, tree: Tree, logits: np.ndarray | None) -> None:
         if sequence.decoding and logits is not None:
             sequence.verified(tree, logits)
         else:
-            sequence.runner.commit([(tree, len(tree) - 1)])
-            if sequence.state.length in sequence.snapshots_due:
-                sequence.state.snapshot()
-            if logits is not None:
-                sequence.prefilled(logits)
+            sequence.read(tree, logits)
         sequence.advance()
-    except BaseException as error:
+    except Exception as error:
         sequence.fail(error)
-        if not isinstance(error, Exception):  # Such as Ctrl-C, which is for the thread that steps.
-            raise
 
 
 def _account(trees: dict[Sequence, Tree], drafting: float, verifying: float, typical: bool) -> None:

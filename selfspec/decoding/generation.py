@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from selfspec.decoding.drafts import Draft
+from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.planner import Planner
 from selfspec.decoding.results import Chunk, Result
 from selfspec.decoding.sequence import Sequence
@@ -19,7 +19,7 @@ class Generation(Sequence):
     """Its `chunks` wait for a reader. With `most_unread` waiting, it takes no more passes."""
 
     def __init__(
-        self, prompt: list[int], options: Options, draft: Draft, planner: Planner,
+        self, prompt: list[int], options: Options, draft: DraftConfig, planner: Planner,
         ends: Collection[int], text: TextStream,
     ) -> None:  # fmt: skip
         limit = min(len(prompt) + options.max_new_tokens, draft.runner.model.max_positions)

@@ -1,4 +1,4 @@
-"""Planners fill each round's tree. These two are the simple ones: no draft, and a fixed chain."""
+"""Planners fill each round's tree. Here are the two simple ones; see also `tree_planner`."""
 
 from collections.abc import Generator
 from typing import Any
@@ -37,8 +37,8 @@ class Planner:
         """`tokens` is the sequence's own list, which will grow."""
         self.tokens, self.lookup = tokens, Lookup(tokens if self.looks_up else [])
 
-    def plan(self, tree: Tree, room: int, sharers: int) -> Plan:
-        """Adds nodes at most `room` deep. The pass has `sharers` rows before any are added."""
+    def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
+        """Adds nodes at most `room` deep. Without any drafts, the pass has `batch_rows` rows."""
         yield from ()
 
     def push(self, token: int) -> None:
@@ -53,7 +53,7 @@ class ChainPlanner(Planner):
         super().__init__(rule, drafter, lookup)
         self.length = length
 
-    def plan(self, tree: Tree, room: int, sharers: int) -> Plan:
+    def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
         self.drawn, matches = {}, self.lookup.matches
         for node in range(min(self.length, room)):
             token, length, _ = (self.lookup.guesses(matches) or [(0, 0, 0.0)])[0]

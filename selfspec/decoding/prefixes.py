@@ -12,7 +12,7 @@ from selfspec.kernels.rows import MAX_ROWS
 
 MOST_KEPT = 8
 KEPT_SHARE, LEAST_BYTES = 0.5, 64 << 20  # Kept states take this share of the weights' size.
-CHEAP = 256  # A kept state is taken over, not copied, if that loses fewer positions than this.
+MOST_LOST = 256  # A kept state is taken over, not copied, if that loses fewer positions.
 # A hybrid's prompt has snapshots this many chunks before its end, where prompts most often part.
 SNAPSHOT_DISTANCES = 0, 1, 2, 3, 5, 8, 13
 WORTH_A_SNAPSHOT = 32  # Positions. Ending a chunk early costs about as much as reading these.
@@ -24,6 +24,12 @@ class Text(NamedTuple):
     state: State
 
 
+class Offer(NamedTuple):
+    text: Text
+    length: int  # How much of the prompt its state can stand for.
+    spare: bool  # Whether the state may be taken over.
+
+
 class Prefixes:
     """The states of the latest finished texts. The very latest stays, whatever its size."""
 
@@ -32,8 +38,6 @@ class Prefixes:
         self.most_bytes = max(KEPT_SHARE * model.bytes(model.route), LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
-        if not sequence.state.sound:
-            return
         self.kept.append(Text(sequence.runner, sequence.tokens, sequence.state))
         while len(self.kept) > 1 and (
             len(self.kept) > MOST_KEPT or sum(x.state.bytes for x in self.kept) > self.most_bytes
@@ -46,25 +50,29 @@ class Prefixes:
     def resume(self, sequence: Sequence, running: list[Sequence]) -> tuple[State, list[int]]:
         """A state that has read all it can of the prompt, and where to take snapshots of it."""
         prompt = sequence.tokens[:-1]  # The last token must run, to give logits.
-        texts = [*reversed(self.kept), *(Text(x.runner, x.tokens, x.state) for x in running)]
-        texts = [x for x in texts if x.runner is sequence.runner and x.state.sound]
+        others = (Text(x.runner, x.tokens, x.state) for x in running if not x.error)
+        texts = [x for x in (*reversed(self.kept), *others) if x.runner is sequence.runner]
         shared = [_shared(prompt, x.tokens[: x.state.length]) for x in texts]
-        offers: list[tuple[int, bool, Text | None]] = [(0, False, None)]
-        for x, count in zip(texts, shared, strict=True):
-            length = x.state.resumable(count)
-            offers.append((length, x in self.kept and x.state.length - length < CHEAP, x))
-        length, take, text = max(offers, key=lambda offer: offer[:2])
-        if text and take:
-            self.kept.remove(text)
-            text.state.rewind(length)
-            state = text.state
+        offers = list(map(self._offer, texts, shared))
+        best = max(offers, key=lambda offer: (offer.length, offer.spare), default=None)
+        if best and best.spare:
+            self.kept.remove(best.text)
+            (state := best.text.state).rewind(best.length)
+        elif best and best.length:
+            state = best.text.state.copy(best.length)
         else:
-            state = text.state.copy(length) if text and length else sequence.runner.new_state()
-        if not state.summaries:
-            return state, []
-        due = {(len(prompt) // MAX_ROWS - back) * MAX_ROWS for back in SNAPSHOT_DISTANCES}
-        due.add(max(shared, default=0))  # Where two prompts have parted, a third may.
-        return state, sorted(place for place in due if place >= length + WORTH_A_SNAPSHOT)
+            state = sequence.runner.new_state()
+        return state, _snapshots_due(state, len(prompt), max(shared, default=0))
+
+    def _offer(self, text: Text, shared: int) -> Offer:
+        length = text.state.resumable(shared)
+        return Offer(text, length, text in self.kept and text.state.length - length < MOST_LOST)
+
+
+def _snapshots_due(state: State, end: int, parting: int) -> list[int]:
+    """Near the `end` of the prompt, and at its `parting` from another: a third may part there."""
+    due = {parting, *((end // MAX_ROWS - back) * MAX_ROWS for back in SNAPSHOT_DISTANCES)}
+    return sorted(x for x in due if state.summaries and x >= state.length + WORTH_A_SNAPSHOT)
 
 
 def _shared(a: list[int], b: list[int]) -> int:

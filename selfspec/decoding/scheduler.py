@@ -37,20 +37,12 @@ class Scheduler:
                 self.prefixes.keep(sequence)
             sequence.leave()
 
-    def ready(self) -> list[Sequence]:
-        """The running sequences that want a pass."""
-        self.retire()
-        ready = [sequence for sequence in self.running if sequence.wants_pass]
-        for sequence in ready:
-            if not sequence.state.sound:  # Its tokens are whole, so it can read them again.
-                sequence.join(sequence.runner.new_state(), [])
-        return ready
-
-    def schedule(self, ready: list[Sequence]) -> tuple[list[Sequence], dict[Sequence, Tree]]:
+    def schedule(self) -> tuple[list[Sequence], dict[Sequence, Tree]]:
         """The sequences that get a round, and the chunks of prompts that are read beside them."""
+        self.retire()
         batch: list[Sequence] = []
-        for sequence in ready:
-            if _has_place(batch, sequence):
+        for sequence in self.running:
+            if sequence.wants_pass and _has_place(batch, sequence) and _reserve(sequence):
                 batch.append(sequence)
         decoding = [sequence for sequence in batch if sequence.decoding]
         reading = (sequence for sequence in batch.copy() if not sequence.decoding)
@@ -66,19 +58,20 @@ class Scheduler:
         """Moves the first waiting sequence into `batch`, if it fits."""
         while self.waiting:
             sequence = self.waiting[0]
-            if not sequence.finished:
-                if batch and not (_has_place(batch, sequence) and self._has_memory(sequence)):
-                    return None
-                try:
-                    sequence.join(*self.prefixes.resume(sequence, self.running))
-                    sequence.state.reserve(len(sequence.tokens))
-                except Exception as error:  # Such as running out of memory.
-                    sequence.fail(error)
-                    continue
-                self.running.append(self.waiting.popleft())
+            if sequence.finished:
+                self.waiting.popleft()
+                continue
+            if batch and not (_has_place(batch, sequence) and self._has_memory(sequence)):
+                return None
+            try:
+                sequence.join(*self.prefixes.resume(sequence, self.running))
+            except Exception as error:  # Such as running out of memory.
+                sequence.fail(error)
+                continue
+            self.running.append(self.waiting.popleft())
+            if _reserve(sequence):
                 batch.append(sequence)
                 return sequence
-            self.waiting.popleft()
         return None
 
     def _has_memory(self, sequence: Sequence) -> bool:
@@ -88,3 +81,12 @@ class Scheduler:
 
 def _has_place(batch: list[Sequence], sequence: Sequence) -> bool:
     return all(len(batch) < x.batch_size for x in (sequence, *batch))
+
+
+def _reserve(sequence: Sequence) -> bool:
+    """Grows its cache before the pass, so that if memory runs out, it alone fails."""
+    try:
+        sequence.state.reserve(len(sequence.tokens) + MAX_ROWS)
+    except Exception as error:
+        sequence.fail(error)
+    return not sequence.error

@@ -7,10 +7,12 @@ import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.drafts import Draft
+from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.planner import Planner
 from selfspec.decoding.rules import Candidate
 from selfspec.decoding.stats import Stats
+from selfspec.errors import SelfspecError
+from selfspec.kernels.rows import Rows
 
 
 class Sequence:
@@ -19,12 +21,14 @@ class Sequence:
     A round verifies a whole tree, and while the tokens follow it their logits are there already.
     When a token leaves the tree, `logits` is None until the engine's next step. Whoever chooses
     the tokens sees each prefix once and in order, and so need know nothing of drafts.
+
+    In its life it waits, joins, reads its prompt, is `decoding`, and at last is `finished`.
     """
 
     state: State  # From when it joins the batch.
 
     def __init__(
-        self, prompt: list[int], limit: int, draft: Draft, planner: Planner, batch_size: int
+        self, prompt: list[int], limit: int, draft: DraftConfig, planner: Planner, batch_size: int
     ) -> None:
         """It will have at most `limit` tokens, in a batch of at most `batch_size` texts."""
         draft.runner.model.check(prompt, len(prompt))
@@ -32,8 +36,8 @@ class Sequence:
         self.draft, self.runner, self.planner = draft, draft.runner, planner
         self.stats = Stats(num_prompt_tokens=len(prompt))
         self.joined = 0.0  # By the clock.
-        self.finished = False  # Anyone may set this, at any time, to cancel it.
-        self.error: BaseException | None = None
+        self.finished = False
+        self.error: BaseException | None = None  # If it has one, its state is in doubt.
 
         self.decoding = False  # Until its prompt has been read.
         self.snapshots_due: list[int] = []  # Places in the prompt, in order.
@@ -54,15 +58,12 @@ class Sequence:
 
     def join(self, state: State, snapshots_due: list[int]) -> None:
         """`state` has read some of the tokens, but not all."""
-        self.state, self.snapshots_due = state, snapshots_due
-        self.decoding, self.tree = False, None
-        self.joined = self.joined or perf_counter()
+        self.state, self.snapshots_due, self.joined = state, snapshots_due, perf_counter()
 
     def leave(self) -> None:
         """Frees its caches. Its owner may hold on to it for long after."""
-        del self.state
-        self.draft_state, self.tree, self._tree_logits = None, None, np.empty(0)
-        self.planner = Planner(self.planner.rule)
+        del self.state, self.planner, self.draft_state, self._tree_logits
+        self.tree = self.logits = None
 
     def next_chunk(self, most: int) -> list[int]:
         """The part of the prompt to read next. It ends where a snapshot is due."""
@@ -70,8 +71,13 @@ class Sequence:
         end = next((place for place in self.snapshots_due if place > start), len(self.tokens))
         return self.tokens[start : min(end, start + most)]
 
-    def prefilled(self, logits: np.ndarray) -> None:
-        """Hears the logits after the prompt."""
+    def read(self, chunk: Tree, logits: np.ndarray | None) -> None:
+        """Commits a chunk of the prompt that has run. The last one comes with `logits`."""
+        self.runner.commit([(chunk, len(chunk) - 1)])
+        if self.state.length in self.snapshots_due:
+            self.state.snapshot()
+        if logits is None:
+            return
         self.planner.start(self.tokens)
         if self.draft.drafter:
             self.draft_state = self.draft.drafter.start(self.state, self.tokens)
@@ -85,6 +91,12 @@ class Sequence:
 
     def advance(self) -> None:
         """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
+
+    def final_state(self) -> np.ndarray:
+        """The LM head's input that gave `logits`."""
+        base = self.state.length + self.node if self.tree else self.state.length - 1
+        row = self.runner.final(Rows(base, [-1], memory=self.state.memory))
+        return self.runner.model.backend.host(row)[0]
 
     def candidates(self) -> list[Candidate]:
         """The draft's guesses at the next token."""
@@ -108,5 +120,12 @@ class Sequence:
         self.logits = None  # Last, because another thread's step may now take the sequence.
         return "recovered" if children else "bonus" if tree and node else "plain"
 
+    def cancel(self) -> None:
+        """Any thread may call this, at any time. It leaves the batch at the next step."""
+        self.finished = True
+
     def fail(self, error: BaseException) -> None:
-        self.error, self.finished = error, True
+        """Its owner will raise `error`, unless that is meant for one thread, as SystemExit is."""
+        shared = isinstance(error, Exception)
+        self.error = error if shared else SelfspecError(f"{error!r} cut this request short")
+        self.finished = True

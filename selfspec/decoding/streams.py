@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import islice
 from typing import TypeVar
 
 from selfspec.decoding.engine import Engine
@@ -11,7 +10,7 @@ from selfspec.decoding.results import Chunk
 from selfspec.errors import SelfspecError
 
 READ_AHEAD = 16  # Tokens that others' steps may add to a stream that nobody is reading.
-WINDOW = 8  # Batches' worth of requests that are queued, so that one long reply leaves no gaps.
+WINDOW = 8  # Batches' worth of replies that may wait to be read, behind one that is long.
 Item = TypeVar("Item")
 
 
@@ -20,9 +19,9 @@ def stream(engine: Engine, generation: Generation) -> Generator[Chunk]:
     generation.most_unread = READ_AHEAD
     try:
         engine.add(generation)
-        yield from _chunks(engine, generation)
+        yield from _chunks(engine, generation, lambda: None)
     finally:
-        generation.finished = True
+        generation.cancel()
 
 
 def in_order(
@@ -35,21 +34,28 @@ def in_order(
     """
     queue: deque[tuple[Item, Generation | SelfspecError]] = deque()
     source, unreadable = iter(items), None
+
+    def top_up() -> None:
+        """Only one batch is in the engine at a time, so that other callers get their turn."""
+        nonlocal source, unreadable
+        try:
+            while len(queue) < WINDOW * batch_size and len(_unfinished(queue)) < batch_size:
+                item = next(source)
+                queue.append((item, _added(engine, request, item)))
+        except StopIteration:
+            pass
+        except SelfspecError as error:
+            source, unreadable = iter(()), error
+
     try:
-        while True:
-            try:
-                for item in islice(source, WINDOW * batch_size - len(queue)):
-                    queue.append((item, _added(engine, request, item)))
-            except SelfspecError as error:
-                source, unreadable = iter(()), error
-            if not queue:
-                break
-            yield queue[0][0], _chunks(engine, queue[0][1])
+        top_up()
+        while queue:
+            yield queue[0][0], _chunks(engine, queue[0][1], top_up)
             queue.popleft()
+            top_up()
     finally:
-        for _, generation in queue:
-            if isinstance(generation, Generation):
-                generation.finished = True
+        for generation in _unfinished(queue):
+            generation.cancel()
     if unreadable:
         raise unreadable
 
@@ -64,13 +70,20 @@ def _added(
     return generation
 
 
-def _chunks(engine: Engine, generation: Generation | SelfspecError) -> Iterator[Chunk]:
+def _unfinished(queue: Iterable[tuple[object, Generation | SelfspecError]]) -> list[Generation]:
+    return [x for _, x in queue if isinstance(x, Generation) and not x.finished]
+
+
+def _chunks(
+    engine: Engine, generation: Generation | SelfspecError, before_step: Callable[[], None]
+) -> Iterator[Chunk]:
     if isinstance(generation, SelfspecError):
         raise generation
-    while True:
-        engine.run_until(lambda: generation.chunks or generation.finished)
-        if not generation.chunks:
-            break
-        yield generation.chunks.popleft()
+    while not generation.finished or generation.chunks:  # It finishes after its last chunk.
+        if generation.chunks:
+            yield generation.chunks.popleft()
+        else:
+            before_step()
+            engine.run_until(lambda: generation.chunks or generation.finished)
     if generation.error:
         raise generation.error

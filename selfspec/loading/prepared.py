@@ -54,7 +54,8 @@ class Prepared:
     def __init__(self, name: str, record: Record) -> None:
         self.name, self.record, self.layers = name, record, len(record.description.layers)
         saved = record.tokenizer
-        tokenizer = LightTokenizer(saved, name) if saved else full_tokenizer(name)
+        where = os.path.abspath(name) if os.path.isdir(name) else name  # It may be read later.
+        tokenizer = LightTokenizer(saved, where) if saved else full_tokenizer(name)
         self.prompts = PromptFormat(tokenizer, record.description.max_positions, record.vocabulary)
 
     def settings_digest(self) -> str:
@@ -104,6 +105,11 @@ def watched(name: str, folder: Path, weights: Sequence[str]) -> tuple[str, ...]:
     paths = [folder, folder / "additional_chat_templates", *weights]
     paths += [] if os.path.isdir(name) else [folder.parents[1] / "refs" / "main"]
     return tuple(map(str, paths))
+
+
+def folder_stamp(name: str) -> str:
+    """For a user's own folder, which unlike a download can change while we read it."""
+    return stamp(watched(name, Path(name), ()) if os.path.isdir(name) else ())
 
 
 def stamp(paths: Sequence[str]) -> str:

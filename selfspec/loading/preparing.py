@@ -11,6 +11,7 @@ from selfspec.adapters import describe
 from selfspec.blocks.build import Weights
 from selfspec.description import Description
 from selfspec.errors import SelfspecError
+from selfspec.files import model_location
 from selfspec.loading import generation_config, prepared
 from selfspec.loading.audit import Audit
 from selfspec.loading.checkpoint import Checkpoint
@@ -47,6 +48,7 @@ class Unprepared:
     """A checkpoint that is new to us, has changed, or is to run on a GPU."""
 
     def __init__(self, name: str | Path, device: str, device_map: Any) -> None:
+        self._opened = prepared.folder_stamp(model_location(name))
         self.checkpoint = found = Checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
         self.place, self.device_map = choose_device(device), device_map
@@ -80,7 +82,7 @@ class Unprepared:
         gc.collect()
         model = load_model(description, weights)
         audit.check(model, self._module)
-        if direct:
+        if direct and prepared.folder_stamp(self.name) == self._opened:
             record = prepared.Record(
                 code_version(), watched, stamp, not skips_check(), description, stored, facts,
                 export(self.prompts.tokenizer), self.prompts.vocabulary, self.settings_digest(),

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from selfspec.decoding.sequence import Sequence
-from selfspec.kernels.rows import Rows
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.training.scripts import Free, Script
@@ -57,7 +56,7 @@ def write(
         for _ in range(length):
             _extend(pipeline, sequences, tokens, length)
             found = torch.from_numpy(np.stack(pipeline.engine.await_logits(sequences)))
-            final = torch.from_numpy(np.concatenate(list(map(_final_state, sequences))))
+            final = torch.from_numpy(np.stack([x.final_state() for x in sequences]))
             logits, final = found.expand(count, -1), final.half().expand(count, -1)
             top = logits.topk(min(TOP, logits.shape[-1]))
             logprobs, ids = top.values - logits.logsumexp(-1, True), top.indices
@@ -71,7 +70,7 @@ def write(
                 break
     finally:
         for sequence in sequences:
-            sequence.finished = True
+            sequence.cancel()
         pipeline.engine.forget()
     columns = [torch.stack(column, 1) for column in zip(*steps, strict=True)]
     return dict(zip(("tokens", "top_ids", "top_logprobs", "reply", "final"), columns, strict=True))
@@ -85,9 +84,3 @@ def _extend(pipeline: Pipeline, sequences: list[Sequence], tokens: Any, length: 
         sequence.push(token)
     for token in tokens[len(sequences) : needed]:
         sequences.append(pipeline.add_sequence([*common, token], length, UNDRAFTED, len(tokens)))
-
-
-def _final_state(sequence: Sequence) -> np.ndarray:
-    """The LM head's input at the last token."""
-    last = Rows(len(sequence.tokens) - 1, [-1], memory=sequence.state.memory)
-    return sequence.runner.model.backend.host(sequence.runner.final(last))

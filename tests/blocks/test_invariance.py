@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
+from selfspec.kernels.rows import path
 
 FAMILIES = ["llama", "gpt2", "mistral", *tiny.HYBRIDS]
 SHAPES = st.lists(st.integers(0, 1000), max_size=26)
@@ -27,7 +28,7 @@ def logits(runner, *trees):
 
 
 def said(tree, node):
-    return [tree.tokens[step] for step in tree.path(node)]
+    return [tree.tokens[step] for step in path(tree.parents, node)]
 
 
 def one_by_one(model, tokens):

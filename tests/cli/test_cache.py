@@ -5,13 +5,16 @@ from tiny import cli, records
 import selfspec
 from selfspec.cli import output
 
+RUN = "runs/0123456789abcdef-01234567"
+
 
 @pytest.fixture
 def stored(folder, fresh_cache):
     selfspec.load(folder)
     tiny.untrained_head(tiny.target()).save(fresh_cache / "heads" / "mine")
-    (fresh_cache / "runs" / "abc" / "process-0").mkdir(parents=True)
-    (fresh_cache / "runs" / "abc" / "process-0" / "text").write_bytes(b"x" * 2500)
+    (fresh_cache / RUN / "process-0").mkdir(parents=True)
+    (fresh_cache / RUN / "process-0" / "text").write_bytes(b"x" * 2500)
+    (fresh_cache / "runs" / "my-tensorboard").mkdir()
     (fresh_cache / "notes.txt").write_text("Not ours.")
     return fresh_cache
 
@@ -24,12 +27,12 @@ def test_it_lists_what_is_stored_with_sizes(capsys, stored, folder):
     items = listed(capsys)
     assert [x["kind"] for x in items.values()] == ["prepared", "checked", "heads", "runs"]
     assert [x["model"] for x in items.values()] == [folder, None, "tiny", None]
-    assert items["runs/abc"]["bytes"] == 2500
+    assert items[RUN]["bytes"] == 2500
     assert "2.5 kB" in cli(capsys, "cache")[1]
 
 
 def test_it_removes_only_what_is_named(capsys, stored):
-    assert cli(capsys, "cache", "remove", "runs/abc", "prepared")[0] == 0
+    assert cli(capsys, "cache", "remove", RUN, "prepared")[0] == 0
     assert list(listed(capsys)) == ["checked", "heads/mine"]
 
 
@@ -39,6 +42,11 @@ def test_one_wrong_name_removes_nothing(capsys, stored, name):
     status, _, err = cli(capsys, "cache", "remove", "runs", name)
     assert status == 2 and "holds nothing called" in err
     assert sorted(stored.rglob("*")) == before
+
+
+def test_what_is_not_ours_stays(capsys, stored):
+    assert cli(capsys, "cache", "remove", "prepared", "checked", "heads", "runs")[0] == 0
+    assert [path.name for path in stored.glob("*/*")] == ["my-tensorboard"]
 
 
 def test_a_link_goes_and_what_it_points_to_stays(capsys, stored, tmp_path):

@@ -1,7 +1,11 @@
 """A request's ids do not depend on what runs beside it, or ran before it."""
 
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 
 import pytest
 import tiny
@@ -11,6 +15,7 @@ from hypothesis import strategies as st
 import selfspec
 from selfspec.blocks.runner import Runner
 from selfspec.decoding.results import result_of
+from selfspec.decoding.streams import in_order
 from selfspec.kernels.rows import MAX_ROWS
 
 SHARED = tiny.tokens(230)
@@ -63,7 +68,8 @@ def test_same_ids_alone_and_in_any_batch(family, plans, batch_size):
         for plan, request in zip(plans, requests, strict=True):
             if plan["joins"] == step:
                 pipeline.engine.add(request)
-            request.finished |= plan["cancelled"] == step
+            if plan["cancelled"] == step:
+                request.cancel()
         pipeline.engine.step()
         step += 1
 
@@ -146,6 +152,51 @@ def test_threads_share_passes(passes):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(reply, "abcd")) == expected
     assert len(passes) < 400
+
+
+@pytest.mark.parametrize("where", ["run_lower", "logits", "commit"])
+def test_ctrl_c_in_a_step_leaves_the_others_texts_as_they_were(monkeypatch, where):
+    pipeline = tiny.pipeline("falcon_h1", head=True)
+    options = dict(temperature=1, seed=1, rule="rejection", num_draft_tokens=3, max_new_tokens=30)
+    expected, real = pipeline.generate("a", **options).token_ids, getattr(Runner, where)
+    next(other := pipeline.stream("a", **options))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, where, lambda *x: (real(*x), signal.raise_signal(signal.SIGINT))[0])
+        pipeline.generate("b")
+    assert result_of(other).token_ids == expected
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_pass_that_fails_ends_its_batch_and_no_later_request(monkeypatch):
+    pipeline, commit = tiny.pipeline("falcon_h1"), Runner.commit
+    expected = pipeline.generate("a", max_new_tokens=20).token_ids
+    other = pipeline.stream("a", draft="none")
+    next(other), next(other)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Runner, "commit", lambda *args: (commit(*args), sys.exit()))
+        pipeline.generate("b")
+    with pytest.raises(selfspec.SelfspecError, match="cut this request short"):
+        list(other)
+    assert pipeline.generate("a", max_new_tokens=20).token_ids == expected
+
+
+def test_a_cache_that_cannot_grow_ends_its_own_request_alone():
+    pipeline = tiny.pipeline()
+    pipeline.engine.add(large := pipeline.request("a"))
+    pipeline.engine.step()
+    large.state.reserve = lambda _: bytearray(1 << 60)
+    assert len(pipeline.generate("b", max_new_tokens=9).token_ids) == 9
+    assert isinstance(large.error, MemoryError)
+
+
+def test_a_request_does_not_wait_for_anothers_whole_backlog(passes):
+    pipeline = tiny.pipeline()
+    request = partial(pipeline.request, draft="none", max_new_tokens=10, batch_size=4)
+    with closing(in_order(pipeline.engine, [[n] for n in range(99)], request, 4)) as backlog:
+        next(next(backlog)[1])
+        passes.clear()
+        pipeline.generate("a", draft="none", max_new_tokens=2)
+    assert len(passes) <= 10 + 2
 
 
 def test_the_drop_in_batches_its_rows(passes):

@@ -18,9 +18,8 @@ from transformers import (
 )
 
 from selfspec.blocks.state import State
-from selfspec.decoding.budget import TreePlanner
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.drafts import Draft
+from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.planner import ChainPlanner
@@ -28,6 +27,7 @@ from selfspec.decoding.rules import Candidate, Rejection, make_rule
 from selfspec.decoding.sampling import Sampling, sample
 from selfspec.decoding.streams import stream
 from selfspec.decoding.text import TextStream
+from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.locks import Lock
 from selfspec.options import Options
@@ -108,7 +108,7 @@ def surprise(sampling, rule, tree):
             if tree
             else ChainPlanner(rule(seed), TrimmedDrafter(), False, 2)
         )
-        draft, options = Draft(Bigrams(), drafter=planner.drafter), Options(max_new_tokens=4)
+        draft, options = DraftConfig(Bigrams(), drafter=planner.drafter), Options(max_new_tokens=4)
         request = Generation(PROMPT, options, draft, planner, (), TextStream(None, ()))
         *_, last = stream(Engine(Bigrams.model), request)
         seen[tuple(last.result.token_ids[1:])] += 1

@@ -112,6 +112,24 @@ def test_a_damaged_or_later_file_is_made_again(folder, fresh_cache, damage):
     assert reply(folder) == first and path.read_text("utf-8") == whole
 
 
+def test_a_folder_that_changes_while_it_is_read_is_not_saved(tmp_path, fresh_cache):
+    source = open_checkpoint(model := tiny.save(tmp_path / "model"), "cpu")
+    (tmp_path / "model/chat_template.jinja").write_text("{{ messages[0].content }}!")
+    source.load()
+    assert not is_warm(model)
+
+
+def test_an_unusual_message_finds_transformers_tokenizer_later(tmp_path, fresh_cache, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cold, warm = map(selfspec.load, [tiny.save("model"), "model"])
+    monkeypatch.chdir(fresh_cache)
+    messages = [{"role": "user", "content": "Hi", "mood": "calm"}]
+    assert (
+        warm.generate(messages, max_new_tokens=5).text
+        == cold.generate(messages, max_new_tokens=5).text
+    )
+
+
 def test_an_unchecked_model_is_not_taken_for_a_checked_one(folder, fresh_cache, monkeypatch):
     monkeypatch.setenv("SELFSPEC_SKIP_CHECK", "1")
     reply(folder)

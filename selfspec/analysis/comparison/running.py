@@ -6,7 +6,7 @@ import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.drafts import Draft
+from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.planner import ChainPlanner, resume
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling, softmax
@@ -38,7 +38,7 @@ def speed(stats: Stats, plain: Stats) -> Tally:
     }
 
 
-def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
+def divergence(draft: DraftConfig, prompt: list[int], reply: list[int]) -> Tally:
     """Along `reply`, at temperature 1. A looked-up guess has a one-hot distribution."""
     runner, drafter, text = draft.runner, draft.drafter, list(prompt)
     rule = make_rule("rejection", Sampling(1.0), None, runner.model.vocabulary)

@@ -50,16 +50,16 @@ class TreePlanner(Planner):
         self.at: Guess | None = None  # How far the text has followed the last plan.
         self.drafted: dict[Guess, dict[int, float]] = {}
 
-    def plan(self, tree: Tree, room: int, sharers: int) -> Plan:
+    def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
         self.at = root = Guess(tree.tokens[0], node=0, matches=self.lookup.matches)
         self.drafted = {}
-        alone = sharers == 1 or self.costs.fixed
-        self.prices = prices = self.costs.verification(len(self.tokens), 1 if alone else sharers)
+        alone = batch_rows == 1 or self.costs.fixed
+        self.prices = prices = self.costs.verification(len(self.tokens), 1 if alone else batch_rows)
         self.rate = max(self.recent_tokens / self.recent_cost, 1 / prices[1])
         spent = 0.0
         useful = room > 0 and self._known(root) < SURE and (alone or self._row(2) < DEAR_ROW)
         if self.drafter and useful and self.backoff.awake():
-            spent = yield from self._draft(self.drafter, tree, root, room, timed=sharers == 1)
+            spent = yield from self._draft(self.drafter, tree, root, room, timed=batch_rows == 1)
         self._fill(tree, root, room)
         if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
             rows = prices[min(len(tree), self.costs.cheap_rows)] - prices[1]

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.budget import TreePlanner
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.planner import resume
 from selfspec.decoding.rules import Rule
 from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
 
@@ -76,10 +76,10 @@ def test_costs_find_where_arithmetic_overtakes_reading(knee):
 
 
 def test_drafts_shrink_as_the_batch_fills():
-    def rows(sharers):
+    def rows(batch_rows):
         planner, tree = TreePlanner(Rule(Sampling()), None, True, Costs()), Tree(None, 4)
         planner.start([*range(30), *range(5)])
-        assert not resume(planner.plan(tree, 50, sharers))
+        assert not resume(planner.plan(tree, 50, batch_rows))
         return len(tree)
 
     assert rows(1) > rows(3) > rows(64) == 1
