@@ -55,6 +55,8 @@ class Contest:
     def run(self) -> dict[str, Any]:
         """The record's `modes`: for each, its settings, audition and replies by prompt."""
         results: dict[str, Any] = self.record["modes"]
+        if "selfspec" in self.args.engines:  # A first load would be charged for torch.
+            Worker(ENGINES["selfspec"], self.terms, {}).close()
         for mode in tqdm(self.modes, "Choosing settings"):
             if mode.name not in results:
                 results[mode.name] = {"engine": mode.engine, **self._audition(mode), "replies": {}}
