@@ -32,23 +32,19 @@ class Item:
 
 
 def items() -> list[Item]:
-    return [
-        Item(name, name.partition("/")[0], sum(map(_size, paths)), _model(paths[0]))
-        for name, paths in _entries().items()
-    ]
+    return list(_stored())
 
 
 def remove(names: Sequence[str]) -> list[Item]:
     """Each name is an item's or a kind's. If one is neither, nothing is removed."""
-    stored, wanted = items(), {name.rstrip("/") for name in names}
+    stored, wanted = _stored(), {name.rstrip("/") for name in names}
     if unknown := wanted - {*KINDS, *(item.name for item in stored)}:
         raise SelfspecError(
             f"the cache holds nothing called {min(unknown)}; give a name that `selfspec cache` "
             f"lists, or one of {', '.join(KINDS)}"
         )
     chosen = [item for item in stored if wanted & {item.name, item.kind}]
-    entries = _entries()
-    for path in (path for item in chosen for path in entries.get(item.name, ())):
+    for path in (path for item in chosen for path in stored[item]):
         if _is_folder(path):
             shutil.rmtree(path)
         else:
@@ -56,14 +52,17 @@ def remove(names: Sequence[str]) -> list[Item]:
     return chosen
 
 
-def _entries() -> dict[str, list[Path]]:
+def _stored() -> dict[Item, list[Path]]:
     """The notes of checks are many, and empty, so they count as one."""
     found = defaultdict(list)
     for kind, pattern in KINDS.items():
         for path in sorted(cache_folder().glob(f"{kind}/*")):
             if re.fullmatch(pattern, path.name) or (kind == "heads" and _model(path)):
                 found[kind if kind == "checked" else f"{kind}/{path.name}"].append(path)
-    return found
+    return {
+        Item(name, name.partition("/")[0], sum(map(_size, paths)), _model(paths[0])): paths
+        for name, paths in found.items()
+    }
 
 
 def _is_folder(path: Path) -> bool:

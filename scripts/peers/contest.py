@@ -20,6 +20,7 @@ from transformers import GenerationConfig
 from worker import Worker
 
 import selfspec
+from selfspec.analysis.turns import rotated
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder, check_writable, read_versioned, shipped_folder, write_json
 from selfspec.loading import generation_config
@@ -63,8 +64,7 @@ class Contest:
                 write_json(self.args.out, self.record)
                 self._dismiss()
         for turn in tqdm(range(self.record["prompts_done"], len(self.prompts)), "Timing"):
-            first = turn % len(self.modes)  # Rotates, so that drift in speed favours nobody.
-            for mode in self.modes[first:] + self.modes[:first]:
+            for mode in rotated(self.modes, turn):
                 if not (mode.slow and turn % self.args.slow_every):
                     result, most = results[mode.name], self.args.max_new_tokens
                     worker = self._worker(mode, result["load"])

@@ -11,9 +11,10 @@ from typing import Any
 
 from contest import end_tokens, suits_llama_cpp
 from engines import LlamaCppBatch, Selfspec, Terms
-from turns import ratio, take_turns
+from ratios import ratio
 from worker import Worker
 
+from selfspec.analysis.turns import race
 from selfspec.cli import output
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.prompt_file import read_prompts
@@ -47,7 +48,8 @@ def main(args: Namespace) -> None:
         def run(worker: Worker, settings: dict[str, Any], _: int) -> tuple[list[list[int]], float]:
             return worker.replies(prompts, most, settings)
 
-        runs = take_turns({name: partial(run, *mode) for name, mode in modes.items()}, args.turns)
+        contenders = {name: partial(run, *mode) for name, mode in modes.items()}
+        runs = race(contenders, range(args.turns), progress=True)
         for worker in {worker for worker, _ in modes.values()}:
             worker.close()
 

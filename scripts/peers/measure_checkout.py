@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from prompts import varied
-from turns import ratio, take_turns
+from ratios import ratio
 
+from selfspec.analysis.turns import race
 from selfspec.cli import output
 from selfspec.errors import SelfspecError
 from selfspec.prompt_file import read_prompts
@@ -37,8 +38,8 @@ def main(args: Namespace) -> None:
     entries = read_prompts(args.prompts)
     prompts = [entries[index].prompt for index in varied(entries)][: args.turns]
 
-    def ask(server: Any, draft: str, turn: int) -> Any:
-        request = json.dumps([prompts[turn], draft, args.max_new_tokens])
+    def ask(server: Any, draft: str, prompt: Any) -> Any:
+        request = json.dumps([prompt, draft, args.max_new_tokens])
         print(request, file=server.stdin, flush=True)
         return json.loads(server.stdout.readline())
 
@@ -51,7 +52,7 @@ def main(args: Namespace) -> None:
             for name, folder in (("this", Path(__file__).parents[2]), ("other", args.other))
         }
         asks = {f"{x} {y}": partial(ask, servers[x], y) for y, x in product(DRAFTS, servers)}
-        runs = take_turns(asks, len(prompts))
+        runs = race(asks, prompts, progress=True)
 
     rows = [("draft", "decoding speed", "prefill speed", "same ids")]
     for draft in DRAFTS:

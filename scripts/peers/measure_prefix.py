@@ -5,7 +5,8 @@ from statistics import median
 from time import perf_counter
 
 import numpy as np
-from turns import ratio, take_turns
+from ratios import ratio
+from tqdm import trange
 
 import selfspec
 from selfspec.cli import output
@@ -19,7 +20,7 @@ def main(args: Namespace) -> None:
     def tokens(count: int) -> list[int]:
         return list(rng.integers(256, size=count).tolist())
 
-    def three_prompts(_: int) -> list[float]:
+    def three_prompts() -> list[float]:
         shared, seconds = tokens(SHARED), []
         for _ in range(3):
             began = perf_counter()
@@ -30,7 +31,7 @@ def main(args: Namespace) -> None:
         return seconds
 
     decoder.generate([0], max_new_tokens=4)  # Warms it up.
-    runs = list(zip(*take_turns({"": three_prompts}, args.turns)[""], strict=True))
+    runs = list(zip(*(three_prompts() for _ in trange(args.turns, desc="Timing")), strict=True))
     names = "first (cold)", "second", "third"
     rows = [(x, f"{median(y):.2f}", ratio(y, runs[0])) for x, y in zip(names, runs, strict=True)]
     output.table([("prompt", "first token, s", "of cold"), *rows])

@@ -9,8 +9,9 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from turns import ratio, take_turns
+from ratios import ratio
 
+from selfspec.analysis.turns import race
 from selfspec.cli import output
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
@@ -36,13 +37,14 @@ def main(args: Namespace) -> None:
     _run(ours)  # Downloads, compiles and prepares.
     with tempfile.TemporaryDirectory() as empty:
         first = _run(ours, SELFSPEC_CACHE=empty)
-    runs = take_turns(
+    runs = race(
         {
             "selfspec": lambda _: _run(ours),
             # Or it would ask the Hub for news of each file.
             "transformers": lambda _: _run(["-c", TRANSFORMERS, model, PROMPT], HF_HUB_OFFLINE="1"),
         },
-        args.turns,
+        range(args.turns),
+        progress=True,
     )
     runs["selfspec, first load"] = [first] * args.turns
     weights, theirs = _weights(model), [seconds for seconds, _ in runs["transformers"]]

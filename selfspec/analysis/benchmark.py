@@ -1,11 +1,9 @@
-"""Times ways of decoding against each other, interleaved prompt by prompt."""
+"""Ways of decoding as contenders in a race, and what their trials add up to."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from selfspec.decoding.results import Result, result_of
 from selfspec.decoding.stats import Stats, total
@@ -33,23 +31,6 @@ def ours(pipeline: Pipeline, **options: Any) -> Contender:
         return Trial(entry.task, result_of(chunks), [chunk.origin for chunk in chunks])
 
     return run
-
-
-def race(
-    contenders: dict[Any, Contender],
-    entries: Sequence[Entry],
-    progress: bool = False,
-    first: int = 0,
-) -> dict[Any, list[Trial]]:
-    """The order rotates, so that drift in the machine's speed favours nobody."""
-    trials: dict[Any, list[Trial]] = {name: [] for name in contenders}
-    names = list(contenders)
-    with tqdm(desc="Timing", total=len(entries) * len(names), disable=not progress) as bar:
-        for turn, entry in enumerate(entries, first):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                trials[name].append(contenders[name](entry))
-                bar.update()
-    return trials
 
 
 def pooled(trials: Sequence[Trial], task: str | None = None) -> Stats:

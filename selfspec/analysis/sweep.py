@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from selfspec.analysis.benchmark import ours, pooled, race, speedup
+from selfspec.analysis.benchmark import ours, pooled, speedup
+from selfspec.analysis.turns import race
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
 

@@ -83,7 +83,8 @@ def _race(
     args: Namespace, options: Options, pipeline: "Pipeline",
     baseline: "Baseline | None", entries: list[Entry],
 ) -> None:  # fmt: skip
-    from selfspec.analysis.benchmark import ours, race, summarise
+    from selfspec.analysis.benchmark import ours, summarise
+    from selfspec.analysis.turns import race
     from selfspec.dropin import speculate
 
     rules = args.rules or [None]

@@ -59,7 +59,8 @@ def run(args: Namespace) -> None:
     _keep_freed_memory()
 
     from selfspec.analysis import plots
-    from selfspec.analysis.benchmark import built_in_prompts, ours, race
+    from selfspec.analysis.benchmark import built_in_prompts, ours
+    from selfspec.analysis.turns import race
     from selfspec.drafting.head_file import HeadFile
     from selfspec.intervals import ratio
     from selfspec.training.finetune import finetune

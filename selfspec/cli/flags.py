@@ -132,7 +132,7 @@ def open_checkpoint(
     from selfspec.drafting.layer_skip import check_exit_layer, parse_skip
     from selfspec.loading import opening
 
-    checkpoint = opening.open_checkpoint(args.model, args.device, getattr(args, "device_map", None))
+    checkpoint = opening.open_checkpoint(args.model, args.device, args.device_map)
     use_threads(args)
     if chosen.exit_layer is not None:
         check_exit_layer(chosen.exit_layer, checkpoint.layers)

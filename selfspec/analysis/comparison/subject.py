@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from selfspec.analysis.benchmark import Contender, ours, race
+from selfspec.analysis.benchmark import Contender, ours
 from selfspec.analysis.comparison import paper, running, tally
 from selfspec.analysis.comparison.choices import Choice, choices, layout
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.tally import Tally
 from selfspec.analysis.sweep import predicted_speedup
+from selfspec.analysis.turns import race
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling
 from selfspec.loading.target import Target
