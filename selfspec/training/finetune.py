@@ -47,7 +47,9 @@ def finetune(
     if out:
         _check_destination(out, overwrite)
     place = choose_device(device)
-    accelerator = Accelerator(cpu=place.type == "cpu")
+    # We place the head and choose its precision. `accelerate config` may ask for fp16, whose loss
+    # scaling our optimiser would not undo.
+    accelerator = Accelerator(device_placement=False, mixed_precision="no", cpu=place.type == "cpu")
     place = place if place.index is not None else accelerator.device
     source = open_checkpoint(model, place)
     check_exit_layer(recipe.exit_layer, source.layers)

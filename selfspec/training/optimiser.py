@@ -65,7 +65,8 @@ class Soap:
         if step % 4 == 1 or step < 10:
             spread.addmm_(gradient.T, gradient, beta=0.9)
         if step in (1, 3, 9) or step % REFRESH == 0:
-            new = torch.linalg.eigh(spread.cpu()).eigenvectors.to(basis.device)
+            new = torch.linalg.eigh(spread.cpu() if spread.is_mps else spread).eigenvectors
+            new = new.to(basis.device)
             change = basis.T @ new
             self.tensors[key + "mean"].copy_(_times(self.tensors[key + "mean"], change))
             self.tensors[key + "square"].copy_(
