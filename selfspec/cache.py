@@ -17,6 +17,7 @@ KINDS = {
     "prepared": r".*-[0-9a-f]{8}\.json",
     "checked": r"[0-9a-f]{32}",
     "heads": r"[0-9a-f]{32}\.json",
+    "skips": r"[0-9a-f]{32}(-\dbit)?\.json",
     "runs": r"[0-9a-f]{16}-[0-9a-f]{8}",
     "matched": r".*-[0-9a-f]{8}-\d+.*",
     "peers": r"[0-9a-f]{16}",
@@ -77,9 +78,10 @@ def _size(path: Path) -> int:
 
 
 def _model(path: Path) -> str | None:
-    """Prepared models and heads say whose they are."""
+    """Prepared models, skip sets and heads say whose they are."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if path.parent.name == "prepared":
             return str(json.loads(path.read_bytes())["record"]["facts"]["name"])
-        return str(json.loads((path / "head.json").read_bytes())["model"])
+        about = path if path.parent.name == "skips" else path / "head.json"
+        return str(json.loads(about.read_bytes())["model"])
     return None

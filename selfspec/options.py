@@ -11,7 +11,8 @@ from typing import Any
 from selfspec.errors import SelfspecError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DRAFTS = ("auto", "none", "early-exit", "layer-skip", "component", "lookup")
+DRAFTS = ("auto", "none", "early-exit", "layer-skip", "component", "lookup", "low-bit")
+DRAFT_BITS = ("auto", "4", "8", "none")
 RULES = ("rejection", "coupled")
 MOST_DRAFT_TOKENS = 64
 MOST_BATCH_SIZE = 1024
@@ -42,6 +43,7 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool = False
     batch_size: int = 16  # The most texts that share a pass, this one included.
+    draft_bits: int | str | None = None  # None is auto with the drafts auto and low-bit, else none.
 
     def __post_init__(self) -> None:
         check_number("exit_layer", self.exit_layer, 1, whole=True)
@@ -54,9 +56,16 @@ class Options:
         check_number("repetition_penalty", self.repetition_penalty, 1e-6)
         check_number("batch_size", self.batch_size, 1, MOST_BATCH_SIZE, whole=True)
         check_number("seed", self.seed, 0, whole=True)
-        for name, value, choices in ("draft", self.draft, DRAFTS), ("rule", self.rule, RULES):
-            if value is not None and value not in choices:
-                raise SelfspecError(f"{name} is {value!r}; choose from {', '.join(choices)}")
+        for name, value, names in ("draft", self.draft, DRAFTS), ("rule", self.rule, RULES):
+            if value is not None and value not in names:
+                raise SelfspecError(f"{name} is {value!r}; choose from {', '.join(names)}")
+        if self.draft_bits is not None:
+            if (bits := str(self.draft_bits)) not in DRAFT_BITS:
+                choices = ", ".join(DRAFT_BITS)
+                raise SelfspecError(f"draft-bits is {self.draft_bits!r}; choose from {choices}")
+            object.__setattr__(self, "draft_bits", int(bits) if bits.isdecimal() else bits)
+        if self.draft == "low-bit" and self.draft_bits == "none":
+            raise SelfspecError("draft low-bit needs a rounded copy, which draft-bits none forbids")
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else self.stop)
         if not isinstance(self.stop, Iterable) or not all(
             isinstance(text, str) and text for text in self.stop
@@ -68,10 +77,15 @@ class Options:
             raise SelfspecError("chat_template_kwargs must map the template's variables to values")
         if self.exit_layer is not None and self.skip is not None:
             raise SelfspecError("give an exit layer or a skip set, not both")
-        if self.exit_layer is not None and self.draft not in ("auto", "early-exit"):
+        if self.exit_layer is not None and self.draft not in ("auto", "early-exit", "low-bit"):
             raise SelfspecError(f"an exit layer goes with draft early-exit, not {self.draft}")
-        if self.skip is not None and self.draft not in ("auto", "layer-skip"):
+        if self.skip is not None and self.draft not in ("auto", "layer-skip", "low-bit"):
             raise SelfspecError(f"a skip set goes with draft layer-skip, not {self.draft}")
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether both the kind and the size of drafts are left to us."""
+        return self.draft == "auto" and not self.num_draft_tokens
 
     def but(self, **changes: Any) -> "Options":
         """A copy with `changes`. One that is None changes nothing; template variables add up."""

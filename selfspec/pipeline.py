@@ -11,6 +11,7 @@ from selfspec.decoding.costs import Costs
 from selfspec.decoding.drafts import DraftConfig, Drafts
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
+from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.planner import ChainPlanner, Planner
 from selfspec.decoding.results import Chunk, Result, result_of
 from selfspec.decoding.rules import Rejection, make_rule
@@ -38,7 +39,7 @@ class Pipeline:
         self.target, self.model, self.defaults = target, target.model, defaults
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
-        self.drafts, self.engine = Drafts(target, head), Engine(self.model)
+        self.drafts, self.engine = Drafts(target, head, self.prompts), Engine(self.model)
         self.gpu = self.model.backend.device != "cpu"
         self.costs = Costs(gpu=self.gpu)
         self.drafts.choose(defaults)
@@ -107,12 +108,15 @@ class Pipeline:
 
     def _planner(self, options: Options, draft: DraftConfig) -> Planner:
         rule = make_rule(options.rule, self.sampling(options), options.seed, self.model.vocabulary)
-        if not draft.drafter and not draft.lookup:
+        if not (draft.drafter or draft.rounded or draft.lookup):
             return Planner(rule)
         if options.num_draft_tokens:
-            return ChainPlanner(rule, draft.drafter, draft.lookup, options.num_draft_tokens)
+            drafter = draft.drafter or draft.rounded
+            return ChainPlanner(rule, drafter, draft.lookup, options.num_draft_tokens)
         # Under this rule the text depends on the drafts, so a seeded run must heed neither the
         # clock nor the rest of its batch.
         repeat = isinstance(rule, Rejection) and options.seed is not None
         costs = Costs(gpu=self.gpu, fixed=True) if repeat else self.costs
+        if draft.rounded:
+            return LadderPlanner(rule, draft.drafter, draft.lookup, costs, draft.rounded)
         return TreePlanner(rule, draft.drafter, draft.lookup, costs)

@@ -24,7 +24,7 @@ class Scripted(Planner):
         self.round += 1
         if right is not None:
             for slot, token in enumerate(self.truth[len(self.tokens) :][: min(self.length, room)]):
-                tree.add(slot, token if slot < right else (token + 1) % 256)
+                tree.add(slot, token if slot < right else (token + 1) % 256, "lookup")
         yield from ()
 
 

@@ -14,6 +14,7 @@ from selfspec.blocks.runner import Runner
 from selfspec.cli import main
 from selfspec.decoder import Decoder
 from selfspec.drafting.head_file import HeadFile
+from selfspec.kernels.rows import MAX_ROWS
 from selfspec.kernels.torch.backend import TorchBackend
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.opening import open_model
@@ -97,9 +98,10 @@ def save(folder, family="llama", chat=True, **options):
     return str(folder)
 
 
-def ours(module, backend="numba"):
+def ours(module, backend="numba", chunk=MAX_ROWS):
     weights, on_torch = ModuleWeights(module), TorchBackend(torch.device("cpu"))
     if backend == "torch":
+        on_torch.chunk = chunk
         weights.backend = lambda _: on_torch
     return building.build(describe(module), weights)
 

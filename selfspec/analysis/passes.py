@@ -12,12 +12,12 @@ from selfspec.analysis.baseline import Baseline, time_generate
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.drafting.drafter import Drafter
 from selfspec.drafting.layer_skip import LayerSkip
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 
 ROWS = 1, 2, 4, 6, 8, 12, 16
+ROUNDED_ROWS = 1, 3, 6
 REPEATS = 11
 
 
@@ -34,8 +34,8 @@ def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
         runner.logits([tree.rows()])
         runner.commit([(tree, len(tree) // 2)])
 
-    def step(drafter: Drafter, own: Any) -> None:
-        drafter.step([(own, Tree(state, 0))])
+    def step(drafter: Any, own: Any, rows: int = 1) -> None:
+        drafter.step([(own, Tree.chain(state, text[:1] * rows))])
 
     jobs: dict[Any, Callable[[], Any]] = {
         rows: partial(verify, _tokens(rows, model.vocabulary)) for rows in ROWS
@@ -48,6 +48,12 @@ def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
             assert drafter
             own = drafter.start(state, [*text, 0])
             jobs[name] = partial(step, drafter, own)
+    if drafts.copies.possible and pipeline.defaults.draft_bits != "none":
+        rounded = drafts.choose(pipeline.defaults.but(draft="low-bit")).rounded
+        for rows in ROUNDED_ROWS:
+            jobs[f"low-bit, {rows} rows" if rows > 1 else "low-bit"] = partial(
+                step, rounded, None, rows
+            )
     block = torch.ones(max(model.bytes(model.route), 1 << 28) // 4, device=model.backend.device)
     jobs["read"] = lambda: float(block.sum())
 

@@ -5,15 +5,11 @@ from typing import Any
 
 from selfspec.analysis.benchmark import ours, pooled, speedup
 from selfspec.analysis.turns import race
+from selfspec.drafting.drafter import predicted_speedup
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
 
 LENGTHS = range(1, 13)
-
-
-def predicted_speedup(acceptance: float, length: int, cost: float) -> float:
-    """Theorem 3.8 of Leviathan et al., which takes verification to cost one pass."""
-    return sum(acceptance**i for i in range(length + 1)) / (length * cost + 1)
 
 
 def sweep(

@@ -34,8 +34,8 @@ class Stateful:
         """Memory of a fixed size that sums the text up, and so cannot be rewound."""
         return {}
 
-    def pending(self) -> Arrays:
-        """Room for the provisional rows' inputs, from which `commit` replays them."""
+    def pending(self, rows: int) -> Arrays:
+        """Room for that many provisional rows' inputs, from which `commit` replays them."""
         return {}
 
 

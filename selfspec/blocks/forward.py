@@ -58,6 +58,15 @@ def upper_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     return program.compile()
 
 
+def onward(model: Model, route: Route, hidden: HiddenStates) -> Program:
+    """From the cut, through `route`, to a higher cut."""
+    program = ProgramBuilder(model.width)
+    program.add(ops.Read(hidden.early, program.move(model.backend)))
+    program.follow(route)
+    program.add(ops.Write(program.move(model.backend), hidden.early))
+    return program.compile()
+
+
 class ProgramBuilder:
     """Gathers ops into one program for each stretch that the residual spends on one device."""
 

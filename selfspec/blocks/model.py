@@ -64,6 +64,8 @@ class Model:
         self.layers = self.route[-1].layer + 1
         self.width, self.vocabulary = self.lm_head.matrix.inputs, self.lm_head.matrix.outputs
         self.backend = self.lm_head.backend
+        parts = self.embedding, self.positions, self.lm_head, *(x.block for x in self.route)
+        self.chunk = min(x.backend.chunk for x in parts if x)  # Rows of a prompt in one pass.
 
     def below(self, layer: int) -> Route:
         return tuple(branch for branch in self.route if branch.layer < layer)

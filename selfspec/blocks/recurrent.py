@@ -47,10 +47,10 @@ class Recurrent(Block):
             "state": self.backend.zeros(heads, self.key_width, self.out.inputs // heads),
         }
 
-    def pending(self) -> Arrays:
+    def pending(self, rows: int) -> Arrays:
         return {
-            "inputs": self.backend.buffer(self.project.outputs - self.out.inputs),
-            "convolved": self.backend.buffer(self.taps.shape[1]),
+            "inputs": self.backend.buffer(self.project.outputs - self.out.inputs, rows),
+            "convolved": self.backend.buffer(self.taps.shape[1], rows),
         }
 
     def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:

@@ -6,8 +6,8 @@ from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
-from selfspec.blocks.forward import HiddenStates, lower_half, upper_half
-from selfspec.blocks.model import Model, Route
+from selfspec.blocks.forward import HiddenStates, lower_half, onward, upper_half
+from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.state import GRAIN, GROWTH, MOST_SNAPSHOTS, State
 from selfspec.blocks.tree import Tree
 from selfspec.kernels.backend import Program
@@ -16,6 +16,9 @@ from selfspec.kernels.rows import MAX_ROWS, Array, Batch, Rows, calls
 
 class Runner:
     """Cuts the model after `lower`: draft and verification share the work below the cut.
+
+    They share it only by using one runner. A draft on rounded weights has a runner of its own, so
+    verification computes every state, cache row and recurrent input again.
 
     `upper` is the rest of the model, unless it is given. A runner holds no text of its own.
     """
@@ -31,15 +34,18 @@ class Runner:
         return State(self.blocks)
 
     def run_lower(self, trees: Sequence[Tree]) -> Batch:
-        """Takes the nodes that are new since the last call as far as the cut, and names them."""
-        batch = [tree.rows(tree.lowered) for tree in trees]
+        """Takes the nodes that this runner has not seen as far as the cut, and names them."""
         for tree in trees:
             self.model.check(tree.tokens, tree.state.length + max(tree.depths) + 1)
             tree.state.reserve(tree.state.length + len(tree))
+            tree.state.hold(len(tree))
+        batch = [rows for tree in trees if (rows := tree.unseen(self)).count]
         self._run(lower_half, self.lower, batch)
-        for tree in trees:
-            tree.lowered = len(tree)
         return batch
+
+    def run_onward(self, route: Route, batch: Batch) -> None:
+        """Moves the cut of `batch` up through `route`, which holds whole stages."""
+        self._run(onward, route, batch)
 
     def run_upper(self, route: Route, batch: Batch) -> None:
         """Takes `batch` on from the cut to its final states."""
@@ -47,14 +53,14 @@ class Runner:
 
     def run(self, trees: Sequence[Tree]) -> None:
         """Gives every node its final state under the full model."""
-        self.run_lower([tree for tree in trees if tree.lowered < len(tree)])
+        self.run_lower(trees)
         self.run_upper(self.upper, [tree.rows() for tree in trees])
 
     def final(self, rows: Rows) -> Array:
         """A view of the final states of rows that have run."""
         return self.hidden.final.of(rows.memory)[rows.base :][rows.first : len(rows.parents)]
 
-    def logits(self, batch: Batch) -> list[np.ndarray]:
+    def logits(self, batch: Batch, lm_head: Embedding | None = None) -> list[np.ndarray]:
         """For each text, [rows, vocabulary]."""
         bounds = list(pairwise(accumulate((rows.count for rows in batch), initial=0)))
         if not bounds:
@@ -62,7 +68,7 @@ class Runner:
         final = self.model.backend.zeros(bounds[-1][1], self.model.width)
         for rows, (start, stop) in zip(batch, bounds, strict=True):
             final[start:stop] = self.final(rows)
-        logits = self.model.lm_head.scores(final)
+        logits = (lm_head or self.model.lm_head).scores(final)
         return [logits[start:stop] for start, stop in bounds]
 
     def commit(self, kept: Sequence[tuple[Tree, int]]) -> None:
@@ -72,12 +78,13 @@ class Runner:
             program(batch)
         for tree, node in kept:
             tree.state.length += tree.depths[node] + 1
+            tree.state.hold(0)
 
     def read(self, state: State, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """Commits `tokens` to one text, chunk by chunk, and yields the final states of each."""
         state.reserve(state.length + len(tokens))
-        for start in range(0, len(tokens), MAX_ROWS):
-            tree = Tree.chain(state, tokens[start : start + MAX_ROWS])
+        for start in range(0, len(tokens), self.model.chunk):
+            tree = Tree.chain(state, tokens[start : start + self.model.chunk])
             self.run([tree])
             final = self.model.backend.host(self.final(tree.rows()))
             self.commit([(tree, len(tree) - 1)])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from selfspec.blocks.block import Arrays, Stateful
-from selfspec.kernels.rows import Array, Memory
+from selfspec.kernels.rows import MAX_ROWS, Array, Memory
 
 GRAIN = 256  # Caches grow in multiples of this many positions.
 GROWTH = 1.5  # And by at least this factor, so that a long text is not copied too often.
@@ -18,7 +18,7 @@ class State:
 
     def __init__(self, blocks: Sequence[Stateful]) -> None:
         self.blocks, self.memory = blocks, Memory()
-        self.length = self.capacity = 0
+        self.length = self.capacity = self._pending = 0
         self.summaries: list[Array] = []
         self.snapshots: dict[int, list[Array]] = {}  # The last used comes last.
         self._owners: list[Stateful] = []
@@ -26,7 +26,8 @@ class State:
             summary = block.summary()
             self.summaries += summary.values()
             self._owners += [block] * len(summary)
-            self._keep(block, summary | block.pending())
+            self._keep(block, summary)
+        self.hold(0)
 
     @property
     def bytes(self) -> int:
@@ -43,6 +44,13 @@ class State:
                 _copy_corner(block.slot(name).of(self.memory), array)
             self._keep(block, larger)
         self.capacity = capacity
+
+    def hold(self, rows: int) -> None:
+        """Has room for `rows` provisional rows. A long chunk's room is freed by the next call."""
+        if self._pending != (rows := max(rows, MAX_ROWS)):
+            for block in self.blocks:
+                self._keep(block, block.pending(rows))
+            self._pending = rows
 
     def snapshot(self) -> None:
         """Notes that recurrent blocks may return to this place."""

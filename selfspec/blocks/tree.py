@@ -1,6 +1,6 @@
 """A tree of provisional tokens on top of a text."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from selfspec.blocks.state import State
 from selfspec.kernels.rows import Rows
@@ -11,8 +11,12 @@ class Tree:
 
     def __init__(self, state: State, token: int) -> None:
         self.state = state
+        self._begin(token)
+
+    def _begin(self, token: int) -> None:
         self.tokens, self.parents, self.depths = [token], [-1], [0]
-        self.lowered = 0  # Nodes that have been taken as far as the cut.
+        self.rungs = [""]  # Which source guessed each node.
+        self._seen: dict[Hashable, int] = {}
 
     @classmethod
     def chain(cls, state: State, tokens: Sequence[int]) -> "Tree":
@@ -24,7 +28,12 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, parent: int, token: int) -> int:
+    def clear(self) -> None:
+        """Back to a root that nothing has run."""
+        self._begin(self.tokens[0])
+
+    def add(self, parent: int, token: int, rung: str = "") -> int:
+        self.rungs.append(rung)
         self.tokens.append(token)
         self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1)
@@ -32,6 +41,11 @@ class Tree:
 
     def children(self, node: int) -> list[int]:
         return [child for child, parent in enumerate(self.parents) if parent == node]
+
+    def unseen(self, reader: Hashable) -> Rows:
+        """The nodes that are new since `reader` last asked."""
+        first, self._seen[reader] = self._seen.get(reader, 0), len(self)
+        return self.rows(first)
 
     def rows(self, first: int = 0, end: int | None = None) -> Rows:
         """The nodes from `first` to `end`, for the kernels."""

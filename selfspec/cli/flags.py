@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from selfspec.errors import SelfspecError, first_line
-from selfspec.options import DEFAULT_MODEL, DRAFTS, RULES, Options, check_number
+from selfspec.options import DEFAULT_MODEL, DRAFT_BITS, DRAFTS, RULES, Options, check_number
 from selfspec.prompt_file import Entry
 
 if TYPE_CHECKING:
@@ -81,8 +81,18 @@ def add_drafting(parser: ArgumentParser, several: bool = False) -> None:
         )
     else:
         add("--draft", choices=DRAFTS, help="what drafts (default: auto, which uses whatever pays)")
+    add(
+        "--draft-bits",
+        choices=DRAFT_BITS,
+        help="draft with a rounded copy of the weights (default: auto for the drafts auto and "
+        "low-bit, else none)",
+    )
     add("--exit-layer", type=int, metavar="N", help="number of layers that the draft runs")
-    add("--skip", metavar="SPEC", help="0-based and inclusive: 12-17, 3,5, 8-20:attention, 4:mlp")
+    add(
+        "--skip",
+        metavar="SPEC|auto",
+        help="0-based and inclusive: 12-17, 3,5, 8-20:attention, 4:mlp; auto searches, once",
+    )
     add("--num-draft-tokens", type=int, metavar="K", help="draft chains of K, whatever they cost")
 
 
@@ -136,8 +146,8 @@ def open_checkpoint(
     use_threads(args)
     if chosen.exit_layer is not None:
         check_exit_layer(chosen.exit_layer, checkpoint.layers)
-    if chosen.skip is not None:
-        parse_skip(chosen.skip, checkpoint.layers)
+    if chosen.skip not in (None, "auto"):
+        parse_skip(str(chosen.skip), checkpoint.layers)
     for entry in entries:
         try:
             checkpoint.prompts.encode(entry.prompt, chosen.but(**entry.options))
@@ -167,6 +177,6 @@ def for_draft(chosen: Options, name: str) -> dict[str, object]:
     """Options for one draft of several: --exit-layer and --skip go only to those they suit."""
     return {
         "draft": name,
-        "exit_layer": chosen.exit_layer if name in ("auto", "early-exit") else None,
-        "skip": chosen.skip if name in ("auto", "layer-skip") else None,
+        "exit_layer": chosen.exit_layer if name in ("auto", "early-exit", "low-bit") else None,
+        "skip": chosen.skip if name in ("auto", "layer-skip", "low-bit") else None,
     }

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from selfspec.decoding.stats import Stats
 
 COLOURS = {"accepted": "green", "recovered": "red", "bonus": "blue"}
+RUNG_STYLES = {"lookup": "underline", "early-exit": "", "layer-skip": "italic", "low-bit": "bold"}
 # What a terminal would obey: control characters, but for tabs and line feeds.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,7 +34,8 @@ def note(text: str = "") -> None:
 
 
 def legend() -> None:
-    print(*(paint(origin, origin) for origin in COLOURS), file=sys.stderr)
+    rungs = ", ".join(paint(rung, "accepted", rung) for rung in RUNG_STYLES)
+    print(*(paint(origin, origin) for origin in COLOURS), f"(guessed by {rungs})", file=sys.stderr)
 
 
 def json_line(record: dict[str, Any]) -> None:
@@ -41,15 +43,16 @@ def json_line(record: dict[str, Any]) -> None:
         print(json.dumps(record), flush=True)
 
 
-def paint(text: str, origin: str) -> str:
+def paint(text: str, origin: str, rung: str | None = None) -> str:
     from rich.style import Style
 
-    return Style.parse(COLOURS.get(origin, "none")).render(text)
+    style = f"{COLOURS.get(origin, '')} {RUNG_STYLES.get(rung or '', '')}"
+    return Style.parse(style.strip()).render(text)
 
 
 def show(chunk: "Chunk", colour: bool) -> None:
     text = escaped(chunk.text) if sys.stdout.isatty() else chunk.text
-    print(paint(text, chunk.origin) if colour else text, end="", flush=True)
+    print(paint(text, chunk.origin, chunk.rung) if colour else text, end="", flush=True)
 
 
 def summary(stats: "Stats", source: str, first_token: bool = True) -> str:

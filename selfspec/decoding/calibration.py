@@ -8,8 +8,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from math import log2
 
+import numpy as np
+
 from selfspec.drafting.lookup import Matches
 
+CHILDREN = 5  # Of each node that a drafter expands. Later ones are almost never worth a row.
+FAR_TAIL = 9  # Tokens whose logits are this far below the best have no weight worth summing.
 EVEN_MATCH = 2.2  # Lookup's estimate is a half after a match of this many tokens.
 # A well calibrated drafter has seen the same match as lookup, and knows more, so its estimate has
 # this weight. It gets less for each token of the match, since it copies long ones less surely.
@@ -22,6 +26,10 @@ LAST_BUCKET = 0.04  # Estimates are grouped by powers of two; all those below th
 LEAST_SHARE, MOST_PROBABILITY = 1 / 8, 0.97
 DECAY = 0.95  # For each token, so the drafter is judged on about its last 20.
 PRIOR_TOKENS = 2.0  # It begins as if it had been right, and sure, this many times.
+# For a rounded copy: its misses count beside this many that were as it expected, and even its
+# surest guess has this risk.
+PRIOR_MISSES, LEAST_RISK = 3.0, 0.005
+FIRST_HIT_RATE, HIT_RATE_PACE = 0.92, 0.02
 
 
 @dataclass(eq=False)
@@ -33,6 +41,7 @@ class Guess:
     path_probability: float = 1.0  # That the text reaches this guess.
     bucket: Hashable = None  # Guesses in one bucket share a correction.
     looked_up: bool = False
+    rung: str = ""  # If a ladder has settled whose guess it is.
     depth: int = 0
     node: int | None = None  # Its place in the tree, once it has one.
     matches: Matches | None = None
@@ -88,3 +97,37 @@ class Calibrator:
         surplus, tries = self.buckets.get(bucket, (0, 0))
         p = estimate + surplus / (tries + PRIOR_HITS / max(estimate, LONGEST_SHOT))
         return min(max(p, LEAST_SHARE * estimate), MOST_PROBABILITY)
+
+
+class Doubt:
+    """For a drafter that is nearly always right, it is the risk of a miss that needs correcting."""
+
+    def __init__(self) -> None:
+        self.misses = self.expected = PRIOR_MISSES
+        self.hit_rate = FIRST_HIT_RATE
+
+    def children(self, parent: Guess, chosen: int, estimates: dict[int, float]) -> list[Guess]:
+        """The `chosen` token comes first. Its rivals share its risk."""
+        estimate = min(estimates.get(chosen, 0), 1 - LEAST_RISK)
+        risk = min((1 - estimate) * self.misses / self.expected, 1 - LEAST_SHARE)
+        rivals = {x: risk * p / (1 - estimate) for x, p in estimates.items() if x != chosen}
+        return [
+            Guess(token, parent, estimate, p, parent.path_probability * p, depth=parent.depth + 1)
+            for token, p in ({chosen: 1 - risk} | rivals).items()
+        ]
+
+    def learn(self, chosen: Guess, token: int) -> None:
+        self.misses += chosen.token != token
+        self.expected += 1 - chosen.estimate
+        self.hit_rate += HIT_RATE_PACE * ((chosen.token == token) - self.hit_rate)
+
+
+def likeliest(scores: np.ndarray, ids: np.ndarray) -> dict[int, float]:
+    """The top few of a softmax that leaves out the far tail."""
+    top = scores.max()
+    (near,) = (scores > top - FAR_TAIL).nonzero()  # None, if the scores are not finite.
+    weights = np.exp(scores[near] - top)
+    best = weights.argsort()[: -CHILDREN - 1 : -1]
+    return dict(
+        zip(ids[near[best]].tolist(), (weights[best] / weights.sum()).tolist(), strict=True)
+    )

@@ -16,10 +16,12 @@ class Terms(NamedTuple):
 
 GPU_ARITHMETIC = 8  # A GPU is taken to compute this many times faster, for its memory's speed.
 MOST_ROWS, MOST_GPU_ROWS = 24, 32  # In one tree. No guess beyond these has been worth its row.
+ROUNDED_MULTIPLY, MOST_ROUNDED_ROWS = 0.2, 10  # The same, for a pass over integers.
 CORNER = 4  # Reading and arithmetic overlap imperfectly: they add as a norm of this order.
 STEP_OVERHEAD = 1.3  # A draft step's small products take longer than their share of the weights.
 STEP_PACE, SLOWEST_STEP = 0.1, 2.0  # A timing moves that this far, and counts as at most this slow.
 LARGEST_ERROR = 0.3  # A pass that is further off than this was disturbed, and counts as this.
+PLANNING_SECONDS, SLIGHT = 1.5e-4, 0.04  # Python's time for a round; a share too small to matter.
 LOAD_PACE = 0.3  # Load on the machine changes within a few rounds.
 # The terms are learned quickly at first and then steadily, settling over some 70 rounds.
 FIRST_PACE, LAST_PACE, SETTLING = 4.0, 0.6, 0.015
@@ -36,6 +38,8 @@ class Costs:
     """
 
     def __init__(self, *, gpu: bool = False, fixed: bool = False) -> None:
+        self.share = 1.0  # Of the target's weights, that these passes read.
+        self._copies: dict[float, Costs] = {}
         self.fixed, self.most_rows = fixed, MOST_GPU_ROWS if gpu else MOST_ROWS
         read, *others = Terms()
         self.table = [read, *(term / GPU_ARITHMETIC if gpu else term for term in others)]
@@ -44,6 +48,20 @@ class Costs:
         self.overheads: dict[float, float] = {}
         self._usual: list[float] = []
         self._pace = FIRST_PACE
+
+    def of_copy(self, share: float) -> "Costs":
+        """Those of a rounded copy's passes, in readings of its own weights."""
+        if share not in self._copies:
+            self._copies[share] = copy = Costs(fixed=self.fixed)
+            read, _, *others = self.table
+            copy.table = [read, ROUNDED_MULTIPLY, *(term / share for term in others)]
+            copy.terms, copy.share, copy.most_rows = copy.table.copy(), share, MOST_ROUNDED_ROWS
+        return self._copies[share]
+
+    @property
+    def planning(self) -> float:
+        """The cost of planning a round and learning from it, if that is more than slight."""
+        return PLANNING_SECONDS / self.unit if 0 < SLIGHT * self.unit < PLANNING_SECONDS else 0
 
     @property
     def cheap_rows(self) -> int:
@@ -62,13 +80,16 @@ class Costs:
         return [scale * share for share in shares]
 
     def step(self, nominal: float) -> float:
-        """The cost of a draft step that reads a share `nominal` of the weights."""
-        return nominal * self.overheads.get(nominal, STEP_OVERHEAD)
+        """The cost of a draft step that reads a share `nominal` of the target's weights."""
+        return nominal / self.share * self._overhead(nominal)
+
+    def _overhead(self, nominal: float) -> float:
+        return self.overheads.get(nominal, STEP_OVERHEAD)
 
     def saw_step(self, nominal: float, seconds: float) -> None:
         if self.unit and not self.fixed:
             ratio = min(seconds / self.unit / self.step(nominal), SLOWEST_STEP)
-            self.overheads[nominal] = self.step(nominal) / nominal * (1 + STEP_PACE * (ratio - 1))
+            self.overheads[nominal] = self._overhead(nominal) * (1 + STEP_PACE * (ratio - 1))
 
     def saw_verification(self, sizes: Sizes, seconds: float) -> None:
         if self.fixed:

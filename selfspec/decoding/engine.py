@@ -87,10 +87,10 @@ def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, Tree]:
     plans = {x: x.planner.plan(trees[x], x.room, batch_rows) for x in sequences}
     scores: dict[Sequence, Any] = dict.fromkeys(sequences)
     while scores:
-        asking = [x for x in scores if resume(plans[x], scores[x])]
+        asking = {x: step for x in scores if (step := resume(plans[x], scores[x]))}
         scores = {}
-        for drafter, group in _by(lambda sequence: sequence.draft.drafter, asking):
-            found = drafter.step([(x.draft_state, trees[x]) for x in group])
+        for step, group in _by(asking.get, asking):
+            found = step([(x.draft_state, trees[x]) for x in group])
             scores.update(zip(group, found, strict=True))
     return trees
 
@@ -126,7 +126,7 @@ def _account(trees: dict[Sequence, Tree], drafting: float, verifying: float, typ
     for sequence in trees:
         sequence.stats.draft_seconds += drafting
         sequence.stats.verify_seconds += verifying
-    for costs in {sequence.planner.costs for sequence in trees if typical}:
+    for costs in {x.planner.costs for x in trees if typical and not x.planner.resting}:
         if costs:
             sizes = [(len(tree), len(sequence.tokens)) for sequence, tree in trees.items()]
             costs.saw_verification(sizes, verifying)

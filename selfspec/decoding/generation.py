@@ -38,7 +38,7 @@ class Generation(Sequence):
     def advance(self) -> None:
         while self.logits is not None and not self.finished:
             token = self._choose(self.logits)
-            self._emit(token, self.push(token))
+            self._emit(token, *self.push(token))
 
     def _choose(self, logits: np.ndarray) -> int:
         if not np.isfinite(logits.max()):
@@ -51,7 +51,7 @@ class Generation(Sequence):
             self._logprobs.append(float(shifted[token] - np.log(np.exp(shifted).sum())))
         return token
 
-    def _emit(self, token: int, origin: str) -> None:
+    def _emit(self, token: int, origin: str, rung: str | None) -> None:
         piece = "" if token in self._ends else self._text.push(token)
         last = token in self._ends or self._text.stopped or len(self.tokens) == self.limit
         self._pieces.append(piece + self._text.close() if last else piece)
@@ -60,7 +60,7 @@ class Generation(Sequence):
         stats.prefill_seconds = stats.prefill_seconds or elapsed
         stats.decode_seconds = elapsed - stats.prefill_seconds
         chunk = Chunk(self._pieces[-1])
-        chunk.token_ids, chunk.origin = (token,), origin
+        chunk.token_ids, chunk.origin, chunk.rung = (token,), origin, rung
         if last:
             self._finish(chunk, "stop" if token in self._ends or self._text.stopped else "length")
         else:

@@ -1,37 +1,38 @@
 """Planners fill each round's tree. Here are the two simple ones; see also `tree_planner`."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.rules import Candidate, Rule
-from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.drafter import Drafter
 from selfspec.drafting.lookup import Lookup
 
-# A plan yields to ask for a step of its drafter, and is sent the scores. The engine can then run
-# the steps of many plans together.
-Plan = Generator[None, Scores, None]
+# A plan yields the step of a drafter that it needs, and is sent its text's result. The engine can
+# then run the steps of many plans together.
+Step = Callable[..., list[Any]]
+Plan = Generator[Step, Any, Any]
 TRUSTED_MATCH = 4  # In a chain, lookup overrules the drafter after a match of this many tokens.
 
 
-def resume(plan: Plan, scores: Any = None) -> bool:
-    """Whether the plan asks for another step of its drafter."""
+def resume(plan: Plan, scores: Any = None) -> Step | None:
+    """The step that the plan asks for next, if any."""
     try:
-        plan.send(scores)
+        return plan.send(scores)
     except StopIteration:
-        return False
-    return True
+        return None
 
 
 class Planner:
     """Plain decoding: every draft is empty. A planner serves one sequence."""
 
     costs: Costs | None = None  # If it wants to hear how long passes take.
+    resting = False  # Whether it has left this round alone, and so wants to hear nothing of it.
 
     def __init__(self, rule: Rule, drafter: Drafter | None = None, lookup: bool = False) -> None:
         self.rule, self.drafter, self.looks_up = rule, drafter, lookup
-        self.drawn: dict[int, Candidate] = {}  # The last plan's nodes that were drawn at random.
+        self.drawn: dict[int, Candidate] = {}  # After nodes of the last plan: what to try first.
 
     def start(self, tokens: list[int]) -> None:
         """`tokens` is the sequence's own list, which will grow."""
@@ -57,13 +58,15 @@ class ChainPlanner(Planner):
         self.drawn, matches = {}, self.lookup.matches
         for node in range(min(self.length, room)):
             token, length, _ = (self.lookup.guesses(matches) or [(0, 0, 0.0)])[0]
-            candidate = Candidate(token)
+            candidate, rung = Candidate(token), "lookup"
             if self.drafter:
-                logits, ids = yield
+                logits, ids = yield self.drafter.step
                 if length < TRUSTED_MATCH:
                     row = self.rule.sampling.penalise(logits[0], [*self.tokens, *tree.tokens], ids)
                     candidate = self.rule.propose(row, ids, len(self.tokens) + node)
+                    rung = self.drafter.rung
             elif not length:
                 break
-            self.drawn[tree.add(node, candidate.token)] = candidate
+            tree.add(node, candidate.token, rung)
+            self.drawn[node] = candidate
             matches = self.lookup.extend(matches, candidate.token)

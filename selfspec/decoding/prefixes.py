@@ -8,14 +8,13 @@ from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.decoding.sequence import Sequence
-from selfspec.kernels.rows import MAX_ROWS
 
 MOST_KEPT = 8
 KEPT_SHARE, LEAST_BYTES = 0.5, 64 << 20  # Kept states take this share of the weights' size.
 MOST_LOST = 256  # A kept state is taken over, not copied, if that loses fewer positions.
 # A hybrid's prompt has snapshots this many chunks before its end, where prompts most often part.
 SNAPSHOT_DISTANCES = 0, 1, 2, 3, 5, 8, 13
-WORTH_A_SNAPSHOT = 32  # Positions. Ending a chunk early costs about as much as reading these.
+WORTH_A_SNAPSHOT = 1 / 3  # Of a chunk. Ending one early costs about as much as reading this.
 
 
 class Text(NamedTuple):
@@ -35,6 +34,7 @@ class Prefixes:
 
     def __init__(self, model: Model) -> None:
         self.kept: list[Text] = []
+        self.chunk = model.chunk
         self.most_bytes = max(KEPT_SHARE * model.bytes(model.route), LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
@@ -62,17 +62,17 @@ class Prefixes:
             state = best.text.state.copy(best.length)
         else:
             state = sequence.runner.new_state()
-        return state, _snapshots_due(state, len(prompt), max(shared, default=0))
+        return state, self._snapshots_due(state, len(prompt), max(shared, default=0))
 
     def _offer(self, text: Text, shared: int) -> Offer:
         length = text.state.resumable(shared)
         return Offer(text, length, text in self.kept and text.state.length - length < MOST_LOST)
 
-
-def _snapshots_due(state: State, end: int, parting: int) -> list[int]:
-    """Near the `end` of the prompt, and at its `parting` from another: a third may part there."""
-    due = {parting, *((end // MAX_ROWS - back) * MAX_ROWS for back in SNAPSHOT_DISTANCES)}
-    return sorted(x for x in due if state.summaries and x >= state.length + WORTH_A_SNAPSHOT)
+    def _snapshots_due(self, state: State, end: int, parting: int) -> list[int]:
+        """Near the prompt's `end`, and at its `parting` from another: a third may part there."""
+        due = {parting, *((end // self.chunk - back) * self.chunk for back in SNAPSHOT_DISTANCES)}
+        first = state.length + WORTH_A_SNAPSHOT * self.chunk
+        return sorted(x for x in due if state.summaries and x >= first)
 
 
 def _shared(a: list[int], b: list[int]) -> int:

@@ -25,7 +25,8 @@ class Chunk(str):
     """The text that one token completed, which may be none. The last chunk has the `result`."""
 
     token_ids: tuple[int, ...] = ()
-    origin: str = "plain"
+    origin: str = "plain"  # Or accepted, recovered or bonus.
+    rung: str | None = None  # For an accepted token, the cheapest draft that guessed it.
     result: Result | None = None
 
     @property

@@ -13,6 +13,8 @@ from selfspec.decoding.sampling import Sampling, sample
 
 # A tree needs runners-up, and a drafter is too sure of itself, so its forecast is never colder.
 COLDEST_FORECAST = 1.1
+# Rounding to 4 bits moves the gap between two logits as logistic noise of this scale would.
+ROUNDING_NOISE = 0.3
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Candidate:
         if self.q is None or self.ids is None:
             return np.array([self.token]), np.ones(1)
         return self.ids, self.q
+
+
+Imitation = tuple[Candidate, np.ndarray]
 
 
 class Rule:
@@ -47,6 +52,10 @@ class Rule:
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         """The best single candidate, for a chain."""
         return Candidate(int(ids[self.forecast(logits, ids, position).argmax()]))
+
+    def imitate(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Imitation:
+        """`propose` and `forecast` together, for a drafter that is nearly the target itself."""
+        return Candidate(int(ids[logits.argmax()])), logits / ROUNDING_NOISE
 
 
 class Rejection(Rule):
@@ -73,6 +82,12 @@ class Rejection(Rule):
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         q = self.sampling.probabilities(logits)
         return Candidate(int(ids[sample(q, self.rng)]), q, ids)
+
+    def imitate(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Imitation:
+        """The likelier the drawn token, the less of p can lie elsewhere for it to be rejected."""
+        drawn = self.propose(logits, ids, position)
+        risk = min(ROUNDING_NOISE / self.sampling.temperature / 2, 0.5)
+        return drawn, _log(risk * drawn.support()[1] + (1 - risk) * (ids == drawn.token))
 
 
 class Coupled(Rule):
@@ -102,6 +117,17 @@ class Coupled(Rule):
         noise = np.log(self.clocks(position)[ids].astype(np.float32))
         scores: np.ndarray = logits - min(self.sampling.temperature, 1e6) * noise
         return scores / max(self.sampling.temperature, 1)
+
+    def imitate(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Imitation:
+        race = _log(self.sampling.probabilities(logits) / self.clocks(position)[ids])
+        sharpness = min(max(self.sampling.temperature, 1e-6), 1e6) / ROUNDING_NOISE
+        return Candidate(int(ids[race.argmax()])), race * sharpness
+
+
+def _log(x: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        logs: np.ndarray = np.log(x.astype(np.float32))
+    return logs
 
 
 def make_rule(name: str | None, sampling: Sampling, seed: int | None, vocabulary: int) -> Rule:

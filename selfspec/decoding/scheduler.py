@@ -9,7 +9,6 @@ from selfspec.decoding.prefixes import Prefixes
 from selfspec.decoding.sequence import Sequence
 from selfspec.kernels.rows import MAX_ROWS
 
-LEAST_PROMPT_ROWS = MAX_ROWS // 2  # In a step, however many replies there are.
 MEMORY_SHARE = 0.5  # Of the free memory, for the caches of the running sequences.
 
 
@@ -46,7 +45,8 @@ class Scheduler:
                 batch.append(sequence)
         decoding = [sequence for sequence in batch if sequence.decoding]
         reading = (sequence for sequence in batch.copy() if not sequence.decoding)
-        chunks, rows = {}, max(MAX_ROWS - len(decoding), LEAST_PROMPT_ROWS)
+        # Prompts have half a pass at least, however many replies there are.
+        chunks, rows = {}, max(self.model.chunk - len(decoding), self.model.chunk // 2)
         while rows and (reader := next(reading, None) or self._admit(batch)):
             chunk = reader.next_chunk(rows)
             chunks[reader], rows = Tree.chain(reader.state, chunk), rows - len(chunk)

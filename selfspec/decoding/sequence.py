@@ -102,11 +102,12 @@ class Sequence:
         """The draft's guesses at the next token."""
         if not self.tree:
             return []
-        drawn, tokens = self.planner.drawn, self.tree.tokens
-        return [drawn.get(x) or Candidate(tokens[x]) for x in self.tree.children(self.node)]
+        picked = [Candidate(self.tree.tokens[x]) for x in self.tree.children(self.node)]
+        drawn = self.planner.drawn.get(self.node)
+        return [drawn, *(x for x in picked if x.token != drawn.token)] if drawn else picked
 
-    def push(self, token: int) -> str:
-        """Extends the text. Returns the token's origin: accepted, recovered, bonus or plain."""
+    def push(self, token: int) -> tuple[str, str | None]:
+        """Extends the text. Returns the token's `origin` and `rung`, as a `Chunk` has them."""
         self.tokens.append(token)
         self.stats.num_decoded_tokens = len(self.tokens) - self.stats.num_prompt_tokens - 1
         self.planner.push(token)
@@ -115,10 +116,10 @@ class Sequence:
         for child in children:
             if tree and tree.tokens[child] == token:
                 self.node, self.logits = child, self._tree_logits[child]
-                self.stats.num_accepted_draft_tokens += 1
-                return "accepted"
+                self.stats.count_accepted(tree.rungs[child])
+                return "accepted", tree.rungs[child]
         self.logits = None  # Last, because another thread's step may now take the sequence.
-        return "recovered" if children else "bonus" if tree and node else "plain"
+        return "recovered" if children else "bonus" if tree and node else "plain", None
 
     def cancel(self) -> None:
         """Any thread may call this, at any time. It leaves the batch at the next step."""

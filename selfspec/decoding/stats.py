@@ -17,6 +17,10 @@ class Stats:
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0  # These two are parts of decode_seconds.
     verify_seconds: float = 0.0
+    num_lookup_tokens: int = 0  # These four share out the accepted tokens by `Chunk.rung`.
+    num_early_exit_tokens: int = 0
+    num_layer_skip_tokens: int = 0
+    num_low_bit_tokens: int = 0
 
     @property
     def draft_acceptance_rate(self) -> float:
@@ -29,6 +33,10 @@ class Stats:
     @property
     def tokens_per_second(self) -> float:
         return self.num_decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+    def count_accepted(self, rung: str) -> None:
+        self.num_accepted_draft_tokens += 1
+        vars(self)[f"num_{rung.replace('-', '_')}_tokens"] += 1
 
     def as_dict(self) -> dict[str, float]:
         derived = "draft_acceptance_rate", "mean_acceptance_length", "tokens_per_second"

@@ -5,23 +5,20 @@ So it is taken only if it is expected to give more tokens than that.
 """
 
 import heapq
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from itertools import count
 from time import perf_counter
-
-import numpy as np
+from typing import Any
 
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.backoff import Backoff
-from selfspec.decoding.calibration import Calibrator, Guess
+from selfspec.decoding.calibration import Calibrator, Guess, likeliest
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import Plan, Planner
+from selfspec.decoding.planner import Plan, Planner, Step
 from selfspec.decoding.rules import Rule
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Matches
 
-CHILDREN = 5  # Of each node that the drafter expands. Later ones are almost never worth a row.
-FAR_TAIL = 9  # Tokens whose logits are this far below the best have no weight worth summing.
 BREADTH = 3  # Nodes expanded in one step. More rows would make the step itself dearer.
 SURE = 0.7  # A looked-up guess this likely leaves the drafter little to add.
 LEAST_ROW = 0.1  # Even a cheap row is worth these tokens, since another guess would have taken it.
@@ -43,32 +40,47 @@ class TreePlanner(Planner):
     def __init__(self, rule: Rule, drafter: Drafter | None, lookup: bool, costs: Costs) -> None:
         super().__init__(rule, drafter, lookup)
         self.costs, self.calibrator, self.backoff = costs, Calibrator(), Backoff()
+        self.planning = Backoff()
         self.recent_tokens, self.recent_cost = FIRST_TOKENS, FIRST_COST
         self.hit_rate = FIRST_HIT_RATE  # How often a step's two best guesses hold the next token.
         self.prices: list[float] = []  # Of this round's verification, by its number of rows.
         self.rate = 0.0  # The tokens that a unit of cost has lately given.
         self.at: Guess | None = None  # How far the text has followed the last plan.
         self.drafted: dict[Guess, dict[int, float]] = {}
+        self.idle = 0  # Nodes of the tree that will have no row in the pass being planned.
 
     def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
-        self.at = root = Guess(tree.tokens[0], node=0, matches=self.lookup.matches)
-        self.drafted = {}
-        alone = batch_rows == 1 or self.costs.fixed
-        self.prices = prices = self.costs.verification(len(self.tokens), 1 if alone else batch_rows)
-        self.rate = max(self.recent_tokens / self.recent_cost, 1 / prices[1])
-        spent = 0.0
-        useful = room > 0 and self._known(root) < SURE and (alone or self._row(2) < DEAR_ROW)
-        if self.drafter and useful and self.backoff.awake():
-            spent = yield from self._draft(self.drafter, tree, root, room, timed=batch_rows == 1)
-        self._fill(tree, root, room)
-        if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
-            rows = prices[min(len(tree), self.costs.cheap_rows)] - prices[1]
-            self.backoff.spend((spent + rows) / prices[1])
+        """Where planning takes a good part of a pass, it must pay for itself, or rest."""
+        overhead = self.costs.planning if self.looks_up else 0
+        self.resting = bool(overhead) and not self.planning.awake()
+        if self.resting:
+            self.drawn = {}
+            return
+        root = Guess(tree.tokens[0], node=0, matches=self.lookup.matches)
+        spent = yield from self.plan_from(tree, root, room, batch_rows)
+        self.planning.spend((overhead + spent + self.prices[len(tree)]) / self.prices[1] - 1)
+
+    def plan_from(
+        self, tree: Tree, root: Guess, room: int, batch_rows: int
+    ) -> Generator[Step, Any, float]:
+        """Plans a pass that begins at `root`, the tree's last node. Returns what drafting cost."""
+        self.at, self.drafted, self.idle = root, {}, len(tree) - 1
+        texts = 1 if self._alone(batch_rows) else batch_rows
+        self.prices = self.costs.verification(len(self.tokens), texts)
+        self.rate = max(self.recent_tokens / self.recent_cost, 1 / self.prices[1])
+        spent = yield from self._grow(tree, root, room, batch_rows)
         self.recent_tokens *= DECAY
-        self.recent_cost = DECAY * self.recent_cost + spent + prices[len(tree)]
+        self.recent_cost = DECAY * self.recent_cost + spent + self.prices[self._rows(tree)]
+        return spent
 
     def push(self, token: int) -> None:
         super().push(token)
+        if not self.resting:
+            self.follow(token)
+            self.planning.gain(bool(self.at))
+
+    def follow(self, token: int) -> None:
+        """Learns from the token that came next."""
         self.recent_tokens += 1
         if not self.at:
             return
@@ -80,6 +92,12 @@ class TreePlanner(Planner):
         if self.at and self.at.node is None:
             self.at = None
 
+    def _alone(self, batch_rows: int) -> bool:
+        return batch_rows == 1 or self.costs.fixed
+
+    def _rows(self, tree: Tree) -> int:
+        return len(tree) - self.idle
+
     def _row(self, number: int) -> float:
         """What the tree's row of this `number`, counted from 1, costs in tokens."""
         return self.rate * (self.prices[number] - self.prices[number - 1])
@@ -88,35 +106,49 @@ class TreePlanner(Planner):
         """The best probability that lookup alone gives for the token after `guess`."""
         return max((child.probability for child in self._children(guess)), default=0)
 
+    def _grow(
+        self, tree: Tree, root: Guess, room: int, batch_rows: int
+    ) -> Generator[Step, Any, float]:
+        spent = yield from self._draft(tree, root, room, batch_rows)
+        self._fill(tree, self.drafted or [root], room)
+        if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
+            rows = self.prices[min(self._rows(tree), self.costs.cheap_rows)] - self.prices[1]
+            self.backoff.spend((spent + rows) / self.prices[1])
+        return spent
+
     def _draft(
-        self, drafter: Drafter, tree: Tree, root: Guess, room: int, timed: bool
-    ) -> Generator[None, Scores, float]:
+        self, tree: Tree, root: Guess, room: int, batch_rows: int
+    ) -> Generator[Step, Any, float]:
         """Expands the likeliest guesses while that pays, and returns the cost."""
+        drafter, useful = self.drafter, root.depth < room and self._known(root) < SURE
+        affordable = self._alone(batch_rows) or self._row(2) < DEAR_ROW
+        if not (drafter and useful and affordable and self.backoff.awake()):
+            return 0.0
         frontier, pool, spent = [root], list[Guess](), 0.0
         while True:
             started = perf_counter()
-            scores = yield
+            scores = yield drafter.step
             pool += [child for child in self._expand(frontier, scores) if child.depth < room]
-            if timed:
+            if batch_rows == 1:
                 self.costs.saw_step(drafter.cost, perf_counter() - started)
             step = self.costs.step(drafter.cost)
             spent += step
 
             pool.sort(key=lambda guess: -guess.path_probability)
-            frontier, gain = self._worth_expanding(pool, len(tree))
+            frontier, gain = self._worth_expanding(pool, self._rows(tree))
             if gain <= self.rate * step or spent + step > self.backoff.balance:
                 return spent
             for guess in frontier:
                 pool.remove(guess)
-                _plant(tree, guess)
+                self._plant(tree, guess)
 
     def _expand(self, frontier: list[Guess], scores: Scores) -> list[Guess]:
         """Gives each guess its children from the drafter's scores, and returns them all."""
         ids, found = scores.ids, []
-        logits = self.rule.sampling.penalise(scores.logits, self.tokens, ids)
+        logits = self.rule.sampling.penalise(scores.logits[-len(frontier) :], self.tokens, ids)
         for guess, row in zip(frontier, logits, strict=True):
             forecast = self.rule.forecast(row, ids, len(self.tokens) + guess.depth)
-            self.drafted[guess] = drafted = _likeliest(forecast, ids)
+            self.drafted[guess] = drafted = likeliest(forecast, ids)
             guess.children = self.calibrator.children(guess, drafted, self._looked_up(guess))
             best = sum(sorted(child.probability for child in guess.children)[-2:])
             self.hit_rate += (1 - DECAY) * (best - self.hit_rate)
@@ -126,7 +158,7 @@ class TreePlanner(Planner):
     def _worth_expanding(self, pool: list[Guess], rows: int) -> tuple[list[Guess], float]:
         """The guesses for the next step, and the tokens that they should gain."""
         chosen, gain = list[Guess](), 0.0
-        for guess in pool[: min(BREADTH, (len(self.prices) - 2 - rows) // 2)]:
+        for guess in pool[: min(BREADTH, max(len(self.prices) - 2 - rows, 0) // 2)]:
             taken = rows + 2 * len(chosen) + 2  # Each needs a row of its own, and one for a child.
             # The drafter adds little where lookup is sure of the next token.
             expected = guess.path_probability * self.hit_rate * (1 - self._known(guess) ** 2)
@@ -135,8 +167,8 @@ class TreePlanner(Planner):
                 gain += worth
         return chosen, gain
 
-    def _fill(self, tree: Tree, root: Guess, room: int) -> None:
-        """Adds the best of the remaining guesses, as many as pay."""
+    def _fill(self, tree: Tree, planted: Iterable[Guess], room: int) -> None:
+        """Adds the best of the guesses that descend from those `planted`, as many as pay."""
         heap: list[tuple[float, int, Guess]] = []
         ties = count()
 
@@ -145,15 +177,15 @@ class TreePlanner(Planner):
                 if child.node is None:
                     heapq.heappush(heap, (-child.path_probability, next(ties), child))
 
-        for guess in self.drafted or [root]:
+        for guess in planted:
             offer(guess)
-        while heap and len(tree) + 1 < len(self.prices):
+        while heap and self._rows(tree) + 1 < len(self.prices):
             guess = heapq.heappop(heap)[2]
             # A drafter that was asked for by name has its best guess tried, however poor.
-            owed = not self.looks_up and len(tree) == 1
-            if guess.path_probability <= self._row(len(tree) + 1) and not owed:
+            owed = not self.looks_up and self._rows(tree) == 1
+            if guess.path_probability <= self._row(self._rows(tree) + 1) and not owed:
                 break  # Probabilities only fall, and prices only rise.
-            _plant(tree, guess)
+            self._plant(tree, guess)
             offer(guess)
 
     def _children(self, guess: Guess) -> list[Guess]:
@@ -170,18 +202,9 @@ class TreePlanner(Planner):
             guess.matches = self.lookup.extend(self._matches(guess.parent), guess.token)
         return guess.matches
 
-
-def _likeliest(scores: np.ndarray, ids: np.ndarray) -> dict[int, float]:
-    """The top few of a softmax that leaves out the far tail."""
-    top = scores.max()
-    (near,) = (scores > top - FAR_TAIL).nonzero()  # None, if the scores are not finite.
-    weights = np.exp(scores[near] - top)
-    best = weights.argsort()[: -CHILDREN - 1 : -1]
-    return dict(
-        zip(ids[near[best]].tolist(), (weights[best] / weights.sum()).tolist(), strict=True)
-    )
-
-
-def _plant(tree: Tree, guess: Guess) -> None:
-    assert guess.parent and guess.parent.node is not None
-    guess.node = tree.add(guess.parent.node, guess.token)
+    def _plant(self, tree: Tree, guess: Guess) -> None:
+        assert guess.parent and guess.parent.node is not None
+        rung = guess.rung or (
+            self.drafter.rung if self.drafter and not guess.looked_up else "lookup"
+        )
+        guess.node = tree.add(guess.parent.node, guess.token, rung)

@@ -18,6 +18,7 @@ class Scores(NamedTuple):
 class Drafter(ABC):
     """One drafter serves any number of texts."""
 
+    rung: str  # Its name among the drafts.
     cost: float  # The weights that a step reads, as a share of a full pass's.
 
     def start(self, state: State, tokens: list[int]) -> Any:  # noqa: B027
@@ -32,3 +33,8 @@ class Drafter(ABC):
 
         Each tree comes with what `start` returned for its text.
         """
+
+
+def predicted_speedup(acceptance: float, length: int, cost: float) -> float:
+    """Theorem 3.8 of Leviathan et al., which takes verification to cost one pass."""
+    return sum(acceptance**i for i in range(length + 1)) / (length * cost + 1)

@@ -53,8 +53,8 @@ class ExitHead(Stateful):
     def summary(self) -> Arrays:
         return {"window": self.backend.zeros(TAPS - 1, self.shape.recall_width)}
 
-    def pending(self) -> Arrays:
-        return {"cue": self.backend.buffer(self.shape.recall_width)}
+    def pending(self, rows: int) -> Arrays:
+        return {"cue": self.backend.buffer(self.shape.recall_width, rows)}
 
     def remember(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
         """The first half of `forward`, which is all that a position needs to be attended to."""

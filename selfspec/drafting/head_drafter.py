@@ -32,6 +32,8 @@ class HeadState:
 
 
 class HeadDrafter(Drafter):
+    rung = "early-exit"
+
     def __init__(self, runner: Runner, head: ExitHead) -> None:
         self.runner, self.head = runner, head
         model, hidden, backend = runner.model, runner.hidden, head.backend
@@ -55,7 +57,8 @@ class HeadDrafter(Drafter):
         return text
 
     def step(self, texts: Sequence[tuple[HeadState, Tree]]) -> list[Scores]:
-        batch = self.runner.run_lower([tree for _, tree in texts])
+        self.runner.run_lower([tree for _, tree in texts])
+        batch = [tree.unseen(self) for _, tree in texts]
         owners = [text for text, _ in texts]
         # The last round's tokens run again, with their true final states.
         self._catch_up([text for text, rows in zip(owners, batch, strict=True) if not rows.first])

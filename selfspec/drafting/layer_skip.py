@@ -1,32 +1,58 @@
-"""Drafts by leaving branches out. An untrained early exit leaves out all from one layer on."""
+"""Drafts through the model's own branches: fewer of them, or rounded ones, or both.
+
+An untrained early exit leaves out all from one layer on.
+"""
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from selfspec.blocks.model import Model, Route
+from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.errors import SelfspecError
 
 KINDS = ("attention", "mlp", "recurrent")
+CONTENDING, MOST_RESCORED = 3.0, 8  # Rounding seldom lifts a logit that is further below the best.
 
 
 class LayerSkip(Drafter):
-    """Runs `route` on the target's own cache. Verification overwrites what lies above the cut."""
+    """Runs `rest` from the runner's cut, on the target's own cache, which verification overwrites.
 
-    def __init__(self, runner: Runner, route: Route) -> None:
-        self.runner, self.rest = runner, route[len(runner.lower) :]
+    With a rounded `lm_head`, the likeliest tokens are scored again by the model's own.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        rest: Route,
+        lm_head: Embedding | None = None,
+        rung: str = "layer-skip",
+    ) -> None:
         model = runner.model
-        self.ids = np.arange(model.vocabulary)
-        self.cost = model.bytes(route) / model.bytes(model.route)
+        self.runner, self.rest, self.rung = runner, rest, rung
+        self.lm_head, self.ids = lm_head or model.lm_head, np.arange(model.vocabulary)
+        read = sum(x.block.bytes for x in runner.lower + rest) + self.lm_head.matrix.packed.nbytes
+        self.cost = read / model.bytes(model.route)
 
-    def step(self, texts: Sequence[tuple[None, Tree]]) -> list[Scores]:
-        batch = self.runner.run_lower([tree for _, tree in texts])
+    def step(self, texts: Sequence[tuple[Any, Tree]]) -> list[Scores]:
+        self.runner.run_lower([tree for _, tree in texts])
+        batch = [tree.unseen(self) for _, tree in texts]
         self.runner.run_upper(self.rest, batch)
-        return [Scores(logits, self.ids) for logits in self.runner.logits(batch)]
+        found = self.runner.logits(batch, self.lm_head)
+        for rows, logits in zip(batch, found, strict=True) if self.lm_head.matrix.bits else ():
+            self._rescore(self.runner.model.backend.host(self.runner.final(rows)), logits)
+        return [Scores(logits, self.ids) for logits in found]
+
+    def _rescore(self, finals: np.ndarray, logits: np.ndarray) -> None:
+        for final, row in zip(finals, logits, strict=True):
+            (near,) = (row > row.max() - CONTENDING).nonzero()
+            if len(near) > 1:
+                best = near[row[near].argsort()[-MOST_RESCORED:]]
+                row[best] = (self.runner.model.lm_head[best] * final).sum(1)
 
 
 def shared_part(model: Model, route: Route) -> Route:

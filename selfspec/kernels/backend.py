@@ -22,11 +22,12 @@ class Matrix:
     inputs: int
     scale: Array | None = None
     bias: Array | None = None
+    bits: int = 0  # If it has been rounded. Its groups' own scales are then inside `packed`.
 
     def matmul(self, x: Buffer, out: Buffer, add: bool = False) -> MatMul:
         if (x.shape[1], out.shape[1]) != (self.inputs, self.outputs):
             raise ValueError(f"{x.shape} to {out.shape} by a {self.outputs}x{self.inputs} matrix")
-        return MatMul(x, out, self.packed, self.scale, self.bias, add)
+        return MatMul(x, out, self.packed, self.scale, self.bias, add, self.bits)
 
 
 class Backend(ABC):
@@ -35,6 +36,7 @@ class Backend(ABC):
     device: str  # As torch names it.
     precision: str  # The dtype that its products round to.
     threads = 0  # Its own, if it has any.
+    chunk = MAX_ROWS  # The most rows of one text that it takes in a call.
 
     def __init__(self) -> None:
         self._scratch: dict[tuple[str, int], Buffer] = {}
@@ -44,12 +46,16 @@ class Backend(ABC):
         """Joins matrices of [outputs, inputs] into one, and loses nothing."""
 
     @abstractmethod
+    def round(self, matrix: Matrix, bits: int) -> Matrix:
+        """A copy in integers, as `rounded` describes."""
+
+    @abstractmethod
     def pack_draft(self, weight: np.ndarray) -> Matrix:
         """As `pack`, but free to round: only drafts will use it."""
 
     @abstractmethod
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
-        """Those rows of the weight that was packed, in fp32."""
+        """Those rows of the weight that was packed, in fp32, and without `scale`."""
 
     @abstractmethod
     def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Array, Array]:
@@ -57,7 +63,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, steps: Sequence[Op]) -> Program:
-        """A function that runs `steps` in order, on a batch of at most MAX_ROWS rows."""
+        """A function that runs `steps` in order, on a batch that fits one call."""
 
     @abstractmethod
     def multiply(self, matrix: Matrix, x: Array) -> np.ndarray:
@@ -78,9 +84,9 @@ class Backend(ABC):
     def free_bytes(self) -> int:
         return free_memory()
 
-    def buffer(self, width: int) -> Buffer:
+    def buffer(self, width: int, rows: int = 0) -> Buffer:
         # Rows a multiple of 4 KiB apart would all compete for one set of the L1 cache.
-        return self.zeros(MAX_ROWS, 16 * (-(-width // 16) | 1))[:, :width]
+        return self.zeros(rows or self.chunk, 16 * (-(-width // 16) | 1))[:, :width]
 
     def scratch(self, name: str, width: int) -> Buffer:
         """A buffer that all layers share."""

@@ -2,7 +2,7 @@
 
 An op reads and writes three kinds of array:
 
-- A `Buffer` holds fp32 activations, [MAX_ROWS, width] or some columns of that. It has the rows of
+- A `Buffer` holds fp32 activations, [rows, width] or some columns of that. It has the rows of
   every text in the batch, so one `MatMul` reads its weights once for them all.
 - A `Slot` names an array in the memory of a text. An op that has one, or that needs positions, is
   a `PerText` op: it runs for each text in turn, on that text's rows and memory.
@@ -92,7 +92,10 @@ class Norm:
 
 @dataclass
 class MatMul:
-    """out = (x @ weight.T) * scale + bias, added to `out` if `add`. `weight` is packed."""
+    """out = (x @ weight.T) * scale + bias, added to `out` if `add`. `weight` is packed.
+
+    If it has been rounded to `bits`, then x is rounded too: see `rounded`.
+    """
 
     x: Buffer
     out: Buffer
@@ -100,6 +103,24 @@ class MatMul:
     scale: Array | None
     bias: Array | None
     add: bool
+    bits: int = 0
+
+
+@dataclass
+class Round:
+    """Fills `out` with the packed `weight`, rounded to `bits`. Only the CPU's backend needs it."""
+
+    weight: Array
+    out: Array
+    bits: int
+
+
+@dataclass
+class Quantize:
+    """Rounds `x`, in a backend's own layout. The CPU's puts one before each MatMul with `bits`."""
+
+    x: Buffer
+    out: Buffer
 
 
 @dataclass
@@ -238,7 +259,7 @@ class KeepScan(Recurrence):
 
 Op = (
     Embed | Write | Read | KeepRows | Norm | MatMul | Activate | Angles | Rotate | Store | Attend
-    | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan
+    | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan | Round | Quantize
 )  # fmt: skip
 
 

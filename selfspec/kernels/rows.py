@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-MAX_ROWS = 96  # In one call, over all its texts. So it is also the most that a text has pending.
+# In one call, over all its texts. A longer chunk, if the backend takes one, has a call to itself.
+MAX_ROWS = 96
 
 Array = Any  # NumPy's on the CPU backend, and torch's on the other. Both slice alike.
 

@@ -1,5 +1,7 @@
 """From a device's name to a backend."""
 
+import logging
+
 import torch
 
 from selfspec.errors import SelfspecError
@@ -24,4 +26,7 @@ def choose_device(name: str) -> torch.device:
 
 def backend_for(device: torch.device, dtype: torch.dtype, threads: int | None = None) -> Backend:
     """Numba on a CPU; elsewhere torch, with products in the checkpoint's `dtype`."""
-    return CpuBackend(threads) if device.type == "cpu" else TorchBackend(device, dtype)
+    if device.type == "cpu":
+        return CpuBackend(threads)
+    logging.getLogger(__name__).warning("On %s, selfspec's speed has not been measured.", device)
+    return TorchBackend(device, dtype)

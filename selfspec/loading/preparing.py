@@ -41,7 +41,7 @@ class InMemory:
         audit = _audit(self.module, self.description, facts, weights)
         model = load_model(self.description, weights)
         audit.check(model, lambda: self.module)
-        return Target(model, facts)
+        return Target(model, facts, borrowed=True)
 
 
 class Unprepared:

@@ -1,6 +1,8 @@
 """The target: the full model, whose output we must give, with what else a checkpoint tells."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from selfspec.blocks.build import Weights, build
@@ -21,6 +23,7 @@ class Facts(Data, frozen=True):
 class Target:
     model: Model
     facts: Facts
+    borrowed: bool = False  # Whether a program gave us the model in memory.
 
     @property
     def fingerprint(self) -> str:
@@ -31,12 +34,19 @@ def shows_progress() -> bool:
     return logging.getLogger("selfspec.progress").isEnabledFor(logging.INFO)
 
 
-def load_model(description: Description, weights: Weights) -> Model:
-    """A load that takes over a second shows a bar."""
+@contextmanager
+def progress_bar(name: str, total: int, unit: str) -> Iterator[Callable[[], object]]:
+    """Yields the function that advances it. It shows only when the work takes over a second."""
     if not shows_progress():
-        return build(description, weights)
+        yield lambda: None
+        return
     from tqdm import tqdm
 
+    with tqdm(desc=name, total=total, unit=unit, delay=1, leave=False) as bar:
+        yield bar.update
+
+
+def load_model(description: Description, weights: Weights) -> Model:
     blocks = sum(1 for _ in description.branches())
-    with tqdm(desc="Packing weights", total=blocks, unit=" blocks", delay=1, leave=False) as bar:
-        return build(description, weights, bar.update)
+    with progress_bar("Packing weights", blocks, " blocks") as advance:
+        return build(description, weights, advance)

@@ -48,6 +48,14 @@ def test_logits_match(family, options, backend):
     assert_matches(module, tiny.ours(module, backend))
 
 
+@pytest.mark.parametrize(("family", "options"), OPTIONS)
+def test_long_chunks_in_torch_match_numbas_row_by_row_sums(family, options):
+    """Two long chunks, each of two spans of a scan, and then a short one."""
+    module, tokens = tiny.build(family, **options), tiny.tokens(340)
+    models = tiny.ours(module, "torch", chunk=150), tiny.ours(module)
+    torch.testing.assert_close(*(tiny.logits(x, tokens) for x in models), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_weights_stay_narrow_and_lose_nothing(dtype):
     module = tiny.build("falcon_h1").to(dtype)

@@ -106,7 +106,7 @@ def test_torch_backend_agrees_on_a_batch_of_trees_built_in_steps(family, shape, 
     found = []
     for model in tiny.model(family), tiny.model(family, "torch"):
         runner, whole = Runner(model, model.below(3)), grow(None, shape)
-        trees = [Tree(runner.prefill(tiny.tokens(n, n)), whole.tokens[0]) for n in (30, 7)]
+        trees = [Tree(runner.prefill(tiny.tokens(n, n)), whole.tokens[0]) for n in (130, 7)]
         for node in range(1, len(whole)):
             if node % 3 == 1:
                 runner.run_lower(trees)

@@ -8,9 +8,9 @@ import tiny
 from tiny import cli, records
 
 import selfspec
-from selfspec.analysis.sweep import predicted_speedup
 from selfspec.blocks.runner import Runner
 from selfspec.cli import output
+from selfspec.drafting.drafter import predicted_speedup
 
 
 def test_bench(capsys, folder):
@@ -69,7 +69,8 @@ def test_sweep(capsys, folder, tmp_path):
 def test_passes(capsys, tmp_path):
     model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=450)
     costs, against = records(cli(capsys, "bench", "--model", model, "--passes", 30, "--json")[1])
-    assert costs["cost_by_draft"].keys() == {"early-exit", "layer-skip", "component"}
+    rounded = "low-bit", "low-bit, 3 rows", "low-bit, 6 rows"
+    assert costs["cost_by_draft"].keys() == {"early-exit", "layer-skip", "component", *rounded}
     assert list(costs["cost_by_rows"]) == ["1", "2", "4", "6", "8", "12", "16"]
     assert costs["context"] == 30 and against["baseline"] == "transformers (float32)"
 

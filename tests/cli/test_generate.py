@@ -56,7 +56,7 @@ def test_show_drafts_colours_tokens(capsys, folder):
         1.5,
     )
     out = cli(capsys, "generate", "Hi", "--model", folder, "--show-drafts", *args)[1]
-    assert all(f"\x1b[{colour}m" in out for colour in (31, 32, 34))
+    assert all(f"\x1b[{colour}m" in out for colour in ("31", "3;32", "34"))  # Italic: layer-skip.
 
 
 @pytest.mark.parametrize(

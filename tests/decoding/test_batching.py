@@ -22,6 +22,7 @@ SHARED = tiny.tokens(230)
 DRAFTS = [
     dict(draft="none"), dict(draft="auto"), dict(draft="lookup"), dict(num_draft_tokens=9),
     dict(draft="layer-skip", num_draft_tokens=2), dict(draft="early-exit", exit_layer=2),
+    dict(draft_bits=4), dict(draft="low-bit"), dict(draft="early-exit", draft_bits=8),
 ]  # fmt: skip
 SAMPLING = [
     {}, dict(repetition_penalty=1.3), dict(temperature=0.8, seed=1),

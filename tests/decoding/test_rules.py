@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +23,7 @@ from selfspec.decoding.costs import Costs
 from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
+from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.planner import ChainPlanner
 from selfspec.decoding.rules import Candidate, Rejection, make_rule
 from selfspec.decoding.sampling import Sampling, sample
@@ -35,14 +37,16 @@ from selfspec.options import Options
 SIZE, PROMPT, RUNS = 4, [0, 1, 2, 0, 1], 2500
 TARGET = torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0))
 DRAFT = TARGET + 0.8 * torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(1))
+GOOD, POOR = 0.8 * TARGET + 0.2 * DRAFT, 2 * DRAFT - 1.5 * TARGET
 
 
 class Bigrams:
     """In place of a runner."""
 
     model = SimpleNamespace(
-        lock=Lock(), max_positions=99, route=(), bytes=lambda _: 0, check=lambda *_: None
-    )
+        lock=Lock(), max_positions=99, route=(), bytes=lambda _: 0, check=lambda *_: None,
+        chunk=96,
+    )  # fmt: skip
 
     def new_state(self):
         return State([])
@@ -58,13 +62,43 @@ class Bigrams:
             tree.state.length += tree.depths[node] + 1
 
 
-class TrimmedDrafter(Drafter):
-    ids, cost = np.array([3, 0, 1]), 0.01
+class TableDrafter(Drafter):
+    cost, rung = 0.01, "early-exit"
+
+    def __init__(self, table=DRAFT, ids=(3, 0, 1)):
+        self.table, self.ids = table.numpy(), np.array(ids)
 
     def step(self, texts):
         ((_, tree),) = texts
-        first, tree.lowered = tree.lowered, len(tree)
-        return [Scores(DRAFT.numpy()[tree.tokens[first:]][:, self.ids], self.ids)]
+        first = tree.unseen(self).first
+        return [Scores(self.table[tree.tokens[first:]][:, self.ids], self.ids)]
+
+
+class Choosy(LadderPlanner):
+    """Tries a drawn guess only if it turned out to be a likely one."""
+
+    def _grow(self, tree, root, room, batch_rows):
+        spent = yield from super()._grow(tree, root, room, batch_rows)
+        self.drawn = {n: x for n, x in self.drawn.items() if x.q[x.token] > 0.3}
+        return spent
+
+
+def chain(rule):
+    return ChainPlanner(rule, TableDrafter(), False, 2)
+
+
+def tree(rule):
+    return TreePlanner(rule, TableDrafter(), True, Costs(fixed=True))
+
+
+def ladder(rule, table=GOOD, kind=LadderPlanner):
+    rounded = TableDrafter(table, range(SIZE))
+    rounded.cost, rounded.rung = 0.1, "low-bit"
+    return kind(rule, TableDrafter(), True, Costs(fixed=True), rounded)
+
+
+def poor_ladder(rule):
+    return ladder(rule, POOR)
 
 
 class Biased(Rejection):
@@ -99,21 +133,19 @@ def exact(sampling, logits, history):
     return scores.softmax(-1)[0].numpy()
 
 
-def surprise(sampling, rule, tree):
+def surprise(sampling, rule, plan):
     """Chi-square over the triples after the first token, in standard deviations."""
-    seen, accepted = Counter(), 0
+    seen, accepted, climbed = Counter(), 0, 0
     for seed in range(RUNS):
-        planner = (
-            TreePlanner(rule(seed), TrimmedDrafter(), True, Costs(fixed=True))
-            if tree
-            else ChainPlanner(rule(seed), TrimmedDrafter(), False, 2)
-        )
+        planner = plan(rule(seed))
         draft, options = DraftConfig(Bigrams(), drafter=planner.drafter), Options(max_new_tokens=4)
         request = Generation(PROMPT, options, draft, planner, (), TextStream(None, ()))
         *_, last = stream(Engine(Bigrams.model), request)
         seen[tuple(last.result.token_ids[1:])] += 1
         accepted += last.result.stats.num_accepted_draft_tokens
+        climbed += last.result.stats.num_low_bit_tokens
     assert accepted > RUNS / 4
+    assert climbed > RUNS / 20 or not isinstance(planner, LadderPlanner)
     expected = Counter()
     for tokens in itertools.product(range(SIZE), repeat=4):
         text = PROMPT + list(tokens)
@@ -128,15 +160,20 @@ def surprise(sampling, rule, tree):
     return (sum((a - b) ** 2 / b for a, b in cells) - len(cells)) / (2 * len(cells)) ** 0.5
 
 
-@pytest.mark.parametrize("tree", [False, True])
+@pytest.mark.parametrize("plan", [chain, tree, ladder, poor_ladder])
 @pytest.mark.parametrize("name", ["rejection", "coupled"])
 @pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 3, 0.9, 0.1, 1.4)])
-def test_triples_have_the_exact_distribution(sampling, name, tree):
-    assert surprise(sampling, lambda seed: make_rule(name, sampling, seed, SIZE), tree) < 3.5
+def test_triples_have_the_exact_distribution(sampling, name, plan):
+    assert surprise(sampling, lambda seed: make_rule(name, sampling, seed, SIZE), plan) < 3.5
 
 
 def test_a_biased_rule_fails_that_test():
-    assert surprise(Sampling(0.7), lambda seed: Biased(Sampling(0.7), seed), False) > 5
+    assert surprise(Sampling(0.7), lambda seed: Biased(Sampling(0.7), seed), chain) > 5
+
+
+def test_a_ladder_that_picks_among_its_draws_fails_it_too():
+    sampling, choosy = Sampling(0.7), partial(ladder, kind=Choosy)
+    assert surprise(sampling, partial(Rejection, sampling), choosy) > 5
 
 
 @given(st.floats(0.05, 3), st.integers(0, 400), st.floats(0, 1), st.floats(0, 1), st.floats(0.5, 2))

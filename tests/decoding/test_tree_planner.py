@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.planner import resume
@@ -16,11 +17,11 @@ from selfspec.drafting.lookup import Lookup
 class Counting(Drafter):
     """The text counts upward. This is sure of the next number, or of a wrong one."""
 
-    ids, cost, error, steps = np.arange(4000), 0.07, 0, 0
+    ids, cost, error, steps, rung = np.arange(4000), 0.07, 0, 0, "early-exit"
 
     def step(self, texts):
         ((_, tree),) = texts
-        first, tree.lowered = tree.lowered, len(tree)
+        first = tree.unseen(self).first
         self.steps += 1
         wanted = np.array(tree.tokens[first:]) + 1 + self.error
         return [Scores(-4.0 * abs(self.ids - wanted[:, None]), self.ids)]
@@ -29,7 +30,7 @@ class Counting(Drafter):
 def speedup(planner, text, count):
     start, cost = len(text), 0
     while len(text) < start + count:
-        tree, steps, node = Tree(None, text[-1]), planner.drafter.steps, 0
+        tree, steps, node = Tree(State([]), text[-1]), planner.drafter.steps, 0
         plan, scores = planner.plan(tree, 50, 1), None
         while resume(plan, scores):
             (scores,) = planner.drafter.step([(None, tree)])
@@ -51,6 +52,20 @@ def test_it_backs_off_from_a_useless_drafter_and_comes_back():
     drafter.error = 0
     speedup(planner, text, 200)
     assert speedup(planner, text, 200) > 2.5
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(3e-4, 0, 10), (0.03, 200, 200)])
+def test_planning_rests_only_where_it_costs_more_than_it_gains(seconds, least, most):
+    costs, text, planned = Costs(), [0], 0
+    costs.saw_verification([(1, 100)], seconds)
+    planner = TreePlanner(Rule(Sampling()), None, True, costs)
+    planner.start(text)
+    for token in range(1, 201):  # Lookup has nothing to find.
+        resume(planner.plan(Tree(None, text[-1]), 50, 1))
+        planned += not planner.resting
+        text.append(token)
+        planner.push(token)
+    assert least <= planned <= most
 
 
 @pytest.mark.parametrize("row", [0.01, 0.15])

@@ -51,7 +51,7 @@ def layout(model: Model) -> str:
 def _all(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
     layers, head = drafts.model.layers, drafts.heads.default
     if settings.protocol == "running":
-        only_lookup = not head and not drafts.choose(Options()).route
+        only_lookup = not head and not drafts.choose(Options(num_draft_tokens=1)).route
         if not only_lookup or "auto" in settings.drafts:
             yield Choice("auto", Options(), bool(head))
         yield Choice("lookup", Options(draft="lookup"))

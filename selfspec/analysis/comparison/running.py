@@ -55,7 +55,7 @@ def divergence(draft: DraftConfig, prompt: list[int], reply: list[int]) -> Tally
         p = softmax(runner.logits([tree.rows(end=1)])[0][0])
         runner.commit([(tree, 0)])
         q = np.zeros_like(p)
-        if guess := planner.drawn.get(1):
+        if guess := planner.drawn.get(0):
             ids, probabilities = guess.support()
             q[ids] = probabilities
         hits += bool(guess and p.argmax() == q.argmax())

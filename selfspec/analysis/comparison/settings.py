@@ -7,7 +7,7 @@ from selfspec.errors import SelfspecError
 from selfspec.options import DRAFTS, MOST_DRAFT_TOKENS, check_number
 
 PROTOCOLS = ("running", "paper")
-COMPARED = tuple(name for name in DRAFTS if name != "none")
+COMPARED = tuple(name for name in DRAFTS if name not in ("none", "low-bit"))
 
 
 @dataclass(frozen=True)

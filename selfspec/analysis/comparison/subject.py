@@ -10,10 +10,10 @@ from selfspec.analysis.comparison import paper, running, tally
 from selfspec.analysis.comparison.choices import Choice, choices, layout
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.tally import Tally
-from selfspec.analysis.sweep import predicted_speedup
 from selfspec.analysis.turns import race
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling
+from selfspec.drafting.drafter import predicted_speedup
 from selfspec.loading.target import Target
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
@@ -32,11 +32,15 @@ METRICS = (
 class Subject:
     def __init__(self, target: Target, tokenizer: Any, settings: Settings) -> None:
         """Raises if the settings do not suit the model."""
-        self.target, self.settings, defaults = target, settings, Options().but(**UNTRIMMED)
+        self.target, self.settings = target, settings
+        defaults = Options(draft_bits="none").but(**UNTRIMMED)
         self.with_head = Pipeline(target, tokenizer, defaults)
         self.headless = Pipeline(target, tokenizer, defaults, head="none")
         self.prompts, self.choices = self.headless.prompts, choices(self.with_head.drafts, settings)
-        self.drafts = {x.name: self._pipeline(x).drafts.choose(x.options) for x in self.choices}
+        self.drafts = {  # As chains of a fixed length have them.
+            x.name: self._pipeline(x).drafts.choose(x.options.but(num_draft_tokens=1))
+            for x in self.choices
+        }
         self.with_head.generate([0], max_new_tokens=4)  # Warms everything up.
 
     def encode(self, prompt: Prompt) -> list[int]:

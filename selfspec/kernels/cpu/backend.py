@@ -4,9 +4,10 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -17,9 +18,11 @@ from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
+from selfspec.kernels.cpu.integer_tile import QUANTIZED
 from selfspec.kernels.cpu.interpreter import interpret
 from selfspec.kernels.cpu.machine import PANEL, TILE
-from selfspec.kernels.ops import Op
+from selfspec.kernels.ops import Buffer, MatMul, Op, Quantize, Round
+from selfspec.kernels.rounded import groups_in
 from selfspec.kernels.rows import Batch, Memory, Rows, chain
 from selfspec.locks import Lock
 from selfspec.system import default_threads
@@ -47,18 +50,18 @@ class CpuBackend(Backend):
         packing.fill(panels, parts)
         return Matrix(panels, outputs, inputs)
 
+    def round(self, matrix: Matrix, bits: int) -> Matrix:
+        shape = len(matrix.packed), groups_in(matrix.inputs), bits + 1, PANEL
+        panels = self._slabs.zeros(shape, np.uint32)
+        self._run_once([Round(matrix.packed, panels, bits)], 0)
+        return replace(matrix, packed=panels, bits=bits)
+
     def pack_draft(self, weight: np.ndarray) -> Matrix:
-        parts, scales = [], []
-        for start in range(0, len(weight), 128):  # Few enough to stay in the processor's cache.
-            part = weight[start : start + 128].astype(np.float32)
-            scales.append(np.abs(part).max(1).clip(min=1e-12) / 127)
-            parts.append(np.rint(part / scales[-1][:, None]).astype(np.int8))
-        matrix = self.pack(parts)
-        matrix.scale = np.concatenate(scales)
-        return matrix
+        return self.round(self.pack([weight], lasting=False), 8)
 
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
-        return packing.rows_of(matrix.packed, outputs)
+        rows_of = packing.rounded_rows_of if matrix.bits else packing.rows_of
+        return rows_of(matrix.packed, outputs)[:, : matrix.inputs]
 
     def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Any, Any]:
         return (
@@ -67,13 +70,16 @@ class CpuBackend(Backend):
         )
 
     def compile(self, steps: Sequence[Op]) -> Program:
-        return _Compiled(self, steps)
+        return _Compiled(self, _quantizing(steps, partial(self.scratch, "quantized")))
 
     def multiply(self, matrix: Matrix, x: np.ndarray) -> np.ndarray:
         out = np.empty((len(x), matrix.outputs), np.float32)
         op = matrix.matmul(np.ascontiguousarray(x, np.float32), out)
-        self.run(encode([op])[0], encode_batch([Rows(0, chain(len(x)))], [0]), 1, 0)
+        self._run_once(_quantizing([op], partial(self.zeros, len(x))), len(x))
         return out
+
+    def _run_once(self, steps: Sequence[Op], rows: int) -> None:
+        self.run(encode(steps)[0], encode_batch([Rows(0, chain(rows))], [0]), 1, 0)
 
     def zeros(self, *shape: int) -> np.ndarray:
         size = math.prod(shape)
@@ -124,6 +130,18 @@ class _Compiled:
         floats = max(self.widest, most("state", "stride"), TILE * most("keys", "width"))
         memory.addresses[self] = note = views.ctypes.data, floats, views
         return note
+
+
+def _quantizing(steps: Sequence[Op], buffer: Callable[[int], Buffer]) -> list[Op]:
+    """Rounds a product's activations in an op of its own, once for all its panels."""
+    result: list[Op] = []
+    for op in steps:
+        if isinstance(op, MatMul) and op.bits:
+            x = buffer(QUANTIZED * groups_in(op.x.shape[1]))
+            result += Quantize(op.x, x), replace(op, x=x)
+        else:
+            result.append(op)
+    return result
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Products, and the ops that treat each row by itself. See `ops` for what each computes."""
+"""The ops that treat each row by itself. See `ops` for what each computes."""
 
 import math
 from typing import Any
@@ -6,39 +6,9 @@ from typing import Any
 from numpy import float32
 
 from selfspec.description import Activation
-from selfspec.kernels.cpu.machine import PANEL, TILE, exp, floats, kernel, reduction, row_of
-from selfspec.kernels.cpu.tile import FP32, SIZES, tile
+from selfspec.kernels.cpu.machine import exp, floats, kernel, reduction, row_of
 
 SILU, SIGMOID, RELU, GELU, GELU_TANH = map(int, list(Activation)[1:])
-RUN = 128  # fp32 weights are summed in runs. One long sum would round more than they are rounded.
-
-
-@kernel
-def matmul(op: Any, rows: Any, panel: int, scratch: int) -> None:
-    inputs, column, kind = op.x.width, panel * PANEL, op.weight.kind
-    weights = op.weight.at + column * inputs * SIZES[kind]
-    run = RUN if kind == FP32 else inputs
-    width = min(PANEL, op.out.width - column)
-    scale, bias = row_of(op.scale, 0, column), row_of(op.bias, 0, column)
-    turns = (rows.count + TILE - 1) // TILE
-    for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
-        start = rows.count * turn // turns
-        count, x = rows.count * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
-        for done in range(0, inputs, run):
-            part, length = weights + done * PANEL * SIZES[kind], min(run, inputs - done)
-            sums = scratch + 4 * TILE * PANEL if done else scratch
-            tile(kind, count, part, length, x + 4 * done, op.x.stride, sums, PANEL, turn, turns)
-            if done:
-                emit(floats(sums), floats(scratch), count * PANEL, done)
-        for row in range(count):
-            y, out = floats(scratch + 4 * row * PANEL), row_of(op.out, start + row, column)
-            if op.scale.at:
-                for i in range(width):
-                    y[i] *= scale[i]
-            if op.bias.at:
-                for i in range(width):
-                    y[i] += bias[i]
-            emit(y, out, width, op.add)
 
 
 @kernel

@@ -12,7 +12,7 @@ from numba import prange
 from numba.core.cpu_options import ParallelOptions
 
 from selfspec.kernels import ops
-from selfspec.kernels.cpu import attention, dense, moves, recurrent
+from selfspec.kernels.cpu import attention, dense, moves, products, recurrent, rounding
 from selfspec.kernels.cpu.encoding import BUFFER, CODES, RECORD, SLOT, VIEW, VIEWS
 from selfspec.kernels.cpu.machine import (
     PANEL,
@@ -31,7 +31,7 @@ ATTEND, KEEP_CACHE, COPY = CODES[ops.Attend], CODES[ops.KeepCache], CODES[ops.Co
 CONVOLVE, KEEP_WINDOW = CODES[ops.Convolve], CODES[ops.KeepWindow]
 SCAN, KEEP_SCAN = CODES[ops.Scan], CODES[ops.KeepScan]
 EMBED, WRITE, READ = CODES[ops.Embed], CODES[ops.Write], CODES[ops.Read]
-KEEP_ROWS = CODES[ops.KeepRows]
+KEEP_ROWS, ROUND, QUANTIZE = CODES[ops.KeepRows], CODES[ops.Round], CODES[ops.Quantize]
 LINE = 64  # Each counter has a cache line to itself.
 RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
 
@@ -40,6 +40,8 @@ RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
 def _tasks(op: Any, rows: Any, threads: int) -> Any:
     if op.code == MATMUL:
         return (op.out.width + PANEL - 1) // PANEL
+    if op.code == ROUND:
+        return op.out.height
     if op.code == ATTEND:
         return attention.count_tasks(op, rows, threads)
     if op.code in (KEEP_WINDOW, KEEP_ROWS):
@@ -50,7 +52,11 @@ def _tasks(op: Any, rows: Any, threads: int) -> Any:
 @kernel
 def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
     if op.code == MATMUL:
-        dense.matmul(op, rows, task, scratch)
+        products.matmul(op, rows, task, scratch)
+    elif op.code == QUANTIZE:
+        products.quantize(op, task, scratch)
+    elif op.code == ROUND:
+        rounding.round_panel(op, task)
     elif op.code == NORM:
         dense.norm(op, task, scratch)
     elif op.code == ACTIVATE:

@@ -77,6 +77,13 @@ def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> An
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
 
 
+def spread(builder: Any, value: Any, lanes: int) -> Any:
+    """A vector with `value` in every lane."""
+    empty = ir.VectorType(value.type, lanes)(None)
+    first = builder.insert_element(empty, value, I32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
+
+
 @instruction(types.CPointer(types.float32)(types.int64))
 def floats(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, F32.as_pointer())

@@ -1,4 +1,4 @@
-"""From [outputs, inputs] to panels, the layout that `tile` reads, and back."""
+"""From [outputs, inputs] to panels, the layout that the tiles read, and back."""
 
 import ctypes
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from selfspec.kernels.bf16 import BF16, narrow, widen
 from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16
 from selfspec.kernels.cpu.transpose import transpose
+from selfspec.kernels.rounded import GROUP
 
 SLAB = 64 << 20
 STEP = 32 * PANEL  # Outputs converted at a time, which bounds the memory that packing takes.
@@ -68,6 +69,17 @@ def fill(panels: np.ndarray, parts: Sequence[np.ndarray]) -> None:
 def rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
     panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
     return widen(panels[panel, :, _lanes(panels)[lane]])
+
+
+def rounded_rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
+    """As `rows_of`, from the layout of `rounding`. The last group comes with its padding."""
+    panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
+    codes = np.ascontiguousarray(panels[panel, :, :-1, lane]).view(np.uint8)
+    if codes.shape[-1] < GROUP:
+        codes = np.concatenate([codes & 15, codes >> 4], -1)
+    ranges = panels[:, :, -1].view(np.float16)
+    scale, minimum = (widen(ranges[panel, :, at, None]) for at in (lane, PANEL + lane))
+    return (scale * codes + minimum).reshape(len(codes), GROUP * panels.shape[1])
 
 
 def _lanes(panels: np.ndarray) -> np.ndarray:

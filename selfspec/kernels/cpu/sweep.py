@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfspec.kernels.cpu.machine import F32, I32, I64, LANES, call, instruction, kernel
+from selfspec.kernels.cpu.machine import F32, I64, LANES, call, instruction, kernel, spread
 
 
 def _strip(lanes: int, vectors: int) -> Any:
@@ -25,17 +25,13 @@ def _strip(lanes: int, vectors: int) -> Any:
             index = b.add(b.add(b.mul(row, width), column), I64(i * lanes))
             return b.bitcast(at(address, index), vector.as_pointer())
 
-        def spread(x: Any) -> Any:
-            first = ir.VectorType(I32, lanes)([0] * lanes)
-            return b.shuffle_vector(b.insert_element(zero, x, I32(0)), zero, first)
-
         def fma(*terms: Any) -> Any:
             return call(b, f"llvm.fmuladd.v{lanes}f32", vector, *terms)
 
-        decay, gain = spread(decay), spread(gain)
+        decay, gain = spread(b, decay, lanes), spread(b, gain, lanes)
         held, sums = ([cgutils.alloca_once_value(b, zero) for _ in range(vectors)] for _ in "ab")
         with b.if_then(b.icmp_signed("!=", delta, I64(0))), cgutils.for_range(b, height) as loop:
-            key = spread(b.load(at(k, loop.index)))
+            key = spread(b, b.load(at(k, loop.index)), lanes)
             for i, total in enumerate(held):
                 old = b.load(part(source, loop.index, i), align=4)
                 b.store(fma(key, old, b.load(total)), total)
@@ -44,7 +40,7 @@ def _strip(lanes: int, vectors: int) -> Any:
             for i, total in enumerate(held)
         ]
         with cgutils.for_range(b, height) as loop:
-            key, query = (spread(b.load(at(x, loop.index))) for x in (k, q))
+            key, query = (spread(b, b.load(at(x, loop.index)), lanes) for x in (k, q))
             for i, total in enumerate(sums):
                 old = b.load(part(source, loop.index, i), align=4)
                 new = fma(key, updates[i], b.fmul(decay, old))

@@ -1,4 +1,4 @@
-"""The inner loop of every product: one panel of weights times up to TILE rows.
+"""The inner loop of a product with floats: one panel of weights times up to TILE rows.
 
 A panel holds PANEL outputs' weights, input by input, so it is read straight through. Each output
 is one running sum in input order, whatever the number of rows: that is the row invariance.
@@ -23,16 +23,17 @@ from selfspec.kernels.cpu.machine import (
     call,
     instruction,
     kernel,
+    spread,
 )
 
-FP32, BF16, FP16, INT8 = range(4)
-SIZES = (4, 2, 2, 1)
+FP32, BF16, FP16 = range(3)
+SIZES = (4, 2, 2)
 AHEAD = 16384  # Bytes between a load and the prefetch, into L2, that goes with it.
 LIGHT = 1  # Up to this many multiply-adds a byte, Zen's own prefetcher is faster than ours.
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
-def _widen(b: Any, kind: int, source: Any) -> list[Any]:
+def widen(b: Any, kind: int, source: Any) -> list[Any]:
     """One input's weights, as two vectors of fp32."""
 
     def load(element: Any, index: int) -> Any:
@@ -45,8 +46,6 @@ def _widen(b: Any, kind: int, source: Any) -> list[Any]:
         return [b.bitcast(half, FLOATS) for half in halves]
     if kind == FP16:
         return [b.fpext(load(ir.HalfType(), half), FLOATS) for half in range(2)]
-    if kind == INT8:
-        return [b.sitofp(load(I8, half), FLOATS) for half in range(2)]
     return [load(F32, half) for half in range(2)]
 
 
@@ -63,12 +62,11 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
     sums = [[cgutils.alloca_once_value(b, zero) for _ in range(2)] for _ in range(rows)]
     with cgutils.for_range(b, inputs) as loop:
         source = b.gep(panel, [b.mul(loop.index, I64(step))])
-        weights = _widen(b, kind, source)
+        weights = widen(b, kind, source)
         for row in range(rows):
             if row % 3 == 0:
                 trio = _opaque(b, b.gep(x, [b.add(b.mul(I64(row), x_stride), loop.index)]))
-            value = b.load(b.gep(trio, [b.mul(I64(row % 3), x_stride)]))
-            value = b.shuffle_vector(b.insert_element(zero, value, I32(0)), zero, INTS([0] * LANES))
+            value = spread(b, b.load(b.gep(trio, [b.mul(I64(row % 3), x_stride)])), LANES)
             for weight, total in zip(weights, sums[row], strict=True):
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)

@@ -7,7 +7,7 @@ from numba import types
 
 from selfspec.kernels.cpu.machine import I32, I64, PANEL, entry_point, instruction
 
-SIZES = 1, 2, 4  # Of a weight, in bytes.
+SIZES = 2, 4  # Of a weight, in bytes.
 
 
 def _for_each_size(b: Any, size: Any) -> Any:

@@ -14,11 +14,14 @@ from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import BF16
 from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
-from selfspec.kernels.torch.reference import Call, run
+from selfspec.kernels.torch import attention, recurrent, reference  # noqa: F401
+from selfspec.kernels.torch.call import Call
 
 
 class TorchBackend(Backend):
     """Products run in `dtype`."""
+
+    chunk = 2048
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -30,6 +33,10 @@ class TorchBackend(Backend):
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return Matrix(weight, *weight.shape)
 
+    def round(self, matrix: Matrix, bits: int) -> Matrix:
+        """As a reference only: the copy is in fp32, and so saves neither memory nor time."""
+        return replace(matrix, packed=reference.rounded(matrix.packed, bits), bits=bits)
+
     def pack_draft(self, weight: np.ndarray) -> Matrix:
         return self.pack([weight])
 
@@ -38,8 +45,8 @@ class TorchBackend(Backend):
 
     @torch.inference_mode(False)
     def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
-        zeros = partial(torch.zeros, heads, capacity, dtype=self.dtype, device=self.place)
-        return zeros(key), zeros(value)
+        zeros = partial(torch.zeros, capacity, dtype=self.dtype, device=self.place)
+        return zeros(heads * key), zeros(heads * value)
 
     def compile(self, steps: Sequence[ops.Op]) -> Program:
         def program(batch: Batch) -> None:
@@ -49,10 +56,10 @@ class TorchBackend(Backend):
             with torch.autocast(self.place.type, enabled=False):  # The caller may have it on.
                 for op in steps:
                     if not isinstance(op, ops.PerText):
-                        run(op, whole)
+                        reference.run(op, whole)
                         continue
                     for call, start in zip(texts, starts, strict=False):
-                        run(_bound(op, call.rows.memory, start), call)
+                        reference.run(_bound(op, call.rows.memory, start), call)
 
         return program
 

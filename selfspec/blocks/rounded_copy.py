@@ -1,0 +1,42 @@
+"""The model's own weights at fewer bits, for drafts."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from selfspec.blocks.model import Branch, Embedding, Model, Route
+from selfspec.kernels.rounded import rounded_bytes
+
+
+class RoundedCopy:
+    """Each part is rounded when it is first asked for.
+
+    A rounded block keeps its name, and so runs on the same state as the block that it copies.
+    """
+
+    def __init__(self, model: Model, bits: int) -> None:
+        self.model, self.bits = model, bits
+        self._branches: dict[Branch, Branch] = {}
+
+    @property
+    def whole_bytes(self) -> int:
+        blocks = [branch.block for branch in self.model.route]
+        matrices = [self.model.lm_head.matrix, *(m for x in blocks for m in (x.project, x.out))]
+        return sum(rounded_bytes(x.outputs, x.inputs, self.bits) for x in matrices)
+
+    def route(self, route: Route) -> Route:
+        with self.model.lock:
+            for branch in (x for x in route if x not in self._branches):
+                block = branch.block
+                project, out = (
+                    block.backend.round(x, self.bits) for x in (block.project, block.out)
+                )
+                self._branches[branch] = replace(
+                    branch, block=replace(block, project=project, out=out)
+                )
+        return tuple(self._branches[branch] for branch in route)
+
+    @cached_property
+    def lm_head(self) -> Embedding:
+        exact = self.model.lm_head
+        with self.model.lock:
+            return replace(exact, matrix=exact.backend.round(exact.matrix, self.bits))

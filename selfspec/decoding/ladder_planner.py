@@ -1,0 +1,130 @@
+"""The ladder: lookup and the exit guess for the rounded model, which guesses for the full one.
+
+A round *climbs* some number of times. In each climb the lower rungs draft from the newest guess,
+the rounded model scores their draft in one pass, and its choices are followed just as the target's
+would be. The full model then verifies the guesses that are still likely, in a tree of their own.
+"""
+
+from collections.abc import Generator
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.backoff import Backoff
+from selfspec.decoding.calibration import Doubt, Guess, likeliest
+from selfspec.decoding.costs import Costs
+from selfspec.decoding.planner import Step
+from selfspec.decoding.rules import Candidate, Rule
+from selfspec.decoding.tree_planner import DECAY, TreePlanner
+from selfspec.drafting.drafter import Drafter
+from selfspec.kernels.rows import MAX_ROWS
+
+CERTAIN = 0.85  # A looked-up guess this likely goes straight to the full model.
+
+
+class LadderPlanner(TreePlanner):
+    """Under `rejection`, a node's drawn guess is tried whatever it is, even if it gets no row. And
+    a node's row is granted before its descendants are looked at. So no draw is used or dropped for
+    what it turned out to be, which would bias the text.
+    """
+
+    def __init__(
+        self, rule: Rule, drafter: Drafter | None, lookup: bool, costs: Costs, rounded: Drafter
+    ) -> None:
+        super().__init__(rule, drafter, lookup, costs)
+        self.rounded, self.doubt, self.climbing = rounded, Doubt(), Backoff()
+        self.below = TreePlanner(rule, drafter, lookup, costs.of_copy(rounded.cost))
+        # What a climb has lately given, and cost.
+        self.climb_tokens, self.climb_cost = 1.0, costs.step(rounded.cost)
+        self.scored: dict[Guess, Candidate] = {}  # What the rounded model chose after each.
+
+    def start(self, tokens: list[int]) -> None:
+        super().start(tokens)
+        self.below.tokens, self.below.lookup = self.tokens, self.lookup
+
+    def follow(self, token: int) -> None:
+        if self.at not in self.scored:
+            return super().follow(token)
+        chosen, *_ = children = self._children(self.at)
+        self.doubt.learn(chosen, token)
+        self.recent_tokens += 1
+        self.at = next((x for x in children if x.token == token and x.node is not None), None)
+        self.climbing.gain(bool(self.at))
+
+    def _grow(
+        self, tree: Tree, root: Guess, room: int, batch_rows: int
+    ) -> Generator[Step, Any, float]:
+        self.scored, self.drawn, path, spent = {}, {}, [root], 0.0
+        while self._worth_climbing(tree, path[-1], room, batch_rows):
+            before = len(path)
+            spent += yield from self._climb(tree, path, room, batch_rows)
+            if len(path) == before:
+                break
+        if not spent:
+            return (yield from super()._grow(tree, root, room, batch_rows))
+
+        self.climbing.spend((spent + self.prices[len(path)]) / self.prices[1] - 1)
+        self.idle = len(tree) - len(path)
+        steps = yield from self._draft(tree, path[-1], room, batch_rows)
+        self.backoff.spend(steps / self.prices[1])
+
+        tree.clear()
+        for guess in {*path, *self.drafted} - {root}:
+            guess.node = None
+        self.idle = 0
+        self._fill(tree, [root], room)
+        self.drawn = {x.node: chosen for x, chosen in self.scored.items() if x.node is not None}
+        return spent + steps
+
+    def _worth_climbing(self, tree: Tree, tip: Guess, room: int, batch_rows: int) -> bool:
+        most_rows, tokens = self.costs.most_rows, self.climb_tokens
+        fits = tip.depth + 1 + self.below.costs.most_rows <= most_rows
+        if tip.depth >= room or not fits or len(tree) + 2 * most_rows > MAX_ROWS:
+            return False
+        if self._known(tip) >= CERTAIN:
+            return False
+        gain = tip.path_probability * tokens * self.doubt.hit_rate ** ((tokens + 1) / 2)
+        row = self._row(min(tip.depth + 1 + round((tokens + 1) / 2), most_rows))
+        pays = gain > self.rate * self.climb_cost + tokens * row
+        # A lone text's first climb is judged by its results, which keeps the estimates fresh.
+        return pays if tip.depth else (pays or self._alone(batch_rows)) and self.climbing.awake()
+
+    def _climb(
+        self, tree: Tree, path: list[Guess], room: int, batch_rows: int
+    ) -> Generator[Step, Any, float]:
+        """Extends `path`, whose last guess is the tree's last node, and returns the cost."""
+        below, tip, first = self.below, path[-1], len(tree) - 1
+        start = Guess(tip.token, depth=tip.depth, node=first, matches=self._matches(tip))
+        spent = yield from below.plan_from(tree, start, room - 1, batch_rows)
+        began = perf_counter()
+        logits, ids = yield self.rounded.step
+        rows, node = len(tree) - first, first
+        while node < first + rows and np.isfinite(logits[node - first].max()):
+            path.append(guess := self._choose(path, logits[node - first], ids))
+            below.follow(guess.token)
+            guessed = [x for x in tree.children(node) if tree.tokens[x] == guess.token]
+            guess.node = node = guessed[0] if guessed else tree.add(node, guess.token, guess.rung)
+            guess.rung = tree.rungs[node]
+
+        relative = below.prices[rows] / below.prices[1]
+        if batch_rows == 1:
+            seconds = perf_counter() - began
+            below.costs.saw_verification([(rows, len(self.tokens))], seconds)
+            self.costs.saw_step(self.rounded.cost, seconds / relative)
+        cost = self.costs.step(self.rounded.cost) * (relative + spent / below.prices[1])
+        self.climb_tokens += (1 - DECAY) * (path[-1].depth - tip.depth - self.climb_tokens)
+        self.climb_cost += (1 - DECAY) * (cost - self.climb_cost)
+        return cost
+
+    def _choose(self, path: list[Guess], logits: np.ndarray, ids: np.ndarray) -> Guess:
+        """Gives the last of `path` its children, and returns the rounded model's choice."""
+        parent, history = path[-1], [*self.tokens, *(guess.token for guess in path)]
+        logits = self.rule.sampling.penalise(logits, history, ids)
+        chosen, forecast = self.rule.imitate(logits, ids, len(self.tokens) + parent.depth)
+        self.scored[parent] = chosen
+        parent.children = self.doubt.children(parent, chosen.token, likeliest(forecast, ids))
+        for child in parent.children:
+            child.rung = self.rounded.rung
+        return parent.children[0]

@@ -1,0 +1,62 @@
+"""Whether drafts run on a rounded copy of the weights, and at how many bits."""
+
+import logging
+
+from selfspec.blocks.model import Model
+from selfspec.blocks.rounded_copy import RoundedCopy
+from selfspec.errors import SelfspecError
+from selfspec.options import Options
+
+USUAL_BITS = 4
+LEAST_BYTES = 64 << 20  # A smaller model's pass is not limited by reading its weights.
+MEMORY_SHARE = 0.5  # Of the free memory, the most that a copy takes unasked. Texts need the rest.
+log = logging.getLogger(__name__)
+
+
+class Copies:
+    """A model that is `borrowed` from a program's own memory is copied only on request."""
+
+    def __init__(self, model: Model, borrowed: bool) -> None:
+        self._model = model
+        self._suits = not borrowed and model.bytes(model.route) >= LEAST_BYTES
+        self._made: dict[int, RoundedCopy] = {}
+        self._declined = False
+        # On a GPU, we have no kernel that would make a rounded step cheaper.
+        self.possible = all(x.block.backend.device == "cpu" for x in model.route)
+
+    def choose(self, options: Options) -> RoundedCopy | None:
+        bits = options.draft_bits
+        if options.draft == "low-bit" and bits in (None, "auto"):
+            bits = USUAL_BITS
+        if isinstance(bits, int):
+            return self._demanded(bits)
+        unasked = bits is None and options.adaptive and self._suits
+        return self._offered() if bits == "auto" or unasked else None
+
+    def _demanded(self, bits: int) -> RoundedCopy:
+        if not self.possible:
+            raise SelfspecError("drafting with rounded weights needs the model on the CPU")
+        if bits not in self._made:
+            copy = RoundedCopy(self._model, bits)
+            if copy.whole_bytes > self._model.backend.free_bytes():
+                raise SelfspecError(f"there is no room in memory for {_named(copy)}")
+            self._made[bits] = copy
+        return self._made[bits]
+
+    def _offered(self) -> RoundedCopy | None:
+        model = self._model
+        if not self.possible:
+            return None
+        if USUAL_BITS not in self._made and not self._declined:
+            copy = RoundedCopy(model, USUAL_BITS)
+            self._declined = copy.whole_bytes > MEMORY_SHARE * model.backend.free_bytes()
+            if self._declined:
+                log.info("Memory is short, so drafts go without %s.", _named(copy))
+            else:
+                log.info("Drafting with %s; --draft-bits none goes without.", _named(copy))
+                self._made[USUAL_BITS] = copy
+        return self._made.get(USUAL_BITS)
+
+
+def _named(copy: RoundedCopy) -> str:
+    return f"a copy of the weights at {copy.bits} bits ({copy.whole_bytes / 1e6:,.0f} MB)"

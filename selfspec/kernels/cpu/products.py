@@ -1,0 +1,69 @@
+"""A product's task is one panel of outputs, for all the rows."""
+
+from typing import Any
+
+from selfspec.kernels.cpu.dense import emit
+from selfspec.kernels.cpu.integer_tile import QUANTIZED, integer_tile, quantize_group
+from selfspec.kernels.cpu.machine import PANEL, TILE, floats, kernel, row_of
+from selfspec.kernels.cpu.tile import FP32, SIZES, tile
+from selfspec.kernels.rounded import GROUP
+
+RUN = 128  # fp32 weights are summed in runs. One long sum would round more than they are rounded.
+
+
+@kernel
+def matmul(op: Any, rows: Any, panel: int, scratch: int) -> None:
+    column = panel * PANEL
+    width = min(PANEL, op.out.width - column)
+    scale, bias = row_of(op.scale, 0, column), row_of(op.bias, 0, column)
+    turns = (rows.count + TILE - 1) // TILE
+    for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
+        start = rows.count * turn // turns
+        count, x = rows.count * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
+        if op.bits:
+            _sum_integers(op, panel, x, count, scratch, turn, turns)
+        else:
+            _sum_floats(op, panel, x, count, scratch, turn, turns)
+        for row in range(count):
+            y, out = floats(scratch + 4 * row * PANEL), row_of(op.out, start + row, column)
+            if op.scale.at:
+                for i in range(width):
+                    y[i] *= scale[i]
+            if op.bias.at:
+                for i in range(width):
+                    y[i] += bias[i]
+            emit(y, out, width, op.add)
+
+
+@kernel
+def _sum_floats(op: Any, panel: int, x: int, count: int, y: int, turn: int, turns: int) -> None:
+    inputs, kind = op.x.width, op.weight.kind
+    weights = op.weight.at + panel * op.weight.stride * SIZES[kind]
+    run = RUN if kind == FP32 else inputs
+    for done in range(0, inputs, run):
+        part, length = weights + done * PANEL * SIZES[kind], min(run, inputs - done)
+        sums = y + 4 * TILE * PANEL if done else y
+        tile(kind, count, part, length, x + 4 * done, op.x.stride, sums, PANEL, turn, turns)
+        if done:
+            emit(floats(sums), floats(y), count * PANEL, done)
+
+
+@kernel
+def _sum_integers(op: Any, panel: int, x: int, count: int, y: int, turn: int, turns: int) -> None:
+    sums, weights = floats(y), op.weight.at + 4 * panel * op.weight.stride
+    for i in range(count * PANEL):
+        sums[i] = 0
+    integer_tile(op.bits, count, weights, op.x.width // QUANTIZED, x, op.x.stride, y, turn, turns)
+
+
+@kernel
+def quantize(op: Any, row: int, scratch: int) -> None:
+    x, out = op.x.at + 4 * row * op.x.stride, op.out.at + 4 * row * op.out.stride
+    whole, rest = divmod(op.x.width, GROUP)
+    for group in range(whole):
+        quantize_group(x + 4 * GROUP * group, out + 4 * QUANTIZED * group)
+    if rest:
+        last, padded = row_of(op.x, row, whole * GROUP), floats(scratch)
+        for i in range(GROUP):
+            padded[i] = last[i] if i < rest else 0
+        quantize_group(scratch, out + 4 * QUANTIZED * whole)

@@ -1,0 +1,106 @@
+"""From a panel of floats to a panel of integers, about as fast as the floats can be read.
+
+A group of a rounded panel has `bits` rows of PANEL words, each with four bytes of one output's
+codes. At 4 bits, byte i has code i in its low half and code 16 + i in its high half. Then come
+PANEL scales and PANEL minimums.
+"""
+
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from selfspec.kernels.cpu.machine import I8, I32, I64, LANES, PANEL, call, instruction, kernel
+from selfspec.kernels.cpu.tile import FLOATS, INTS, SIZES, widen
+from selfspec.kernels.rounded import BITS, GROUP
+
+HALVES = ir.VectorType(ir.IntType(16), LANES)
+LARGEST_FP16 = 65504.0
+REBIAS = 2.0**112  # Between the exponents of fp16 and of fp32.
+
+
+def ints(value: int) -> Any:
+    return INTS([value] * LANES)
+
+
+def from_fp16(b: Any, halves: Any) -> Any:
+    """For any processor: not all have an instruction for it."""
+    moved = b.and_(b.shl(b.sext(halves, INTS), ints(13)), ints(~0x70000000))
+    return b.fmul(b.bitcast(moved, FLOATS), FLOATS([REBIAS] * LANES))
+
+
+def _to_fp16(b: Any, x: Any) -> Any:
+    x = _clamp(b, x, -LARGEST_FP16, LARGEST_FP16)
+    bits = b.bitcast(b.fmul(x, FLOATS([1 / REBIAS] * LANES)), INTS)
+    even = b.add(b.add(bits, ints(0xFFF)), b.and_(b.lshr(bits, ints(13)), ints(1)))
+    sign = b.and_(b.lshr(bits, ints(16)), ints(0x8000))
+    return b.trunc(b.or_(sign, b.and_(b.lshr(even, ints(13)), ints(0x7FFF))), HALVES)
+
+
+def _pick(b: Any, order: str, x: Any, other: Any) -> Any:
+    """`other` if x is NaN."""
+    return b.select(b.fcmp_ordered(order, x, other), x, other)
+
+
+def _clamp(b: Any, x: Any, least: float, most: float) -> Any:
+    return _pick(b, "<", _pick(b, ">", x, FLOATS([least] * LANES)), FLOATS([most] * LANES))
+
+
+def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -> None:
+    def weights(index: Any) -> list[Any]:
+        """Padding repeats the last, and so does not stretch the group's range."""
+        index = b.select(b.icmp_signed("<", index, count), index, b.sub(count, I64(1)))
+        return widen(b, kind, b.gep(source, [b.mul(index, I64(PANEL * SIZES[kind]))]))
+
+    def store(value: Any, offset: Any) -> None:
+        b.store(value, b.bitcast(b.gep(target, [offset]), value.type.as_pointer()), align=2)
+
+    lows, highs = ([cgutils.alloca_once_value(b, x) for x in weights(I64(0))] for _ in range(2))
+    with cgutils.for_range(b, I64(GROUP)) as loop:
+        for x, low, high in zip(weights(loop.index), lows, highs, strict=True):
+            b.store(_pick(b, "<", x, b.load(low)), low)
+            b.store(_pick(b, ">", x, b.load(high)), high)
+
+    top, ranges = 2.0**bits - 1, []
+    for half, (low, high) in enumerate(zip(map(b.load, lows), map(b.load, highs), strict=True)):
+        scale = _to_fp16(b, b.fdiv(b.fsub(high, low), FLOATS([top] * LANES)))
+        minimum, at = _to_fp16(b, low), 4 * bits * PANEL + 2 * half * LANES
+        store(scale, I64(at))
+        store(minimum, I64(at + 2 * PANEL))
+        ranges.append((from_fp16(b, minimum), b.fdiv(FLOATS([1.0] * LANES), from_fp16(b, scale))))
+
+    with cgutils.for_range(b, I64(bits)) as loop:
+        words = [INTS(None), INTS(None)]
+        for byte, plane in product(range(4), range(8 // bits)):
+            inputs = weights(b.add(b.mul(loop.index, I64(4)), I64(byte + plane * GROUP // 2)))
+            for half, (x, (minimum, inverse)) in enumerate(zip(inputs, ranges, strict=True)):
+                level = _clamp(b, b.fmul(b.fsub(x, minimum), inverse), 0.0, top)
+                code = b.fptosi(b.fadd(level, FLOATS([0.5] * LANES)), INTS)
+                words[half] = b.or_(words[half], b.shl(code, ints(8 * byte + 4 * plane)))
+        for half, word in enumerate(words):
+            store(word, b.add(b.mul(loop.index, I64(4 * PANEL)), I64(4 * half * LANES)))
+
+
+@instruction(types.void(*[types.int64] * 5))
+def _round_group(b: Any, kind: Any, bits: Any, source: Any, count: Any, target: Any) -> None:
+    source, target = (b.inttoptr(address, I8.as_pointer()) for address in (source, target))
+    for known in product(range(len(SIZES)), BITS):
+        matches = (b.icmp_signed("==", x, I64(y)) for x, y in zip((kind, bits), known, strict=True))
+        with b.if_then(b.and_(*matches)):
+            step = GROUP * PANEL * SIZES[known[0]]
+            for line in range(4 * step, 5 * step, 64):
+                at = b.gep(source, [I64(line)])
+                call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(2), I32(1))
+            _round(b, *known, source, count, target)
+
+
+@kernel
+def round_panel(op: Any, panel: int) -> None:
+    kind, inputs = op.weight.kind, op.weight.stride // PANEL
+    target = op.out.at + 4 * panel * op.out.stride
+    for start in range(0, inputs, GROUP):
+        source = op.weight.at + (panel * inputs + start) * PANEL * SIZES[kind]
+        _round_group(kind, op.bits, source, inputs - start, target)
+        target += 4 * (op.bits + 1) * PANEL

@@ -1,0 +1,70 @@
+"""One text's rows, as the tensors that ops need."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from selfspec.kernels.rows import Rows, chain, path
+
+
+class Call:
+    """Each tensor is made once. A chain, which may be long, needs few of them."""
+
+    def __init__(self, rows: Rows, device: torch.device) -> None:
+        self.rows, self.device, self.n = rows, device, rows.count
+        self.end = len(rows.parents)
+        self.new = slice(rows.first, self.end)
+
+    @cached_property
+    def is_chain(self) -> bool:
+        return list(self.rows.parents) == list(chain(self.end))
+
+    @cached_property
+    def ancestry(self) -> Tensor:
+        """[i, j] tells whether provisional row j is row i or an ancestor of it."""
+        if self.is_chain:
+            return causal(self.end, self.device)
+        table = torch.eye(self.end, dtype=torch.bool).numpy()
+        for row, parent in enumerate(self.rows.parents):
+            if parent >= 0:
+                table[row] |= table[parent]
+        return torch.from_numpy(table).to(self.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        if self.is_chain:
+            return torch.arange(self.rows.base, self.rows.base + self.end, device=self.device)
+        return self.ancestry.sum(1) + (self.rows.base - 1)
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        return self.tensor(self.rows.tokens)
+
+    @cached_property
+    def parents(self) -> Tensor:
+        return self.tensor(self.rows.parents)
+
+    @cached_property
+    def path(self) -> Tensor | slice:
+        """The last row and its ancestors, as an index."""
+        if self.is_chain:
+            return slice(self.end)
+        return self.tensor(path(self.rows.parents, self.end - 1))
+
+    def close_gaps(self, history: Tensor) -> None:
+        if not self.is_chain:
+            provisional = history[self.rows.base :]
+            write(provisional, provisional[self.path])
+
+    def tensor(self, values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), device=self.device)
+
+
+def causal(size: int, device: torch.device) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool, device=device).tril()
+
+
+def write(out: Tensor, y: Tensor, add: bool = False) -> None:
+    (out[: len(y)].add_ if add else out[: len(y)].copy_)(y)

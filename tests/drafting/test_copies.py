@@ -1,0 +1,71 @@
+"""When the weights get a rounded copy."""
+
+import logging
+
+import psutil
+import pytest
+import tiny
+
+import selfspec
+from selfspec import system
+from selfspec.drafting import copies
+from selfspec.options import Options
+
+
+@pytest.fixture
+def any_size(monkeypatch, caplog):
+    monkeypatch.setattr(copies, "LEAST_BYTES", 0)
+    caplog.set_level(logging.INFO, "selfspec")
+
+
+@pytest.fixture
+def full_container(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text(f"{psutil.Process().memory_info().rss // 2}\n")
+    monkeypatch.setattr(system, "CGROUP", tmp_path)
+
+
+def bits(pipeline, **options):
+    rounded = pipeline.drafts.choose(Options(**options)).rounded
+    return rounded and rounded.lm_head.matrix.bits
+
+
+def test_auto_makes_one_and_says_so_once(folder, any_size, caplog):
+    pipeline = tiny.load(folder)
+    assert (bits(pipeline), bits(pipeline, draft_bits=8)) == (4, 8)
+    assert caplog.text.count("MB); --draft-bits none goes without") == 1
+    for options in dict(draft_bits="none"), dict(draft="layer-skip"), dict(num_draft_tokens=2):
+        assert not bits(pipeline, **options)
+
+
+def test_a_small_model_gets_one_only_when_asked(folder):
+    assert (bits(tiny.load(folder)), bits(tiny.load(folder), draft="low-bit")) == (None, 4)
+
+
+def test_so_does_a_model_in_memory(any_size):
+    assert (bits(tiny.pipeline()), bits(tiny.pipeline(), draft_bits="auto")) == (None, 4)
+
+
+def test_a_containers_limit_counts(folder, any_size, full_container, caplog):
+    pipeline = tiny.load(folder)
+    assert not bits(pipeline) and "Memory is short" in caplog.text
+    with pytest.raises(selfspec.SelfspecError, match="no room in memory for a copy"):
+        bits(pipeline, draft="low-bit")
+
+
+def test_its_stated_size_is_true_and_about_a_third(smol):
+    copy, model = smol.drafts.copies.choose(Options()), smol.model
+    held = copy.lm_head.matrix.packed.nbytes + sum(x.block.bytes for x in copy.route(model.route))
+    assert held == copy.whole_bytes < 0.35 * model.bytes(model.route)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(draft_bits=3), "draft-bits is 3; choose from auto, 4, 8, none"),
+        (dict(draft="low-bit", draft_bits="none"), "needs a rounded copy"),
+        (dict(draft="low-bit", exit_layer=9), "exit layer 9 is out of range"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(selfspec.SelfspecError, match=message):
+        tiny.decoder().generate("Hi", **options)

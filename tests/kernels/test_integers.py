@@ -1,0 +1,82 @@
+"""Products with weights of 4 and 8 bits."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.rounded import BITS, rounded_bytes
+from selfspec.kernels.rows import Rows, chain
+from selfspec.kernels.torch.backend import TorchBackend, as_array
+
+each_precision = pytest.mark.parametrize("bits", BITS)
+
+
+def rounded(backend, weight, bits):
+    return backend.round(backend.pack([weight]), bits)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@each_precision
+@given(
+    st.integers(1, 70),
+    st.integers(1, 200),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_any_shape_rounds_to_within_half_a_step(bits, outputs, inputs, dtype):
+    weight = torch.from_numpy(0.05 * normal(outputs, inputs) + 0.2).to(dtype)
+    backend = CpuBackend()
+    values = backend.unpack(rounded(backend, as_array(weight), bits), range(outputs))
+    for start in range(0, inputs, 32):  # Padding must not stretch the last group to zero.
+        group = weight[:, start : start + 32].float().numpy()
+        half_step = np.ptp(group, axis=1, keepdims=True) / (2**bits - 1) / 2
+        assert (abs(values[:, start : start + 32] - group) <= half_step + 2e-4).all()  # fp16's.
+
+
+@each_precision
+@given(st.integers(1, 30), st.integers(1, 300), st.integers(1, 200))
+def test_products_are_the_references_and_row_invariant(bits, rows, inputs, outputs):
+    x, weight = normal(rows, inputs, seed=1), normal(outputs, inputs)
+    backend, reference = CpuBackend(), TorchBackend(torch.device("cpu"))
+    matrix, theirs = rounded(backend, weight, bits), rounded(reference, weight, bits)
+    together = backend.multiply(matrix, x)
+    expected = reference.multiply(theirs, x)
+    np.testing.assert_allclose(together, expected, atol=2e-4, rtol=0)
+    assert np.array_equal(together, [backend.multiply(matrix, row[None])[0] for row in x])
+    assert np.array_equal(backend.unpack(matrix, range(outputs)), theirs.packed)
+
+
+@each_precision
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_do_not_overflow(bits, sign):
+    weight = np.full((40, 96), 2.0**bits - 1, np.float32)
+    weight[:, ::32] = 0
+    backend, x = CpuBackend(), np.full((2, 96), 127.0 * sign, np.float32)
+    y = backend.multiply(rounded(backend, weight, bits), x)
+    assert (y == sign * 93 * 127 * (2**bits - 1)).all()
+
+
+@each_precision
+def test_zeros_give_zeros_and_a_nan_spoils_only_its_row(bits):
+    backend, x = CpuBackend(), normal(4, 50)
+    x[0], x[1, 40], x[2, 3] = 0, np.nan, np.inf
+    y = backend.multiply(rounded(backend, normal(9, 50), bits), x)
+    assert not y[0].any() and not np.isfinite(y[1:3]).any() and np.isfinite(y[3]).all()
+
+
+@pytest.mark.parametrize(("bits", "size", "error"), [(4, 5, 0.1), (8, 9, 0.01)])
+def test_in_a_program_with_a_scale_and_a_bias(bits, size, error):
+    backend, weight = CpuBackend(), normal(64, 256)
+    matrix = rounded(backend, weight, bits)
+    matrix.scale, matrix.bias = backend.vector(normal(64, seed=1)), backend.vector(9 * normal(64))
+    x, out = backend.buffer(256), backend.buffer(64)
+    x[:5], out[:5] = normal(5, 256, seed=2), 7
+    backend.compile([matrix.matmul(x, out, add=True)])([Rows(0, chain(2)), Rows(0, chain(3))])
+    exact = x[:5] @ weight.T * matrix.scale
+    assert np.linalg.norm(out[:5] - 7 - matrix.bias - exact) < error * np.linalg.norm(exact)
+    assert matrix.packed.nbytes == rounded_bytes(64, 256, bits) == size * weight.size / 8
