@@ -1,12 +1,15 @@
 """Products with weights of 4 and 8 bits."""
 
+import numba
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfspec.kernels.cpu import integer_tile
 from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.rounded import BITS, rounded_bytes
 from selfspec.kernels.rows import Rows, chain
 from selfspec.kernels.torch.backend import TorchBackend, as_array
@@ -59,6 +62,25 @@ def test_the_largest_codes_do_not_overflow(bits, sign):
     backend, x = CpuBackend(), np.full((2, 96), 127.0 * sign, np.float32)
     y = backend.multiply(rounded(backend, weight, bits), x)
     assert (y == sign * 93 * 127 * (2**bits - 1)).all()
+
+
+def test_the_portable_dot_product_gives_the_hosts_bits(monkeypatch):
+    monkeypatch.setattr(integer_tile, "dot", integer_tile._portable)
+    quantize, accumulate = integer_tile.quantize_group, integer_tile._accumulate
+
+    @numba.njit
+    def product(bits, panel, x, codes, y):
+        quantize(x, codes)
+        accumulate(bits, 1, panel, 1, codes, 0, y, panel, 0)
+
+    backend, weight = CpuBackend(), normal(PANEL, 32)
+    weight[0], weight[0, 0] = 1, 0  # The largest codes.
+    for bits in BITS:
+        matrix = rounded(backend, weight, bits)
+        for x in normal(1, 32, seed=1), np.full((1, 32), -1, np.float32):
+            codes, y = backend.zeros(integer_tile.QUANTIZED), backend.zeros(1, PANEL)
+            product(bits, *(array.ctypes.data for array in (matrix.packed, x, codes, y)))
+            assert np.array_equal(y, backend.multiply(matrix, x))
 
 
 @each_precision
