@@ -34,7 +34,7 @@ def free_memory() -> int:
     import psutil
 
     free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-        limit = int((CGROUP / "memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
+    for name in "memory.max", "memory/memory.limit_in_bytes":  # In cgroups v2, and in v1.
+        with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+            free = min(free, int((CGROUP / name).read_text()) - psutil.Process().memory_info().rss)
     return free

@@ -1,4 +1,4 @@
-"""Times all but decoding on a CPU: starting, batching, prefixes, and a change to the code.
+"""Measures starting, batching, prefix reuse, counts of operations, and a change to the code.
 
 It needs Linux. Contenders take turns, and each figure is a median over the turns.
 """

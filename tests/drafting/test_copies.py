@@ -18,9 +18,10 @@ def any_size(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "selfspec")
 
 
-@pytest.fixture
-def full_container(monkeypatch, tmp_path):
-    (tmp_path / "memory.max").write_text(f"{psutil.Process().memory_info().rss // 2}\n")
+@pytest.fixture(params=["memory.max", "memory/memory.limit_in_bytes"])
+def full_container(monkeypatch, tmp_path, request):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / request.param).write_text(f"{psutil.Process().memory_info().rss // 2}\n")
     monkeypatch.setattr(system, "CGROUP", tmp_path)
 
 
