@@ -20,7 +20,7 @@ from selfspec.kernels.cpu import packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
 from selfspec.kernels.cpu.integer_tile import QUANTIZED
 from selfspec.kernels.cpu.interpreter import interpret
-from selfspec.kernels.cpu.machine import PANEL, TILE
+from selfspec.kernels.cpu.machine import LANES, PANEL, TILE
 from selfspec.kernels.ops import Buffer, MatMul, Op, Quantize, Round
 from selfspec.kernels.rounded import groups_in
 from selfspec.kernels.rows import Batch, Memory, Rows, chain
@@ -51,7 +51,7 @@ class CpuBackend(Backend):
         return Matrix(panels, outputs, inputs)
 
     def round(self, matrix: Matrix, bits: int) -> Matrix:
-        shape = len(matrix.packed), groups_in(matrix.inputs), bits + 1, PANEL
+        shape = len(matrix.packed), groups_in(matrix.inputs), 2, bits + 1, LANES
         panels = self._slabs.zeros(shape, np.uint32)
         self._run_once([Round(matrix.packed, panels, bits)], 0)
         return replace(matrix, packed=panels, bits=bits)

@@ -24,7 +24,7 @@ from selfspec.kernels.cpu.machine import (
     kernel,
     spread,
 )  # fmt: skip
-from selfspec.kernels.cpu.rounding import HALVES, from_fp16, ints
+from selfspec.kernels.cpu.rounding import HALVES, from_fp16, ints, offset
 from selfspec.kernels.cpu.tile import AHEAD, FLOATS, INTS
 from selfspec.kernels.rounded import BITS, GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 
@@ -36,10 +36,11 @@ Words = list[Any]  # A group's, as vectors: the weights' unsigned codes, or a ro
 
 
 def _vnni(b: Any, codes: Words, x: Words) -> Any:
-    total = INTS(None)
-    for pair in zip(codes, x, strict=True):
-        total = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, *pair)
-    return total
+    """In two sums, since each instruction waits for the last one of its own sum."""
+    sums = [INTS(None), INTS(None)]
+    for i, pair in enumerate(zip(codes, x, strict=True)):
+        sums[i % 2] = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums[i % 2], *pair)
+    return b.add(*sums)
 
 
 def _avx(b: Any, codes: Words, x: Words) -> Any:
@@ -93,14 +94,14 @@ def _planes(b: Any, bits: int, words: Words) -> list[Words]:
     return [low + high] if bits == 4 else [low, high]
 
 
-def _load(b: Any, address: Any, offset: int, kind: Any) -> Any:
-    return b.load(b.bitcast(b.gep(address, [I64(offset)]), kind.as_pointer()), align=2)
+def _load(b: Any, address: Any, at: int, kind: Any) -> Any:
+    return b.load(b.bitcast(b.gep(address, [I64(at)]), kind.as_pointer()), align=2)
 
 
-def _load_fp16(b: Any, address: Any, offset: int) -> Any:
+def _load_fp16(b: Any, address: Any, at: int) -> Any:
     if READS_FP16:
-        return b.fpext(_load(b, address, offset, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    return from_fp16(b, _load(b, address, offset, HALVES))
+        return b.fpext(_load(b, address, at, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    return from_fp16(b, _load(b, address, at, HALVES))
 
 
 def _add_group(
@@ -109,9 +110,9 @@ def _add_group(
     """Adds one group's share to those `vectors` of each row's outputs."""
     held = []
     for vector in vectors:
-        words = [_load(b, group, 4 * (i * PANEL + vector * LANES), INTS) for i in range(bits)]
-        at = 4 * bits * PANEL + 2 * vector * LANES
-        ranges = _load_fp16(b, group, at), _load_fp16(b, group, at + 2 * PANEL)
+        words = [_load(b, group, offset(bits, vector, i), INTS) for i in range(bits)]
+        at = offset(bits, vector, bits)
+        ranges = _load_fp16(b, group, at), _load_fp16(b, group, at + 2 * LANES)
         held.append((vector, _planes(b, bits, words), *ranges))
     with cgutils.for_range(b, rows) as loop:
         row = b.gep(x, [b.mul(loop.index, x_stride)])
@@ -172,5 +173,5 @@ def quantize_group(b: Any, source: Any, target: Any) -> None:
     total = call(b, f"llvm.vector.reduce.add.v{GROUP}i32", I32, codes)
     scale = b.fdiv(top, F32(LARGEST_ACTIVATION))
     results = b.trunc(codes, ir.VectorType(I8, GROUP)), scale, b.fmul(scale, b.sitofp(total, F32))
-    for offset, value in zip((0, GROUP, GROUP + 4), results, strict=True):
-        b.store(value, b.inttoptr(b.add(target, I64(offset)), value.type.as_pointer()), align=4)
+    for at, value in zip((0, GROUP, GROUP + 4), results, strict=True):
+        b.store(value, b.inttoptr(b.add(target, I64(at)), value.type.as_pointer()), align=4)

@@ -74,11 +74,12 @@ def rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
 def rounded_rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
     """As `rows_of`, from the layout of `rounding`. The last group comes with its padding."""
     panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
-    codes = np.ascontiguousarray(panels[panel, :, :-1, lane]).view(np.uint8)
+    half, lane = np.divmod(lane, LANES)
+    codes = np.ascontiguousarray(panels[panel, :, half, :-1, lane]).view(np.uint8)
     if codes.shape[-1] < GROUP:
         codes = np.concatenate([codes & 15, codes >> 4], -1)
-    ranges = panels[:, :, -1].view(np.float16)
-    scale, minimum = (widen(ranges[panel, :, at, None]) for at in (lane, PANEL + lane))
+    ranges = panels[..., -1, :].view(np.float16)
+    scale, minimum = (widen(ranges[panel, :, half, at, None]) for at in (lane, LANES + lane))
     return (scale * codes + minimum).reshape(len(codes), GROUP * panels.shape[1])
 
 

@@ -1,8 +1,9 @@
 """From a panel of floats to a panel of integers, about as fast as the floats can be read.
 
-A group of a rounded panel has `bits` rows of PANEL words, each with four bytes of one output's
-codes. At 4 bits, byte i has code i in its low half and code 16 + i in its high half. Then come
-PANEL scales and PANEL minimums.
+A group of a rounded panel has two halves, for LANES outputs each, in the order that they are read.
+A half has `bits` vectors of words, each word with four bytes of one output's codes. At 4 bits, byte
+i has code i in its low bits and code 16 + i in its high bits. A last vector has the scales, and
+then the minimums.
 """
 
 from itertools import product
@@ -23,6 +24,11 @@ REBIAS = 2.0**112  # Between the exponents of fp16 and of fp32.
 
 def ints(value: int) -> Any:
     return INTS([value] * LANES)
+
+
+def offset(bits: int, half: int, vector: int) -> int:
+    """In bytes, within a group."""
+    return 4 * LANES * (half * (bits + 1) + vector)
 
 
 def from_fp16(b: Any, halves: Any) -> Any:
@@ -54,8 +60,8 @@ def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -
         index = b.select(b.icmp_signed("<", index, count), index, b.sub(count, I64(1)))
         return widen(b, kind, b.gep(source, [b.mul(index, I64(PANEL * SIZES[kind]))]))
 
-    def store(value: Any, offset: Any) -> None:
-        b.store(value, b.bitcast(b.gep(target, [offset]), value.type.as_pointer()), align=2)
+    def store(value: Any, at: Any) -> None:
+        b.store(value, b.bitcast(b.gep(target, [at]), value.type.as_pointer()), align=2)
 
     lows, highs = ([cgutils.alloca_once_value(b, x) for x in weights(I64(0))] for _ in range(2))
     with cgutils.for_range(b, I64(GROUP)) as loop:
@@ -66,9 +72,9 @@ def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -
     top, ranges = 2.0**bits - 1, []
     for half, (low, high) in enumerate(zip(map(b.load, lows), map(b.load, highs), strict=True)):
         scale = _to_fp16(b, b.fdiv(b.fsub(high, low), FLOATS([top] * LANES)))
-        minimum, at = _to_fp16(b, low), 4 * bits * PANEL + 2 * half * LANES
+        minimum, at = _to_fp16(b, low), offset(bits, half, bits)
         store(scale, I64(at))
-        store(minimum, I64(at + 2 * PANEL))
+        store(minimum, I64(at + 2 * LANES))
         ranges.append((from_fp16(b, minimum), b.fdiv(FLOATS([1.0] * LANES), from_fp16(b, scale))))
 
     with cgutils.for_range(b, I64(bits)) as loop:
@@ -80,7 +86,7 @@ def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -
                 code = b.fptosi(b.fadd(level, FLOATS([0.5] * LANES)), INTS)
                 words[half] = b.or_(words[half], b.shl(code, ints(8 * byte + 4 * plane)))
         for half, word in enumerate(words):
-            store(word, b.add(b.mul(loop.index, I64(4 * PANEL)), I64(4 * half * LANES)))
+            store(word, b.add(b.mul(loop.index, I64(4 * LANES)), I64(offset(bits, half, 0))))
 
 
 @instruction(types.void(*[types.int64] * 5))
