@@ -4,6 +4,7 @@ In the layout that `rounding` writes, a vector has four bytes of codes for each 
 A group's codes are unpacked once, and stay in registers while each row is multiplied by them.
 """
 
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -19,11 +20,13 @@ from selfspec.kernels.cpu.machine import (
     LANES,
     PANEL,
     READS_FP16,
+    ZEN,
     call,
     instruction,
     kernel,
+    prefetch,
     spread,
-)  # fmt: skip
+)
 from selfspec.kernels.cpu.rounding import HALVES, from_fp16, ints, offset
 from selfspec.kernels.cpu.tile import AHEAD, FLOATS, INTS
 from selfspec.kernels.rounded import BITS, GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
@@ -81,7 +84,7 @@ elif LANES >= 8 and {"+avx2" if LANES == 8 else "+avx512bw"} <= FEATURES:
     dot = _avx
 else:
     dot = _neon if "+dotprod" in FEATURES else _portable
-TOGETHER = 1 if LANES == 8 else 2  # Vectors of outputs whose codes the registers hold at once.
+LIGHT_ROWS = 1 if ZEN and dot is _vnni else 0  # Up to these, Zen's own prefetcher is the faster.
 
 
 def _planes(b: Any, bits: int, words: Words) -> list[Words]:
@@ -104,48 +107,55 @@ def _load_fp16(b: Any, address: Any, at: int) -> Any:
     return from_fp16(b, _load(b, address, at, HALVES))
 
 
-def _add_group(
-    b: Any, bits: int, vectors: range, group: Any, rows: Any, x: Any, x_stride: Any, y: Any
+def _add_half(
+    b: Any, bits: int, half: int, group: Any, ahead: Any, rows: Any, x: Any, x_stride: Any, y: Any
 ) -> None:
-    """Adds one group's share to those `vectors` of each row's outputs."""
-    held = []
-    for vector in vectors:
-        words = [_load(b, group, offset(bits, vector, i), INTS) for i in range(bits)]
-        at = offset(bits, vector, bits)
-        ranges = _load_fp16(b, group, at), _load_fp16(b, group, at + 2 * LANES)
-        held.append((vector, _planes(b, bits, words), *ranges))
+    """Adds one group's share to half of each row's outputs."""
+    words, last = [], offset(bits, half, bits)
+    for at in range(offset(bits, half, 0), last + 1, 4 * LANES):
+        if ahead and at % 64 == 0:  # Prefetches in a burst would hold up the loads behind them.
+            prefetch(b, b.gep(ahead, [I64(at)]))
+        if at < last:
+            words.append(_load(b, group, at, INTS))
+    planes = _planes(b, bits, words)
+    scale, minimum = _load_fp16(b, group, last), _load_fp16(b, group, last + 2 * LANES)
     with cgutils.for_range(b, rows) as loop:
         row = b.gep(x, [b.mul(loop.index, x_stride)])
         codes = [spread(b, _load(b, row, 4 * i, I32), LANES) for i in range(CODE_WORDS)]
         x_scale, x_sum = (spread(b, _load(b, row, GROUP + i, F32), LANES) for i in (0, 4))
-        for vector, planes, scale, minimum in held:
-            whole = dot(b, planes[0], codes)
-            for high in planes[1:]:
-                whole = b.add(whole, b.shl(dot(b, high, codes), ints(4)))
-            target = b.gep(y, [b.add(b.mul(loop.index, I64(2)), I64(vector))])
-            total = b.load(target, align=4)
-            for pair in (b.sitofp(whole, FLOATS), b.fmul(scale, x_scale)), (minimum, x_sum):
-                total = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *pair, total)
-            b.store(total, target, align=4)
+        whole = dot(b, planes[0], codes)
+        for high in planes[1:]:
+            whole = b.add(whole, b.shl(dot(b, high, codes), ints(4)))
+        target = b.gep(y, [b.add(b.mul(loop.index, I64(2)), I64(half))])
+        total = b.load(target, align=4)
+        for pair in (b.sitofp(whole, FLOATS), b.fmul(scale, x_scale)), (minimum, x_sum):
+            total = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *pair, total)
+        b.store(total, target, align=4)
+
+
+def _loop(b: Any, bits: int, light: bool, rows: Any, *args: Any) -> None:
+    """A `light` loop leaves prefetching to the processor, and shows it each line in order."""
+    panel, groups, x, x_stride, y, ahead, pace = args
+    panel, x, ahead = (b.inttoptr(address, I8.as_pointer()) for address in (panel, x, ahead))
+    y, step = b.inttoptr(y, FLOATS.as_pointer()), offset(bits, 2, 0)
+    with cgutils.for_range(b, groups) as loop:
+        group = b.gep(panel, [b.mul(loop.index, I64(step))])
+        for line in range(0, step, 64) if light else ():
+            b.load_atomic(b.gep(group, [I64(line)]), "acquire", 1)  # Atomic, so that it stays.
+        later = None if light else b.gep(ahead, [b.mul(loop.index, pace)])
+        inputs = b.gep(x, [b.mul(loop.index, I64(4 * QUANTIZED))])
+        for half in range(2):
+            _add_half(b, bits, half, group, later, rows, inputs, x_stride, y)
 
 
 @instruction(types.void(*[types.int64] * 9))
 def _accumulate(b: Any, bits: Any, rows: Any, *args: Any) -> None:
-    panel, groups, x, x_stride, y, ahead, pace = args
-    panel, x, ahead = (b.inttoptr(address, I8.as_pointer()) for address in (panel, x, ahead))
-    y = b.inttoptr(y, FLOATS.as_pointer())
     b.assume(b.icmp_signed(">", rows, I64(0)))
-    for known in BITS:
-        step = 4 * (known + 1) * PANEL
-        with b.if_then(b.icmp_signed("==", bits, I64(known))), cgutils.for_range(b, groups) as loop:
-            for line in range(0, step, 64):
-                at = b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))])
-                call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(2), I32(1))
-            group = b.gep(panel, [b.mul(loop.index, I64(step))])
-            inputs = b.gep(x, [b.mul(loop.index, I64(4 * QUANTIZED))])
-            for first in range(0, 2, TOGETHER):
-                vectors = range(first, first + TOGETHER)
-                _add_group(b, known, vectors, group, rows, inputs, x_stride, y)
+    light = b.icmp_signed("<=", rows, I64(LIGHT_ROWS))
+    for known, is_light in product(BITS, (False, True)):
+        wanted = light if is_light else b.not_(light)
+        with b.if_then(b.and_(b.icmp_signed("==", bits, I64(known)), wanted)):
+            _loop(b, known, is_light, rows, *args)
 
 
 @kernel

@@ -77,6 +77,11 @@ def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> An
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
 
 
+def prefetch(builder: Any, pointer: Any) -> None:
+    """For reading, into L2."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 def spread(builder: Any, value: Any, lanes: int) -> Any:
     """A vector with `value` in every lane."""
     empty = ir.VectorType(value.type, lanes)(None)

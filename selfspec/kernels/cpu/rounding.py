@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfspec.kernels.cpu.machine import I8, I32, I64, LANES, PANEL, call, instruction, kernel
+from selfspec.kernels.cpu.machine import I8, I64, LANES, PANEL, instruction, kernel, prefetch
 from selfspec.kernels.cpu.tile import FLOATS, INTS, SIZES, widen
 from selfspec.kernels.rounded import BITS, GROUP
 
@@ -97,8 +97,7 @@ def _round_group(b: Any, kind: Any, bits: Any, source: Any, count: Any, target: 
         with b.if_then(b.and_(*matches)):
             step = GROUP * PANEL * SIZES[known[0]]
             for line in range(4 * step, 5 * step, 64):
-                at = b.gep(source, [I64(line)])
-                call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(2), I32(1))
+                prefetch(b, b.gep(source, [I64(line)]))
             _round(b, *known, source, count, target)
 
 

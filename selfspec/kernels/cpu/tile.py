@@ -23,6 +23,7 @@ from selfspec.kernels.cpu.machine import (
     call,
     instruction,
     kernel,
+    prefetch,
     spread,
 )
 
@@ -71,8 +72,7 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)
         for line in () if ZEN and rows * PANEL / step <= LIGHT else range(0, step, 64):
-            at = b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))])
-            call(b, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(2), I32(1))
+            prefetch(b, b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))]))
     for row in range(rows):
         for half, total in enumerate(sums[row]):
             target = b.gep(y, [b.add(b.mul(I64(row), y_stride), I64(half * LANES))])
