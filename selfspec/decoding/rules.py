@@ -13,8 +13,8 @@ from selfspec.decoding.sampling import Sampling, sample
 
 # A tree needs runners-up, and a drafter is too sure of itself, so its forecast is never colder.
 COLDEST_FORECAST = 1.1
-# Rounding to 4 bits moves the gap between two logits as logistic noise of this scale would.
-ROUNDING_NOISE = 0.3
+# Rounding to 4 bits moves the gap between two logits about as logistic noise of this scale would.
+ROUNDING_NOISE = 0.4
 
 
 @dataclass(frozen=True)
