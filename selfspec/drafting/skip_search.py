@@ -1,7 +1,7 @@
 """Finds the branches that a draft misses least, on text that the model writes itself.
 
 The idea is that of Draft & Verify (arXiv 2309.08168) and SWIFT (arXiv 2410.06916). They search over
-whole skip sets. Here each branch is scored alone, and then a few sets of the least missed.
+whole skip sets. Here each branch is scored alone, and the least missed are dropped in turn.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,9 @@ PROMPTS = (
     "What were the main causes of the fall of the Roman Empire?",
 )
 LEAD, SCORED = 12, 20  # Tokens of each reply. The first mostly repeat the question.
-SHARES = 2 / 16, 3 / 16, 4 / 16, 5 / 16, 6 / 16, 8 / 16  # Of the branches, and of their weights.
+LEAST_SHARE, MOST_SHARE = 1 / 8, 1 / 2  # To skip: of the branches, and of their weights.
+RIVALS = 4  # The least missed branches, which are scored again before one of them is dropped.
+DECLINE = 0.98  # The search ends when the predicted speed has fallen to this share of its best.
 ROW_COST, LONGEST_CHAIN = 0.05, 8  # For predicting speed. A row's cost is in passes.
 
 
@@ -87,8 +89,8 @@ class Probe:
 
 def search(model: Model, prompts: list[list[int]], copy: RoundedCopy | None) -> SkipSet:
     route, lm_head = (copy.route(model.route), copy.lm_head) if copy else (model.route, None)
-    steps = len(route) + len(SHARES)
-    with model.lock, progress_bar("Searching for a skip set", steps, " routes") as advance:
+    steps = len(route) + int(MOST_SHARE * len(route))
+    with model.lock, progress_bar("Searching for a skip set", steps, " steps") as advance:
         probe, alone = Probe(model, prompts), dict[Branch, float]()
         whole = probe.acceptance(route)
         for branch, acceptance in zip(route, probe.without_each(route), strict=True):
@@ -99,24 +101,40 @@ def search(model: Model, prompts: list[list[int]], copy: RoundedCopy | None) -> 
             cost = LayerSkip(probe.runner, kept, lm_head).cost + ROW_COST
             return max(predicted_speedup(acceptance, k + 1, cost) for k in range(LONGEST_CHAIN))
 
-        order = sorted(route, key=lambda x: (whole - alone[x]) / x.block.bytes)
-        found = []
-        for share in SHARES:
-            skipped = _first_share(order, share)
-            acceptance = probe.acceptance(kept := tuple(x for x in route if x not in skipped))
-            spec = ",".join(_name(x) for x in route if x in skipped)
-            found.append((spec, acceptance, speedup(kept, acceptance)))
+        found: list[tuple[str, float, float]] = []
+        for kept, acceptance in _thinning(probe, route, whole, alone):
             advance()
+            if (share := _skipped_share(route, kept)) >= LEAST_SHARE or len(kept) == 1:
+                spec = ",".join(_name(x) for x in route if x not in kept)
+                found.append((spec, acceptance, speedup(kept, acceptance)))
+                if share >= MOST_SHARE or found[-1][2] < DECLINE * max(x[2] for x in found):
+                    break
     best = max(found, key=lambda x: x[2])
-    losses = {_name(branch): acceptance for branch, acceptance in alone.items()}
-    return SkipSet(*(best if best[2] > 1 else found[0]), max(speedup(route, whole), 1), losses)
+    each = {_name(branch): acceptance for branch, acceptance in alone.items()}
+    return SkipSet(*(best if best[2] > 1 else found[0]), max(speedup(route, whole), 1), each)
 
 
-def _first_share(order: list[Branch], share: float) -> list[Branch]:
-    """It leaves one branch at least."""
-    sizes = np.cumsum([branch.block.bytes for branch in order])
-    count = max(np.searchsorted(sizes, share * sizes[-1]) + 1, np.ceil(share * len(order)))
-    return order[: min(int(count), len(order) - 1)]
+def _thinning(
+    probe: Probe, kept: Route, acceptance: float, alone: dict[Branch, float]
+) -> Iterator[tuple[Route, float]]:
+    """Drops one branch after another, and yields what is left with its acceptance.
+
+    Neighbours cover for each other, so a branch that is not missed alone may be missed by now.
+    """
+    losses = {x: (acceptance - alone[x]) / x.block.bytes for x in kept}
+    while len(kept) > 1:
+        rivals = sorted(kept, key=losses.__getitem__)[:RIVALS]
+        routes = {rival: tuple(x for x in kept if x is not rival) for rival in rivals}
+        tried = {rival: probe.acceptance(routes[rival]) for rival in rivals}
+        losses |= {x: (acceptance - tried[x]) / x.block.bytes for x in rivals}
+        dropped = min(rivals, key=losses.__getitem__)
+        kept, acceptance = routes[dropped], tried[dropped]
+        yield kept, acceptance
+
+
+def _skipped_share(route: Route, kept: Route) -> float:
+    weights = sum(x.block.bytes for x in kept) / sum(x.block.bytes for x in route)
+    return 1 - max(weights, len(kept) / len(route))
 
 
 def _name(branch: Branch) -> str:

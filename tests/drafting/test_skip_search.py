@@ -74,6 +74,8 @@ def test_where_nothing_pays_it_skips_an_eighth_and_auto_does_not(smol, fresh_cac
     blocks = {f"{x.layer}:{x.kind}": x.block.bytes for x in pipeline.model.route}
     assert 1 / 8 <= sum(map(blocks.get, found)) / sum(blocks.values()) < 1 / 4
     assert "0:mlp" not in found and not skipped(pipeline, draft_bits="none")
+    (path,) = fresh_cache.glob("skips/*")
+    assert json.loads(path.read_text())["acceptance"] > 0.5  # Neighbours were not all dropped.
 
 
 @pytest.mark.parametrize("damage", [{"skip": "99"}, {"speedup": "fast"}, {"format_version": None}])
