@@ -40,6 +40,7 @@ def speculate(
     tokenizer: Any = None,
     head: str | Path | None = None,
     draft: str = "auto",
+    draft_bits: int | str | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """transformers' sampling loop, step for step, with a sequence in our engine for each row."""
@@ -56,6 +57,7 @@ def speculate(
         pipeline = pipeline_for(model, head)
         options = Options(
             draft=draft,
+            draft_bits=draft_bits,
             temperature=(config.temperature or 1.0) if config.do_sample else 0,
             repetition_penalty=config.repetition_penalty or 1.0,
         )

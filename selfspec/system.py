@@ -9,6 +9,8 @@ from pathlib import Path
 # The device files of NVIDIA's driver, of Jetson's, of AMD's and of Windows' under WSL.
 GPU_FILES = "/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dxg"
 CGROUP = Path("/sys/fs/cgroup")
+# In cgroups v2 and v1: the folder, the limit's file, and the statistic of what all processes hold.
+CONTROLLERS = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
 
 
 def may_have_gpu() -> bool:
@@ -34,7 +36,10 @@ def free_memory() -> int:
     import psutil
 
     free = int(psutil.virtual_memory().available)
-    for name in "memory.max", "memory/memory.limit_in_bytes":  # In cgroups v2, and in v1.
-        with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-            free = min(free, int((CGROUP / name).read_text()) - psutil.Process().memory_info().rss)
+    for folder, limit, held in CONTROLLERS:
+        with suppress(OSError, ValueError, KeyError):  # There is no such file, or it says "max".
+            most = int((CGROUP / folder / limit).read_text())
+            free = min(free, most - psutil.Process().memory_info().rss)
+            lines = (CGROUP / folder / "memory.stat").read_text().splitlines()
+            free = min(free, most - int(dict(map(str.split, lines))[held]))
     return free

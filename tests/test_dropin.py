@@ -37,6 +37,16 @@ def test_greedy_output_is_generates(family, inputs):
     assert torch.equal(*both(tiny.build(family), inputs))
 
 
+def test_it_makes_a_rounded_copy_only_when_asked(caplog):
+    module = tiny.build("llama")
+    caplog.set_level("INFO", "selfspec")
+    expected, _ = both(module)
+    assert "a copy of the weights" not in caplog.text
+    asking = partial(selfspec.speculate, draft_bits="auto")
+    assert torch.equal(module.generate(**ONE, max_new_tokens=30, custom_generate=asking), expected)
+    assert "a copy of the weights" in caplog.text
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -24,8 +24,21 @@ class RoundedCopy:
         return sum(rounded_bytes(x.outputs, x.inputs, self.bits) for x in matrices)
 
     def route(self, route: Route) -> Route:
+        return tuple(self._branches.get(branch) or self._round(branch) for branch in route)
+
+    @property
+    def lm_head(self) -> Embedding:
         with self.model.lock:
-            for branch in (x for x in route if x not in self._branches):
+            return self._lm_head
+
+    @cached_property
+    def _lm_head(self) -> Embedding:
+        exact = self.model.lm_head
+        return replace(exact, matrix=exact.backend.round(exact.matrix, self.bits))
+
+    def _round(self, branch: Branch) -> Branch:
+        with self.model.lock:
+            if branch not in self._branches:
                 block = branch.block
                 project, out = (
                     block.backend.round(x, self.bits) for x in (block.project, block.out)
@@ -33,10 +46,4 @@ class RoundedCopy:
                 self._branches[branch] = replace(
                     branch, block=replace(block, project=project, out=out)
                 )
-        return tuple(self._branches[branch] for branch in route)
-
-    @cached_property
-    def lm_head(self) -> Embedding:
-        exact = self.model.lm_head
-        with self.model.lock:
-            return replace(exact, matrix=exact.backend.round(exact.matrix, self.bits))
+            return self._branches[branch]

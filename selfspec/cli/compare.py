@@ -72,6 +72,7 @@ def run(args: Namespace) -> None:
             _tables(list(own))
     for line in recommend(rows):
         (output.note if args.json else print)(output.inert(line))
+    output.note("These leave out the rounded copy that generate drafts with; bench times that.")
 
 
 def _tables(rows: list[dict[str, Any]]) -> None:

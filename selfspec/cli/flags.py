@@ -160,6 +160,8 @@ def open_checkpoint(
 def start(args: Namespace, checkpoint: "NamedSource", chosen: Options) -> "Pipeline":
     from selfspec.pipeline import Pipeline
 
+    if named := getattr(args, "drafts", None):  # Or `auto` would be prepared for nothing.
+        chosen = chosen.but(**for_draft(chosen, named[0]))
     pipeline = Pipeline.open(checkpoint, chosen, args.head, args.threads)
     exits = chosen.draft in ("auto", "early-exit") and chosen.skip is None
     if exits and args.head is None and not pipeline.drafts.heads.at(chosen.exit_layer):

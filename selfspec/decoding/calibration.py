@@ -29,7 +29,7 @@ PRIOR_TOKENS = 2.0  # It begins as if it had been right, and sure, this many tim
 # For a rounded copy: its misses count beside this many that were as it expected, and even its
 # surest guess has this risk.
 PRIOR_MISSES, LEAST_RISK = 3.0, 0.005
-FIRST_HIT_RATE, HIT_RATE_PACE = 0.92, 0.02
+COPY_HIT_RATE, HIT_RATE_PACE = 0.92, 0.02  # Where its running mean starts, and how fast it moves.
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ class Doubt:
 
     def __init__(self) -> None:
         self.misses = self.expected = PRIOR_MISSES
-        self.hit_rate = FIRST_HIT_RATE
+        self.hit_rate = COPY_HIT_RATE
 
     def children(self, parent: Guess, chosen: int, estimates: dict[int, float]) -> list[Guess]:
         """The `chosen` token comes first. Its rivals share its risk."""

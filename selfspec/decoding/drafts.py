@@ -56,7 +56,7 @@ class Drafts:
     def names(self) -> list[str]:
         """The drafts that apply to this model."""
         hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
-        applies = {"none": False, "component": hybrid, "low-bit": self.copies.possible}
+        applies = {"none": False, "component": hybrid, "low-bit": self.copies.affordable}
         return [name for name in DRAFTS if applies.get(name, True)]
 
     def choose(self, options: Options) -> DraftConfig:
@@ -65,43 +65,24 @@ class Drafts:
         if options.draft in ("none", "lookup"):
             return DraftConfig(self._usual_runner(), lookup)
         copy = self.copies.choose(options)
-        route, network = self._skipping(options, copy)
-        if copy:
-            return self._ladder(options, copy, route, network)
-        if route:
+        exiting = self._exiting(options, copy)
+        route, words = self._skipping(options, copy, exiting)
+        if copy and exiting and options.adaptive and _can_stand_on(route, exiting):
+            return self._ladder(copy, route, words, exiting)
+        if exiting and not route:
+            return exiting
+        if route and not copy:
             lower = layer_skip.shared_part(self.model, route)
             drafter = self._layer_skip(runner := self._runner(lower), route[len(lower) :])
-            return DraftConfig(runner, lookup, drafter, network, route=route)
-        return self._exiting(options) or DraftConfig(self._usual_runner(), lookup)
+            return DraftConfig(runner, lookup, drafter, words, route=route)
+        bare = DraftConfig(self._usual_runner(), lookup)
+        return self._ladder(copy, route, words, bare) if copy else bare
 
-    def _skipping(self, options: Options, copy: RoundedCopy | None) -> tuple[Route, str]:
-        """The branches that are left, if the options skip any, and that in words."""
-        model, spec = self.model, options.skip
-        if options.draft == "component":
-            return layer_skip.recurrent_path(model), "the model without attention"
-        if options.draft == "low-bit" and options.exit_layer:
-            layer_skip.check_exit_layer(options.exit_layer, model.layers)
-            return model.below(options.exit_layer), f"an exit at layer {options.exit_layer}"
-        if options.draft == "layer-skip" and spec is None:
-            spec = layer_skip.middle_layers(model.layers)
-        if spec not in (None, "auto"):
-            return layer_skip.without(model, spec), f"skipping {spec}"
-        spec = self.skips.best(copy) if spec else self._winning_skip(options, copy)
-        route = layer_skip.without(model, spec) if spec else ()
-        return route, f"skipping {len(model.route) - len(route)} branches" if route else ""
-
-    def _winning_skip(self, options: Options, copy: RoundedCopy | None) -> str | None:
-        """The set that an earlier search found. It must not take the place of an exit."""
-        if not options.adaptive or not (spec := self.skips.winner(copy)):
-            return None
-        exiting = self._exiting(options)
-        if exiting and not (copy and _begins(layer_skip.without(self.model, spec), exiting)):
-            return None
-        return spec
-
-    def _exiting(self, options: Options, copy: RoundedCopy | None = None) -> DraftConfig | None:
-        """An early exit, unless `auto` has none that could pay."""
+    def _exiting(self, options: Options, copy: RoundedCopy | None) -> DraftConfig | None:
+        """An early exit, if one is asked for, or if `auto` has one that could pay."""
         model, layer, lookup = self.model, options.exit_layer, options.draft == "auto"
+        if options.draft not in ("auto", "early-exit"):
+            return None
         if head := self.heads.at(layer):
             layer = head.exit_layer
         elif layer is None and re.search("layer-?skip", self._name, re.IGNORECASE):
@@ -110,20 +91,45 @@ class Drafts:
             return None
         layer_skip.check_exit_layer(layer := layer or max(1, model.layers // 2), model.layers)
         lower = model.below(layer)
-        runner, own = self._runner(lower), self._runner(copy.route(lower) if copy else lower)
+        runner, drafting = self._runner(lower), self._runner(copy.route(lower) if copy else lower)
         if head:
-            return DraftConfig(runner, lookup, self._head_drafter(own, head), "the exit head", head)
-        drafter = self._layer_skip(own, (), copy, "early-exit")
+            drafter: Drafter = self._head_drafter(drafting, head)
+            return DraftConfig(runner, lookup, drafter, "the exit head", head)
+        drafter = self._layer_skip(drafting, (), copy, "early-exit")
         return DraftConfig(runner, lookup, drafter, f"an exit at layer {layer}", route=lower)
 
-    def _ladder(self, options: Options, copy: RoundedCopy, route: Route, words: str) -> DraftConfig:
-        route, lookup = route or self.model.route, options.draft == "auto"
-        below = self._exiting(options, copy) if options.draft in ("auto", "early-exit") else None
-        if below and options.draft == "early-exit":
-            return below
-        if not below or not _begins(route, below):
-            below = DraftConfig(self._usual_runner(), lookup)
-        cut = len(below.runner.lower) if below.drafter else 0
+    def _skipping(
+        self, options: Options, copy: RoundedCopy | None, exiting: DraftConfig | None
+    ) -> tuple[Route, str]:
+        """The branches that are left, if any are skipped, and that in words."""
+        model, spec = self.model, options.skip
+        if options.draft == "component":
+            return layer_skip.recurrent_path(model), "the model without attention"
+        if options.draft == "low-bit" and options.exit_layer:
+            layer_skip.check_exit_layer(options.exit_layer, model.layers)
+            return model.below(options.exit_layer), f"an exit at layer {options.exit_layer}"
+        if spec == "auto":
+            return self._found(self.skips.best(copy))
+        if spec is None and options.draft == "layer-skip":
+            spec = layer_skip.middle_layers(model.layers)
+        if spec is not None:
+            return layer_skip.without(model, spec), f"skipping {spec}"
+        if options.adaptive and (stored := self.skips.winner(copy)):
+            route, words = self._found(stored)
+            if not exiting or (copy and _can_stand_on(route, exiting)):  # It displaces no exit.
+                return route, words
+        return (), ""
+
+    def _found(self, spec: str) -> tuple[Route, str]:
+        """A search's set is too long to spell out."""
+        route = layer_skip.without(self.model, spec)
+        return route, f"skipping {len(self.model.route) - len(route)} branches"
+
+    def _ladder(
+        self, copy: RoundedCopy, route: Route, words: str, below: DraftConfig
+    ) -> DraftConfig:
+        """Puts the rounded `route`, or with none the whole rounded model, on top of `below`."""
+        route, cut = route or self.model.route, len(below.runner.lower) if below.drafter else 0
         lower, rest = copy.route(route[:cut]), copy.route(route[cut:])
         rounded = self._layer_skip(self._runner(lower), rest, copy, "low-bit")
         networks = f"{words or 'the model'} at {copy.bits} bits", below.network
@@ -141,6 +147,6 @@ class Drafts:
         return layer_skip.LayerSkip(runner, rest, copy.lm_head if copy else None, rung)
 
 
-def _begins(route: Route, exiting: DraftConfig) -> bool:
+def _can_stand_on(route: Route, exiting: DraftConfig) -> bool:
     """Two rungs share the work below the cut, so the upper one's `route` may skip none of that."""
-    return route[: len(exiting.runner.lower)] == exiting.runner.lower
+    return not route or route[: len(exiting.runner.lower)] == exiting.runner.lower

@@ -22,6 +22,7 @@ from selfspec.drafting.drafter import Drafter
 from selfspec.kernels.rows import MAX_ROWS
 
 CERTAIN = 0.85  # A looked-up guess this likely goes straight to the full model.
+TAIL = 12  # Tokens whose logits are this far below the best, at temperature 1, are never guessed.
 
 
 class LadderPlanner(TreePlanner):
@@ -57,17 +58,16 @@ class LadderPlanner(TreePlanner):
         self, tree: Tree, root: Guess, room: int, batch_rows: int
     ) -> Generator[Step, Any, float]:
         self.scored, self.drawn, path, spent = {}, {}, [root], 0.0
-        while self._worth_climbing(tree, path[-1], room, batch_rows):
-            before = len(path)
-            spent += yield from self._climb(tree, path, room, batch_rows)
-            if len(path) == before:
-                break
+        finite = True
+        while finite and self._worth_climbing(tree, path[-1], room, batch_rows):
+            cost, finite = yield from self._climb(tree, path, room, batch_rows)
+            spent += cost
         if not spent:
             return (yield from super()._grow(tree, root, room, batch_rows))
 
         self.climbing.spend((spent + self.prices[len(path)]) / self.prices[1] - 1)
         self.idle = len(tree) - len(path)
-        steps = yield from self._draft(tree, path[-1], room, batch_rows)
+        steps = (yield from self._draft(tree, path[-1], room, batch_rows)) if finite else 0
         self.backoff.spend(steps / self.prices[1])
 
         tree.clear()
@@ -80,21 +80,24 @@ class LadderPlanner(TreePlanner):
 
     def _worth_climbing(self, tree: Tree, tip: Guess, room: int, batch_rows: int) -> bool:
         most_rows, tokens = self.costs.most_rows, self.climb_tokens
-        fits = tip.depth + 1 + self.below.costs.most_rows <= most_rows
-        if tip.depth >= room or not fits or len(tree) + 2 * most_rows > MAX_ROWS:
+        verifiable = tip.depth + 1 + self.below.costs.most_rows <= most_rows
+        fits = len(tree) + 2 * most_rows <= MAX_ROWS  # This climb's nodes, and a last draft's.
+        if tip.depth >= room or not verifiable or not fits or self._known(tip) >= CERTAIN:
             return False
-        if self._known(tip) >= CERTAIN:
-            return False
-        gain = tip.path_probability * tokens * self.doubt.hit_rate ** ((tokens + 1) / 2)
-        row = self._row(min(tip.depth + 1 + round((tokens + 1) / 2), most_rows))
+        middle = (tokens + 1) / 2  # The climb's middle token stands for them all.
+        gain = tip.path_probability * tokens * self.doubt.hit_rate**middle
+        row = self._row(min(tip.depth + 1 + round(middle), most_rows))
         pays = gain > self.rate * self.climb_cost + tokens * row
         # A lone text's first climb is judged by its results, which keeps the estimates fresh.
         return pays if tip.depth else (pays or self._alone(batch_rows)) and self.climbing.awake()
 
     def _climb(
         self, tree: Tree, path: list[Guess], room: int, batch_rows: int
-    ) -> Generator[Step, Any, float]:
-        """Extends `path`, whose last guess is the tree's last node, and returns the cost."""
+    ) -> Generator[Step, Any, tuple[float, bool]]:
+        """Extends `path`, whose last guess is the tree's last node, and returns the cost.
+
+        It also tells whether the logits were finite. If not, the path has stopped short.
+        """
         below, tip, first = self.below, path[-1], len(tree) - 1
         start = Guess(tip.token, depth=tip.depth, node=first, matches=self._matches(tip))
         spent = yield from below.plan_from(tree, start, room - 1, batch_rows)
@@ -116,12 +119,16 @@ class LadderPlanner(TreePlanner):
         cost = self.costs.step(self.rounded.cost) * (relative + spent / below.prices[1])
         self.climb_tokens += (1 - DECAY) * (path[-1].depth - tip.depth - self.climb_tokens)
         self.climb_cost += (1 - DECAY) * (cost - self.climb_cost)
-        return cost
+        return cost, node == first + rows
 
     def _choose(self, path: list[Guess], logits: np.ndarray, ids: np.ndarray) -> Guess:
         """Gives the last of `path` its children, and returns the rounded model's choice."""
         parent, history = path[-1], [*self.tokens, *(guess.token for guess in path)]
-        logits = self.rule.sampling.penalise(logits, history, ids)
+        sampling = self.rule.sampling
+        logits = sampling.penalise(logits, history, ids)
+        # Any q is exact, and one over a few tokens is far quicker to draw from.
+        near = (logits - logits.max()) * (1 / max(sampling.temperature, 1)) > -TAIL
+        logits, ids = logits[near], ids[near]
         chosen, forecast = self.rule.imitate(logits, ids, len(self.tokens) + parent.depth)
         self.scored[parent] = chosen
         parent.children = self.doubt.children(parent, chosen.token, likeliest(forecast, ids))

@@ -86,7 +86,8 @@ class Rejection(Rule):
     def imitate(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Imitation:
         """The likelier the drawn token, the less of p can lie elsewhere for it to be rejected."""
         drawn = self.propose(logits, ids, position)
-        risk = min(ROUNDING_NOISE / self.sampling.temperature / 2, 0.5)
+        # About the chance of a rejection, for a token that holds little of q.
+        risk = min(ROUNDING_NOISE / self.sampling.temperature, 1) / 2
         return drawn, _log(risk * drawn.support()[1] + (1 - risk) * (ids == drawn.token))
 
 

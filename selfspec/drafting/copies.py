@@ -22,7 +22,12 @@ class Copies:
         self._made: dict[int, RoundedCopy] = {}
         self._declined = False
         # On a GPU, we have no kernel that would make a rounded step cheaper.
-        self.possible = all(x.block.backend.device == "cpu" for x in model.route)
+        self._possible = all(x.block.backend.device == "cpu" for x in model.route)
+
+    @property
+    def affordable(self) -> bool:
+        """Whether a command that tries every draft should try this one."""
+        return self._possible and not self._declined
 
     def choose(self, options: Options) -> RoundedCopy | None:
         bits = options.draft_bits
@@ -34,27 +39,26 @@ class Copies:
         return self._offered() if bits == "auto" or unasked else None
 
     def _demanded(self, bits: int) -> RoundedCopy:
-        if not self.possible:
+        if not self._possible:
             raise SelfspecError("drafting with rounded weights needs the model on the CPU")
         if bits not in self._made:
             copy = RoundedCopy(self._model, bits)
             if copy.whole_bytes > self._model.backend.free_bytes():
                 raise SelfspecError(f"there is no room in memory for {_named(copy)}")
-            self._made[bits] = copy
+            log.info("Drafting with %s, or as much of it as the draft runs.", _named(copy))
+            self._made.setdefault(bits, copy)  # Another thread may have come first.
         return self._made[bits]
 
     def _offered(self) -> RoundedCopy | None:
         model = self._model
-        if not self.possible:
-            return None
-        if USUAL_BITS not in self._made and not self._declined:
+        if USUAL_BITS not in self._made and self.affordable:
             copy = RoundedCopy(model, USUAL_BITS)
             self._declined = copy.whole_bytes > MEMORY_SHARE * model.backend.free_bytes()
             if self._declined:
                 log.info("Memory is short, so drafts go without %s.", _named(copy))
             else:
                 log.info("Drafting with %s; --draft-bits none goes without.", _named(copy))
-                self._made[USUAL_BITS] = copy
+                self._made.setdefault(USUAL_BITS, copy)
         return self._made.get(USUAL_BITS)
 
 

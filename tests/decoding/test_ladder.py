@@ -69,6 +69,31 @@ def test_a_sampled_draft_is_nearly_always_accepted_at_8_bits(family, rule):
     assert stats.mean_acceptance_length > 2.5  # These distributions are too flat to pick by rank.
 
 
+@pytest.mark.parametrize("first_bad_row", [0, 1])
+def test_a_copy_that_gives_nan_harms_nothing(monkeypatch, first_bad_row):
+    pipeline, options = steady("llama", head=True), dict(max_new_tokens=40)
+    rounded = pipeline.drafts.choose(Options(draft_bits=4)).rounded
+    real, spoiled = rounded.step, []
+
+    def step(texts):
+        (scores,) = real(texts)
+        scores.logits[first_bad_row:] = np.nan
+        spoiled.append(len(scores.logits) > first_bad_row)
+        return [scores]
+
+    monkeypatch.setattr(rounded, "step", step)
+    plain = pipeline.generate(PROMPT * 2, draft="none", **options)
+    assert pipeline.generate(PROMPT * 2, draft_bits=4, **options).token_ids == plain.token_ids
+    assert any(spoiled)
+
+
+def test_a_chain_has_one_drafter_and_names_only_that():
+    drafts, chain = tiny.pipeline(head=True).drafts, Options(draft_bits=4, num_draft_tokens=3)
+    exiting, skipping = drafts.choose(chain), drafts.choose(chain.but(skip="3"))
+    assert (exiting.source, exiting.rounded) == ("the exit head and lookup", None)
+    assert (skipping.source, skipping.drafter) == ("skipping 3 at 4 bits and lookup", None)
+
+
 def test_chunks_and_stats_tell_which_rung_guessed_each_token(smol):
     prompt = "Say 'the quick brown fox jumps over the lazy dog' twice, then describe foxes."
     options = dict(temperature=0.3, seed=1, rule="rejection", max_new_tokens=64)

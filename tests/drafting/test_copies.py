@@ -2,7 +2,6 @@
 
 import logging
 
-import psutil
 import pytest
 import tiny
 
@@ -18,10 +17,18 @@ def any_size(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "selfspec")
 
 
-@pytest.fixture(params=["memory.max", "memory/memory.limit_in_bytes"])
+FULL = [
+    {"memory.max": "1000"},
+    {"memory.max": f"{2**40}", "memory.stat": f"anon {2**40}\nfile 0"},  # Other processes fill it.
+    {"memory/memory.limit_in_bytes": f"{2**40}", "memory/memory.stat": f"total_rss {2**40}"},
+]
+
+
+@pytest.fixture(params=FULL)
 def full_container(monkeypatch, tmp_path, request):
     (tmp_path / "memory").mkdir()
-    (tmp_path / request.param).write_text(f"{psutil.Process().memory_info().rss // 2}\n")
+    for name, text in request.param.items():
+        (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(system, "CGROUP", tmp_path)
 
 
@@ -49,6 +56,7 @@ def test_so_does_a_model_in_memory(any_size):
 def test_a_containers_limit_counts(folder, any_size, full_container, caplog):
     pipeline = tiny.load(folder)
     assert not bits(pipeline) and "Memory is short" in caplog.text
+    assert "low-bit" not in pipeline.drafts.names()  # So `check` does not ask for it.
     with pytest.raises(selfspec.SelfspecError, match="no room in memory for a copy"):
         bits(pipeline, draft="low-bit")
 
