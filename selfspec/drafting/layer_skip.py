@@ -51,7 +51,8 @@ class LayerSkip(Drafter):
         for final, row in zip(finals, logits, strict=True):
             (near,) = (row > row.max() - CONTENDING).nonzero()
             if len(near) > 1:
-                best = near[row[near].argsort()[-MOST_RESCORED:]]
+                count = min(len(near), MOST_RESCORED)
+                best = near[row[near].argpartition(-count)[-count:]]
                 row[best] = (self.runner.model.lm_head[best] * final).sum(1)
 
 
