@@ -13,7 +13,8 @@ from rich.text import Text
 from selfspec.files import replacing
 
 PROMPT = "Write a Python function that checks whether a number is prime."
-PICTURE = Path(__file__).parents[1] / "docs" / "run.svg"
+ROOT = Path(__file__).resolve().parents[1]
+PICTURE = ROOT / "docs" / "run.svg"
 PAGE = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">
 <style>text {{ font: {char_height}px "DejaVu Sans Mono", Menlo, Consolas, monospace }}
 {styles}</style>
@@ -28,7 +29,7 @@ if __name__ == "__main__":
         words = ["-m", "selfspec.generate", PROMPT, "--max-new-tokens", "96", *flags]
         console.print(Text(f"$ python {shlex.join(words)}", "bold"))
         printed = subprocess.check_output([sys.executable, *words], stderr=subprocess.STDOUT)
-        lines = Text.from_ansi(printed.decode()).split()
+        lines = Text.from_ansi(printed.decode().replace(f"{ROOT}/", "")).split()
         console.print(*lines if flags == ["--show-drafts"] else ["…", lines[-1]], sep="\n")
     with replacing(PICTURE) as scratch:
         scratch.write_text(console.export_svg(title="", theme=MONOKAI, code_format=PAGE), "utf-8")

@@ -64,6 +64,12 @@ def test_measuring_batches_and_another_checkout(folder, tmp_path):
     assert rows["none"][-1] == rows["auto"][-1] == "2/2"
 
 
+def test_measuring_agreement(tmp_path):
+    rows = measure("agreement", "--model", tiny.save(tmp_path, max_position_embeddings=2048))
+    fine, coarse = ([*map(float, rows[f"all layers, {bits} bits"])] for bits in (8, 4))
+    assert fine[0] > coarse[0] > float(rows["an exit half way"][0]) and fine[1] > coarse[1]
+
+
 def test_measuring_starts_and_prefixes(tmp_path):
     model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=2048)
     rows = measure("start", "--model", model, "--turns", 1)

@@ -1,4 +1,4 @@
-"""Measures starting, batching, prefix reuse, counts of operations, and a change to the code.
+"""Measures what `bench` does not: starting, batching, prefix reuse, agreement and more.
 
 It needs Linux. Contenders take turns, and each figure is a median over the turns.
 """
@@ -32,6 +32,7 @@ def parse() -> argparse.Namespace:
     command("prefix", "1,400 tokens that were read before and 50 new ones, beside a cold run")
     other = command("checkout", "one text at a time, beside another checkout", prompts=True)
     other.add_argument("other", type=user_path, metavar="DIR")
+    command("agreement", "how often each precision and skip set is accepted, beside its cost")
     command("operations", "how many the torch backend issues, beside transformers")
     return parser.parse_args()
 
