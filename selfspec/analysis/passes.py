@@ -48,7 +48,7 @@ def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
             assert drafter
             own = drafter.start(state, [*text, 0])
             jobs[name] = partial(step, drafter, own)
-    if "low-bit" in drafts.names() and pipeline.defaults.draft_bits != "none":
+    if "low-bit" in drafts.names(pipeline.defaults.draft_bits):
         rounded = drafts.choose(pipeline.defaults.but(draft="low-bit")).rounded
         for rows in ROUNDED_ROWS:
             jobs[f"low-bit, {rows} rows" if rows > 1 else "low-bit"] = partial(

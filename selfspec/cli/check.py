@@ -29,8 +29,7 @@ def run(args: Namespace) -> int:
     entries = entries or built_in_prompts()[:2]
     checkpoint = flags.open_checkpoint(args, options, entries)
     pipeline = flags.start(args, checkpoint, options)
-    unwanted = {"low-bit"} if options.draft_bits == "none" else set()
-    names = args.drafts or [name for name in pipeline.drafts.names() if name not in unwanted]
+    names = args.drafts or pipeline.drafts.names(options.draft_bits)
     drafts = {name: flags.for_draft(options, name) for name in names}
     for name in drafts.keys() - {"auto"}:  # A fixed length puts even a poor drafter to work.
         drafts[name]["num_draft_tokens"] = options.num_draft_tokens or 3

@@ -53,10 +53,11 @@ class Drafts:
         self._layer_skip = lru_cache(MOST_CUTS)(self._new_layer_skip)
         self.copies, self.skips = Copies(target.model, target.borrowed), Skips(target, prompts)
 
-    def names(self) -> list[str]:
-        """The drafts that apply to this model."""
+    def names(self, draft_bits: int | str | None = None) -> list[str]:
+        """The drafts that apply to this model, and that `draft_bits` allows."""
         hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
-        applies = {"none": False, "component": hybrid, "low-bit": self.copies.affordable}
+        rounded = self.copies.affordable and draft_bits != "none"
+        applies = {"none": False, "component": hybrid, "low-bit": rounded}
         return [name for name in DRAFTS if applies.get(name, True)]
 
     def choose(self, options: Options) -> DraftConfig:

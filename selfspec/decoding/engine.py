@@ -87,10 +87,10 @@ def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, Tree]:
     plans = {x: x.planner.plan(trees[x], x.room, batch_rows) for x in sequences}
     scores: dict[Sequence, Any] = dict.fromkeys(sequences)
     while scores:
-        asking = {x: step for x in scores if (step := resume(plans[x], scores[x]))}
+        asking = {x: drafter for x in scores if (drafter := resume(plans[x], scores[x]))}
         scores = {}
-        for step, group in _by(asking.get, asking):
-            found = step([(x.draft_state, trees[x]) for x in group])
+        for drafter, group in _by(asking.get, asking):
+            found = drafter.step([(x.draft_state, trees[x]) for x in group])
             scores.update(zip(group, found, strict=True))
     return trees
 

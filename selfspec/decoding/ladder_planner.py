@@ -7,7 +7,6 @@ would be. The full model then verifies the guesses that are still likely, in a t
 
 from collections.abc import Generator
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from selfspec.blocks.tree import Tree
 from selfspec.decoding.backoff import Backoff
 from selfspec.decoding.calibration import Doubt, Guess, likeliest
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import Step
 from selfspec.decoding.rules import Candidate, Rule
 from selfspec.decoding.tree_planner import DECAY, TreePlanner
-from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.kernels.rows import MAX_ROWS
 
 CERTAIN = 0.85  # A looked-up guess this likely goes straight to the full model.
@@ -56,7 +54,7 @@ class LadderPlanner(TreePlanner):
 
     def _grow(
         self, tree: Tree, root: Guess, room: int, batch_rows: int
-    ) -> Generator[Step, Any, float]:
+    ) -> Generator[Drafter, Scores, float]:
         self.scored, self.drawn, path, spent = {}, {}, [root], 0.0
         finite = True
         while finite and self._worth_climbing(tree, path[-1], room, batch_rows):
@@ -93,7 +91,7 @@ class LadderPlanner(TreePlanner):
 
     def _climb(
         self, tree: Tree, path: list[Guess], room: int, batch_rows: int
-    ) -> Generator[Step, Any, tuple[float, bool]]:
+    ) -> Generator[Drafter, Scores, tuple[float, bool]]:
         """Extends `path`, whose last guess is the tree's last node, and returns the cost.
 
         It also tells whether the logits were finite. If not, the path has stopped short.
@@ -102,7 +100,7 @@ class LadderPlanner(TreePlanner):
         start = Guess(tip.token, depth=tip.depth, node=first, matches=self._matches(tip))
         spent = yield from below.plan_from(tree, start, room - 1, batch_rows)
         began = perf_counter()
-        logits, ids = yield self.rounded.step
+        logits, ids = yield self.rounded
         rows, node = len(tree) - first, first
         while node < first + rows and np.isfinite(logits[node - first].max()):
             path.append(guess := self._choose(path, logits[node - first], ids))

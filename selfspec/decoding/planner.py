@@ -1,23 +1,22 @@
 """Planners fill each round's tree. Here are the two simple ones; see also `tree_planner`."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.rules import Candidate, Rule
-from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
 
-# A plan yields the step of a drafter that it needs, and is sent its text's result. The engine can
-# then run the steps of many plans together.
-Step = Callable[..., list[Any]]
-Plan = Generator[Step, Any, Any]
+# A plan yields the drafter that it needs a step of, and is sent the scores. The engine can then run
+# the steps of many plans together.
+Plan = Generator[Drafter, Scores, None]
 TRUSTED_MATCH = 4  # In a chain, lookup overrules the drafter after a match of this many tokens.
 
 
-def resume(plan: Plan, scores: Any = None) -> Step | None:
-    """The step that the plan asks for next, if any."""
+def resume(plan: Plan, scores: Any = None) -> Drafter | None:
+    """The drafter that the plan asks for next, if any."""
     try:
         return plan.send(scores)
     except StopIteration:
@@ -60,7 +59,7 @@ class ChainPlanner(Planner):
             token, length, _ = (self.lookup.guesses(matches) or [(0, 0, 0.0)])[0]
             candidate, rung = Candidate(token), "lookup"
             if self.drafter:
-                logits, ids = yield self.drafter.step
+                logits, ids = yield self.drafter
                 if length < TRUSTED_MATCH:
                     row = self.rule.sampling.penalise(logits[0], [*self.tokens, *tree.tokens], ids)
                     candidate = self.rule.propose(row, ids, len(self.tokens) + node)

@@ -8,13 +8,12 @@ import heapq
 from collections.abc import Generator, Iterable
 from itertools import count
 from time import perf_counter
-from typing import Any
 
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.backoff import Backoff
 from selfspec.decoding.calibration import Calibrator, Guess, likeliest
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import Plan, Planner, Step
+from selfspec.decoding.planner import Plan, Planner
 from selfspec.decoding.rules import Rule
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Matches
@@ -62,7 +61,7 @@ class TreePlanner(Planner):
 
     def plan_from(
         self, tree: Tree, root: Guess, room: int, batch_rows: int
-    ) -> Generator[Step, Any, float]:
+    ) -> Generator[Drafter, Scores, float]:
         """Plans a pass that begins at `root`, the tree's last node. Returns what drafting cost."""
         self.at, self.drafted, self.idle = root, {}, len(tree) - 1
         texts = 1 if self._alone(batch_rows) else batch_rows
@@ -108,7 +107,7 @@ class TreePlanner(Planner):
 
     def _grow(
         self, tree: Tree, root: Guess, room: int, batch_rows: int
-    ) -> Generator[Step, Any, float]:
+    ) -> Generator[Drafter, Scores, float]:
         spent = yield from self._draft(tree, root, room, batch_rows)
         self._fill(tree, self.drafted or [root], room)
         if spent:  # The drafter answers for its steps, and for the rows that a draft first takes.
@@ -118,7 +117,7 @@ class TreePlanner(Planner):
 
     def _draft(
         self, tree: Tree, root: Guess, room: int, batch_rows: int
-    ) -> Generator[Step, Any, float]:
+    ) -> Generator[Drafter, Scores, float]:
         """Expands the likeliest guesses while that pays, and returns the cost."""
         drafter, useful = self.drafter, root.depth < room and self._known(root) < SURE
         affordable = self._alone(batch_rows) or self._row(2) < DEAR_ROW
@@ -127,7 +126,7 @@ class TreePlanner(Planner):
         frontier, pool, spent = [root], list[Guess](), 0.0
         while True:
             started = perf_counter()
-            scores = yield drafter.step
+            scores = yield drafter
             pool += [child for child in self._expand(frontier, scores) if child.depth < room]
             if batch_rows == 1:
                 self.costs.saw_step(drafter.cost, perf_counter() - started)

@@ -28,7 +28,7 @@ from selfspec.kernels.cpu.machine import (
     spread,
 )
 from selfspec.kernels.cpu.rounding import HALVES, from_fp16, ints, offset
-from selfspec.kernels.cpu.tile import AHEAD, FLOATS, INTS
+from selfspec.kernels.cpu.tile import FLOATS, INTS, lookahead
 from selfspec.kernels.rounded import BITS, GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 
 CODE_WORDS = GROUP // 4
@@ -164,9 +164,8 @@ def integer_tile(
     turns: int,
 ) -> None:  # fmt: skip
     """y[:rows, :PANEL] += x[:rows] @ panel, where `quantize` wrote x. The rest is as in `tile`."""
-    step = 4 * (bits + 1) * PANEL
-    ahead = panel + (AHEAD if turns == 1 else groups * step * (turns + turn) // turns)
-    _accumulate(bits, rows, panel, groups, x, 4 * x_stride, y, ahead, (step + turns - 1) // turns)
+    ahead, pace = lookahead(panel, groups, 4 * (bits + 1) * PANEL, turn, turns)
+    _accumulate(bits, rows, panel, groups, x, 4 * x_stride, y, ahead, pace)
 
 
 @instruction(types.void(types.int64, types.int64))

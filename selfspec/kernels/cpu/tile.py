@@ -94,17 +94,22 @@ def _dispatch(b: Any, case: Any, *args: Any) -> None:
 
 
 @kernel
+def lookahead(panel: int, steps: int, step: int, turn: int, turns: int) -> tuple[int, int]:
+    """Where a tile that reads `steps` times `step` bytes begins to prefetch, and its pace.
+
+    If `turns` tiles share the panel, each prefetches its part of the next, so memory never idles.
+    """
+    ahead = panel + (AHEAD if turns == 1 else steps * step * (turns + turn) // turns)
+    return ahead, (step + turns - 1) // turns
+
+
+@kernel
 def tile(
     kind: int, rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int,
     turn: int, turns: int,
 ) -> None:  # fmt: skip
-    """y[:rows, :PANEL] = x[:rows, :inputs] @ panel. Addresses count bytes; strides, floats.
-
-    If `turns` tiles share the panel, each prefetches its part of the next, so memory never idles.
-    """
-    step = PANEL * SIZES[kind]
-    ahead = panel + (AHEAD if turns == 1 else inputs * step * (turns + turn) // turns)
-    pace = (step + turns - 1) // turns
+    """y[:rows, :PANEL] = x[:rows, :inputs] @ panel. Addresses count bytes; strides, floats."""
+    ahead, pace = lookahead(panel, inputs, PANEL * SIZES[kind], turn, turns)
     _dispatch(kind * TILE + rows, panel, inputs, x, x_stride, y, y_stride, ahead, pace)
 
 
