@@ -17,9 +17,9 @@ HELD_OUT = 0.02  # The share of the files.
 
 
 class Corpus:
-    """`training` and `held_out` are [texts, LENGTH]. The files alone decide their order."""
+    """`training` and `held_out` are [texts, LENGTH]. The seed orders `training`, and no more."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, seed: int) -> None:
         files = [path.read_text("utf-8") for path in sorted(folder.rglob("*.txt"))]
         if len(files) < 1 / HELD_OUT:
             raise SystemExit(
@@ -30,7 +30,7 @@ class Corpus:
         cut = round(HELD_OUT * len(files))
         self.tokenizer = _tokenizer(files[cut:])
         self.held_out, training = self._texts(files[:cut]), self._texts(files[cut:])
-        order = torch.randperm(len(training), generator=torch.Generator().manual_seed(0))
+        order = torch.randperm(len(training), generator=torch.Generator().manual_seed(seed))
         self.training = training[order]
 
     def _texts(self, files: list[str]) -> Tensor:

@@ -37,10 +37,10 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build(name: str) -> Any:
+def build(name: str, seed: int) -> Any:
     """An untrained model, whose MLPs take up what its mixers leave of the parameters."""
     narrow, wide = (_model(name, width).num_parameters() for width in (16, 32))
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = _model(name, 16 + 16 * round((PARAMETERS - narrow) / (wide - narrow)))
     for module in model.modules():
         if hasattr(module, "A_log"):

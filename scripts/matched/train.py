@@ -71,16 +71,18 @@ def perplexity(model: Any, texts: Tensor) -> float:
     return math.exp(sum(losses) / len(losses))
 
 
-def make(name: str, corpus: Corpus, steps: int, folder: Path) -> None:
-    model, saved = build(name), cache_folder() / "matched" / f"{name}-{corpus.sha256[:8]}-{steps}"
+def make(name: str, corpus: Corpus, steps: int, seed: int, folder: Path) -> None:
+    model = build(name, seed)
+    saved = cache_folder() / "matched" / f"{folder.name}-{corpus.sha256[:8]}-{steps}"
     train(model, corpus.training, steps, saved)
-    partial = folder.with_name(f".{name}")
+    partial = folder.with_name(f".{folder.name}")
     shutil.rmtree(partial, ignore_errors=True)
     model.bfloat16().save_pretrained(partial)
     corpus.tokenizer.save_pretrained(partial)
     facts = {
         "format_version": 1,
         "parameters": model.num_parameters(),
+        "seed": seed,
         "steps": steps,
         "tokens": steps * corpus.training[:BATCH].numel(),
         "corpus_tokens": corpus.training.numel(),
@@ -108,16 +110,20 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--steps", type=int, default=2000, help="each of 2,048 tokens")
     parser.add_argument("--head-tokens", default="100000", help="for each exit head")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="of the first weights, the texts' order and the head"
+    )
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # Decayed states are full of them, and they are slow.
-    corpus = Corpus(args.text)
+    corpus = Corpus(args.text, args.seed)
     for name in args.only:
-        folder = args.out / name
+        folder = args.out / (f"{name}-seed{args.seed}" if args.seed else name)
         if not folder.exists():
-            make(name, corpus, args.steps, folder)
+            make(name, corpus, args.steps, args.seed, folder)
         if not (folder / "head" / "head.json").exists():
             places = "--model", os.path.relpath(folder), "--out", str(folder / "head")
-            if status := selfspec(["finetune", *places, "--tokens", args.head_tokens]):
+            recipe = "--tokens", args.head_tokens, "--seed", str(args.seed)
+            if status := selfspec(["finetune", *places, *recipe]):
                 raise SystemExit(status)
 
 
