@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from corpus import Corpus
+from muon import Muon
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES, build
 from torch import Tensor
@@ -29,7 +30,7 @@ def optimisers(model: Any) -> list[torch.optim.Optimizer]:
     matrices = [x for name, x in named.items() if x.ndim == 2 and "embed" not in name]
     rest = [x for name, x in named.items() if x.ndim != 2 or "embed" in name]
     return [
-        torch.optim.Muon(matrices, RATE, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        Muon(matrices, RATE, decay=0.1),
         torch.optim.AdamW(rest, RATE, betas=(0.9, 0.98), weight_decay=0, fused=True),
     ]
 
