@@ -67,10 +67,20 @@ def test_a_killed_training_run_resumes(stored):
     assert list(stored.glob("cache/runs/*/*/text-*")) == [texts] and texts.read_bytes() == written
 
 
-def test_a_comparison_folder_resumes_without_measuring_again(stored, monkeypatch):
+def test_a_comparison_folder_resumes_and_measures_only_the_new_drafts(stored, monkeypatch):
     before = json.loads((stored / "comparison" / "results.json").read_text())["rows"]
-    monkeypatch.delattr(Subject, "measure")
-    rows = released.run(*released.COMPARE, "--model", "model", "--out", "comparison")
+    measure, measured = Subject.measure, []
+
+    def noting(self, prompt, number, wanted):
+        measured.append([choice.name for choice in wanted])
+        return measure(self, prompt, number, wanted)
+
+    monkeypatch.setattr(Subject, "measure", noting)
+    monkeypatch.setattr("selfspec.analysis.comparison.folder.FIGURES", ())
+    *rows, low_bit, searched = released.run(
+        *released.COMPARE, "--model", "model", "--out", "comparison"
+    )
+    assert measured == [[low_bit["draft"], searched["draft"]]] * 2
     assert [
         {key: now[key] for key in then} for now, then in zip(rows, before, strict=True)
     ] == before

@@ -6,6 +6,7 @@ from typing import Any
 from selfspec.analysis.benchmark import ours, pooled, speedup
 from selfspec.analysis.turns import race
 from selfspec.drafting.drafter import predicted_speedup
+from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
 
@@ -20,8 +21,9 @@ def sweep(
         for layer in exits
         for k in LENGTHS
     }
-    trials = race({"none": ours(pipeline, draft="none"), **contenders}, entries, progress)
-    plain = trials.pop("none")
+    others = {name: ours(pipeline, draft=name) for name in ("none", "auto")}
+    trials = race({**others, **contenders}, entries, progress)
+    plain, default = trials.pop("none"), trials.pop("auto")
     rows = []
     for (layer, k), runs in trials.items():
         stats = pooled(runs)
@@ -40,7 +42,29 @@ def sweep(
                 "draft_cost": cost,
                 "speedup": speedup(runs, plain),
                 "predicted_speedup": predicted_speedup(acceptance, k, cost),
+                "tokens_per_round": stats.mean_acceptance_length,
+                "head": bool(
+                    pipeline.drafts.choose(Options(draft="early-exit", exit_layer=layer)).head
+                ),
+                "default_speedup": speedup(default, plain),
             }
         )
     best = max(rows, key=lambda row: row["speedup"])
     return [row | {"best": row is best} for row in rows]
+
+
+def exit_name(row: dict[str, Any]) -> str:
+    return f"exit {row['exit_layer']}, {'trained' if row['head'] else 'untrained'}"
+
+
+def advice(rows: Sequence[dict[str, Any]]) -> str:
+    """A round takes at least a pass, so a speed-up beyond the tokens in a round is noise."""
+    default = rows[0]["default_speedup"]
+    credible = (row for row in rows if max(default, 1) < row["speedup"] <= row["tokens_per_round"])
+    if not (best := max(credible, key=lambda row: row["speedup"], default=None)):
+        return f"Keep the adaptive default, at {default:.2f}x plain: no chain pays and beats it."
+    flags = "--draft early-exit --exit-layer {exit_layer} --num-draft-tokens {num_draft_tokens}"
+    return (
+        f"Best: {flags.format(**best)}, at {best['speedup']:.2f}x plain. "
+        f"The adaptive default gave {default:.2f}x."
+    )

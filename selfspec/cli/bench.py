@@ -1,6 +1,7 @@
 """Time plain decoding, speculative decoding and transformers, interleaved in one run."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,9 @@ def run(args: Namespace) -> None:
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise SelfspecError(f"the plot {args.plot} must be a .png, .svg or .pdf file")
         check_writable(args.plot.parent)
+        options = replace(
+            options, exit_layer=None, skip=None, num_draft_tokens=None
+        )  # The default has none.
 
     from selfspec.analysis.baseline import Baseline
     from selfspec.analysis.benchmark import built_in_prompts
@@ -133,7 +137,7 @@ def _cells(name: str, row: dict[str, Any], ours: bool) -> list[str]:
 
 def _sweep(args: Namespace, pipeline: "Pipeline", entries: list[Entry]) -> None:
     from selfspec.analysis import plots
-    from selfspec.analysis.sweep import LENGTHS, sweep
+    from selfspec.analysis.sweep import LENGTHS, advice, exit_name, sweep
 
     layers, head = pipeline.model.layers, pipeline.drafts.heads.default
     usual = {head.exit_layer if head else 1, layers // 4, layers // 2} - {0}
@@ -144,14 +148,10 @@ def _sweep(args: Namespace, pipeline: "Pipeline", entries: list[Entry]) -> None:
             output.json_line({"model": args.model} | row)
     else:
         cells = [f"{row['speedup']:.2f}x ({row['predicted_speedup']:.2f}x)" for row in rows]
-        header = ["draft tokens", *(f"exit {layer} (predicted)" for layer in exits)]
+        header = ["draft tokens", *(f"{exit_name(x)} (predicted)" for x in rows[:: len(LENGTHS)])]
         output.table([header, *([k, *cells[i :: len(LENGTHS)]] for i, k in enumerate(LENGTHS))])
-    best = next(row for row in rows if row["best"])
     plots.save(plots.sweep(args.model, rows), args.plot)
-    advice = (
-        "Best: --draft early-exit --exit-layer {exit_layer} --num-draft-tokens {num_draft_tokens}"
-    )
-    output.note(f"{advice.format(**best)}, at {best['speedup']:.2f}x plain. Plot: {args.plot}")
+    output.note(f"{advice(rows)} Plot: {args.plot}")
 
 
 def _passes(args: Namespace, pipeline: "Pipeline", baseline: "Baseline | None") -> None:

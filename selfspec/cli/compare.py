@@ -2,7 +2,6 @@
 
 import dataclasses
 from argparse import ArgumentParser, Namespace
-from itertools import groupby
 from typing import Any
 
 from selfspec.analysis.comparison.advice import recommend
@@ -36,12 +35,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     several("--draft", "drafts", choices=COMPARED, help="default: all that apply")
     several("--exit-layer", "exit_layers", type=int, metavar="N", help="default: half way")
     several("--skip", "skips", metavar="SPEC", help="for layer-skip (default: the middle half)")
+    several("--head", "heads", metavar="DIR", help="exit heads to compare with each other")
     several("-k", "k", type=int, help="draft lengths (default: 2 4 8)")
     several("--temperature", "temperatures", type=float, metavar="T", help="default: 0 0.6")
     add = parser.add_argument
     add("--protocol", choices=PROTOCOLS, help="real generation (default), or arXiv 2605.01106's")
     add("--prompts", metavar="FILE", help=flags.PROMPTS_HELP)
     add("--limit", type=int, metavar="N", help="use only the first N prompts")
+    add(
+        "--timed-prompts",
+        type=int,
+        metavar="N",
+        help="time only the first N (default: all, or 5 under paper)",
+    )
     add("--raw", action="store_true", help="use no chat template")
     add("--max-new-tokens", type=int, metavar="N", help=f"default: {Settings.max_new_tokens}")
     add("--seed", type=int, metavar="N", help=f"default: {Settings.seed}")
@@ -57,22 +63,26 @@ def run(args: Namespace) -> None:
     prompts = [x.prompt for x in read_prompts(args.prompts, args.limit)] if args.prompts else None
     check_number("threads", args.threads, 1, whole=True)
 
+    from selfspec.analysis.comparison.conclusion import conclude
+    from selfspec.analysis.comparison.grid import Grid
     from selfspec.analysis.comparison.study import compare
 
     flags.use_threads(args)
     rows = compare(
-        args.models or MATCHED, prompts, limit=args.limit, out=args.out, device=args.device,
-        threads=args.threads, progress=True, **vars(settings),
+        args.models or MATCHED, prompts, heads=args.heads or (), limit=args.limit,
+        out=args.out, device=args.device, threads=args.threads, progress=True, **vars(settings),
     )  # fmt: skip
     if args.json:
         for row in rows:
             output.json_line(row)
     else:
-        for _, own in groupby(rows, lambda row: row["model"]):
-            _tables(list(own))
+        for model in dict.fromkeys(row["model"] for row in rows):
+            _tables([row for row in rows if row["model"] == model])
+        print(f"Side by side ({(grid := Grid(rows)).setting})", end="\n\n")
+        output.table(grid.table())
+        print(f"\n{output.escaped(conclude(rows))}\n")
     for line in recommend(rows):
         (output.note if args.json else print)(output.inert(line))
-    output.note("These leave out the rounded copy that generate drafts with; bench times that.")
 
 
 def _tables(rows: list[dict[str, Any]]) -> None:

@@ -110,7 +110,7 @@ class Drafts:
             layer_skip.check_exit_layer(options.exit_layer, model.layers)
             return model.below(options.exit_layer), f"an exit at layer {options.exit_layer}"
         if spec == "auto":
-            return self._found(self.skips.best(copy))
+            return self._found(self.skips.best(copy).skip)
         if spec is None and options.draft == "layer-skip":
             spec = layer_skip.middle_layers(model.layers)
         if spec is not None:

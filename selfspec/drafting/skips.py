@@ -24,10 +24,10 @@ class Skips:
         self._target, self._prompts = target, prompts
         self._known: dict[RoundedCopy | None, SkipSet | None] = {}
 
-    def best(self, copy: RoundedCopy | None) -> str:
+    def best(self, copy: RoundedCopy | None) -> SkipSet:
         """Searches, unless that has been done."""
         with self._target.model.lock:
-            return (self._stored(copy) or self._search(copy)).skip
+            return self._stored(copy) or self._search(copy)
 
     def winner(self, copy: RoundedCopy | None) -> str | None:
         """Never searches."""

@@ -1,6 +1,7 @@
 """`compare`, with a slow computation on transformers' own models as the oracle."""
 
 import copy
+import csv
 import json
 import math
 
@@ -10,9 +11,14 @@ import torch
 from tiny import cli, records
 
 import selfspec
+from selfspec.analysis.comparison import folder as results
 from selfspec.analysis.comparison import running, tally
 from selfspec.analysis.comparison.advice import recommend
+from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
+from selfspec.drafting import copies
+from selfspec.drafting.head_file import HeadFile
+from selfspec.files import shipped_folder
 
 PROMPTS = ["one", "two by two", "three of a kind", "x" * 600, "5 + 5", "six?", "seven seas", "ate"]
 QUICK = dict(k=2, temperatures=0, max_new_tokens=6, drafts="layer-skip")
@@ -61,7 +67,7 @@ def test_the_paper_protocol_agrees_prompt_by_prompt(tmp_path, family, drafts):
     target = gentle(tmp_path, family)
     options = dict(protocol="paper", skips="1", k=[2, 4], temperatures=0, max_new_tokens=6)
     rows = selfspec.compare([tmp_path], PROMPTS, **options)
-    assert {row["draft"] for row in rows} == drafts
+    assert {row["draft"] for row in rows} == {*drafts, "low-bit"}
     seen = set()
     for name in drafts:
         draft, lengths, p, q, following = reduced(target, name), [], [], [], []
@@ -125,7 +131,7 @@ def test_a_draft_that_skips_nothing_of_weight_is_always_accepted(tmp_path):
         assert (row["tv_distance"], row["perplexity_ratio"]) == pytest.approx((0, 1), abs=1e-6)
 
 
-def test_the_command_skips_a_bad_model_and_keeps_results(capsys, folder, tmp_path):
+def test_the_command_skips_a_bad_model_and_keeps_results(capsys, folder, tmp_path, monkeypatch):
     hybrid, out = tiny.save(tmp_path / "_$^$", "granitemoehybrid"), tmp_path / "out"
     args = ["compare", "--model", folder, "--model", tmp_path, "--model", hybrid, "--out", out]
     args += ["-k", 2, 3, "--limit", 2, "--max-new-tokens", 8]
@@ -133,20 +139,96 @@ def test_the_command_skips_a_bad_model_and_keeps_results(capsys, folder, tmp_pat
     rows = records(lines)
     assert status == 0 and f"Skipping {tmp_path}" in errors and "at temperature 0.6" in errors
     keys = {(row["model"], row["draft"], row["k"], row["temperature"]) for row in rows}
-    assert len(keys) == len(rows) == (3 + 5) * 4
+    assert len(keys) == len(rows) == (3 + 5 + 2 * 2) * 4
+    assert [row["draft"] for row in rows[-16::4]] == ["low-bit", "layer-skip auto"] * 2
     assert json.loads((out / "results.json").read_text())["rows"] == rows
-    assert len(list(out.glob("*.png"))) == 4
-    assert "interleaved Mamba2" in cli(capsys, *args)[1]
+    for suffix, start in (".png", b"\x89PNG"), (".pdf", b"%PDF"), (".svg", b"<?xml"):
+        assert [x.read_bytes().startswith(start) for x in out.glob(f"*{suffix}")] == [True] * 7
+    with (out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        for record, row in zip(csv.DictReader(file), rows, strict=True):
+            assert (record["model"], record["flags"]) == (row["model"], "'" + row["flags"])
+            assert float(record["alpha_ci_low"]) == row["alpha_ci"][0]
+    monkeypatch.setattr(results, "FIGURES", ())
+    text = cli(capsys, *args)[1]
+    assert text.count("interleaved Mamba2") == 1 and "Nothing can be concluded" in text
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+x", "-x", "@x", "\t=x", " =x", "2-5", "007", "'x"])
+def test_a_spreadsheet_keeps_users_text_as_text(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(results, "FIGURES", ())
+    row = dict(model=name, skip='模型, "a"\nb', alpha=-1.5)
+    results.write_results(tmp_path, Settings(), {}, [row])
+    with (tmp_path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.DictReader(file)) == [row | dict(model="'" + name, alpha="-1.5")]
+
+
+def test_named_drafts_get_no_new_rows(folder):
+    options = QUICK | dict(drafts=["auto", "lookup", "early-exit", "layer-skip"])
+    assert [x["draft"] for x in selfspec.compare(folder, limit=1, **options)] == options["drafts"]
+
+
+def test_the_default_of_generate_is_measured_where_it_uses_the_copy(folder, monkeypatch):
+    monkeypatch.setattr(copies, "LEAST_BYTES", 0)
+    rows = selfspec.compare(folder, limit=1, **QUICK | dict(drafts=["auto", "low-bit"]))
+    assert [(x["draft"], x["flags"], x["weights_read"] > 0) for x in rows] == [
+        ("auto", "--draft auto", False),
+        ("low-bit", "--draft low-bit", True),
+        ("auto+low-bit", "--draft auto --draft-bits 4", True),
+    ]
+
+
+@pytest.mark.parametrize("protocol", ["running", "paper"])
+def test_the_rounded_copy_is_close_to_the_model_but_is_not_it(protocol):
+    options = dict(drafts="low-bit", k=4, temperatures=0, protocol=protocol, timed_prompts=0)
+    (row,) = selfspec.compare("matched:interleaved-deltanet", limit=4, **options)
+    assert 0.005 < row["tv_distance"] < 0.15 and row["top1_agreement"] > 0.8
+    assert row["speedup"] is None and next(recommend([row])).endswith("nothing was timed")
+
+
+def test_the_searched_set_is_reported_and_drafts_as_if_it_were_given(folder):
+    found = selfspec.compare(folder, limit=2, **QUICK | dict(drafts=()))[-1]
+    (given,) = selfspec.compare(folder, limit=2, skips=found["skip"], **QUICK)
+    assert found["flags"] == "--draft layer-skip --skip auto"
+    assert (found["tv_distance"], found["alpha"]) == (given["tv_distance"], given["alpha"])
+    assert len(found["acceptance_without"]) == 2 * found["layers"]
+
+
+def test_a_model_too_short_for_the_search_keeps_its_other_rows(tmp_path, caplog, fresh_cache):
+    tiny.save(tmp_path, max_position_embeddings=40)
+    rows = selfspec.compare(tmp_path, "Hi", raw=True, **QUICK | dict(drafts=()))
+    assert rows[-1]["draft"] == "low-bit" and "Leaving out --skip auto" in caplog.text
+
+
+def test_heads_are_compared_and_a_replaced_one_is_measured_again(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "FIGURES", ())
+    good = shipped_folder() / "matched" / "dense" / "head"
+    poor, foreign, target = (
+        tmp_path / "poor",
+        good.parents[1] / "parallel-mamba2" / "head",
+        tiny.load("matched:dense").target,
+    )
+    tiny.untrained_head(target, 2).save(poor)
+    args = ["compare", "--model", "matched:dense", "-k", 2, "--temperature", 0, "--limit", 5]
+    args += ["--out", tmp_path / "out", "--head", good, poor, foreign]
+    _, lines, errors = cli(capsys, *args, "--json")
+    first, second = records(lines)
+    assert f"goes without {foreign}" in errors and first["alpha"] > second["alpha"] + 0.3
+    assert (second["exit_layer"], second["flags"]) == (2, f"--draft early-exit --head {poor}")
+    assert f"{good} is accepted most, and beats" in " ".join(cli(capsys, *args)[1].split())
+    HeadFile.open(good).save(poor)
+    again, replaced = records(cli(capsys, *args, "--json")[1])
+    assert again == first and replaced["alpha"] == first["alpha"]
 
 
 def test_it_resumes_but_never_mixes_settings(folder, tmp_path, monkeypatch):
     measure, numbers = Subject.measure, []
+    monkeypatch.setattr(results, "FIGURES", ())
 
-    def interrupted(self, prompt, number):
+    def interrupted(self, prompt, number, wanted):
         numbers.append(number)
         if len(numbers) == 3:
             raise KeyboardInterrupt
-        return measure(self, prompt, number)
+        return measure(self, prompt, number, wanted)
 
     monkeypatch.setattr(Subject, "measure", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -165,6 +247,11 @@ def test_it_resumes_but_never_mixes_settings(folder, tmp_path, monkeypatch):
         (["--protocol", "paper", "--draft", "lookup"], "no part in protocol paper"),
         (["--draft", "component"], "needs a hybrid"),
         (["--exit-layer", 9], "out of range"),
+        (["--timed-prompts", -1], "timed-prompts must be"),
+        (["--head", "none"], "no head to compare"),
+        (["--head", shipped_folder()], "head.json is missing"),
+        (["--head", shipped_folder() / "SmolLM2-135M-Instruct"], "trained for another model"),
+        (["--head", shipped_folder(), "--protocol", "paper"], "no part in protocol paper"),
     ],
 )
 def test_bad_input(capsys, folder, args, cause):
@@ -173,10 +260,24 @@ def test_bad_input(capsys, folder, args, cause):
 
 
 def test_advice_needs_an_interval_clear_of_plain():
-    row = dict(model="m", temperature=0, k=4, flags="--draft lookup", speedup=1.3)
+    row = dict(
+        model="m", temperature=0, k=4, flags="--draft lookup", speedup=1.3, tokens_per_round=1.5
+    )
     row |= dict(speedup_ci=[0.9, 1.7], adaptive_speedup=None, draft="lookup", timed_prompts=9)
     assert next(recommend([row])).endswith("use --draft none")
     assert "--draft none" not in next(recommend([row | dict(draft="layer-skip")]))
     assert "provisional" in next(recommend([row | dict(timed_prompts=2)]))
     row["speedup_ci"] = [1.2, 1.4]
     assert "--draft lookup --num-draft-tokens 4 (1.30x" in next(recommend([row]))
+
+
+@pytest.mark.parametrize("name", ["speedup", "adaptive_speedup"])
+def test_a_speed_up_that_acceptance_cannot_explain_is_no_advice(name):
+    row = dict(model="m", temperature=0, k=4, flags="--draft lookup", draft="lookup")
+    row |= dict(timed_prompts=9, speedup=None, adaptive_speedup=None, tokens_per_round=1.03)
+    row |= {name: 1.53, f"{name}_ci": [1.2, 1.9]}
+    assert "no draft pays" in next(recommend([row]))
+    assert "no draft pays" in next(
+        recommend([row | {f"{name}_limit": 1.03, "tokens_per_round": 3}])
+    )
+    assert "(1.40x" in next(recommend([row | {f"{name}_limit": 1.4}]))

@@ -8,6 +8,7 @@ import tiny
 from tiny import cli, records
 
 import selfspec
+from selfspec.analysis.sweep import advice
 from selfspec.blocks.runner import Runner
 from selfspec.cli import output
 from selfspec.drafting.drafter import predicted_speedup
@@ -62,8 +63,22 @@ def test_sweep(capsys, folder, tmp_path):
     ]
     assert [row["speedup"] for row in rows if row["best"]] == [max(row["speedup"] for row in rows)]
     assert (tmp_path / "s.png").read_bytes().startswith(b"\x89PNG")
-    assert len(cli(capsys, *args)[1].splitlines()) == 13
+    assert not any(row["head"] for row in rows) and rows[0]["default_speedup"] > 0
+    tiny.untrained_head(tiny.load(folder).target).save(tmp_path)
+    _, table, notes = cli(capsys, *args, "--head", tmp_path)
+    header, *lines = table.splitlines()
+    assert "exit 1, trained" in header and "exit 2, untrained" in header and len(lines) == 12
+    assert "adaptive default" in notes
     assert predicted_speedup(0.8, 5, 0) == pytest.approx(3.69, abs=0.005)  # The paper's table 1.
+
+
+def test_a_sweep_advises_only_a_credible_chain_that_beats_the_default():
+    row = dict(
+        exit_layer=1, num_draft_tokens=2, speedup=1.53, tokens_per_round=2, default_speedup=1.2
+    )
+    assert "--num-draft-tokens 2, at 1.53x" in advice([row])
+    for change in dict(tokens_per_round=1.03), dict(default_speedup=1.6):
+        assert advice([row | change]).startswith("Keep the adaptive default")
 
 
 def test_passes(capsys, tmp_path):

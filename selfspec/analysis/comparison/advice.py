@@ -1,34 +1,42 @@
 """Which flags to use."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from selfspec.analysis.comparison.paired import ENOUGH
+from selfspec.analysis.comparison.tally import Row
 
 WORTHWHILE = 1.02  # The speed-up that an interval must clear.
-ENOUGH = 5  # With fewer timed prompts, a bootstrap interval is little more than their range.
 
 
-def recommend(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+def recommend(rows: Sequence[Row]) -> Iterator[str]:
     """A line for each model and temperature."""
     for model, temperature in dict.fromkeys((row["model"], row["temperature"]) for row in rows):
         own = [row for row in rows if (row["model"], row["temperature"]) == (model, temperature)]
         doubt = f" [provisional: under {ENOUGH} prompts]" * (own[0]["timed_prompts"] < ENOUGH)
-        yield f"{model} at temperature {temperature:g}: {_verdict(own)}{doubt}"
+        verdict = _verdict(own) + doubt if own[0]["timed_prompts"] else "nothing was timed"
+        yield f"{model} at temperature {temperature:g}: {verdict}"
 
 
-def _verdict(rows: Sequence[dict[str, Any]]) -> str:
+def _verdict(rows: Sequence[Row]) -> str:
     """The best is judged by its interval's lower end."""
-    offers = [
-        ((row[f"{figure}_ci"] or [row[figure]])[0], row[figure], row["flags"] + extra)
-        for row in rows
-        for figure, extra in (
-            ("adaptive_speedup", ""),
-            ("speedup", f" --num-draft-tokens {row['k']}"),
-        )
-        if row[figure] is not None
-    ]
+    offers = [offer for row in rows for offer in _offers(row)]
     least, speedup, flags = max(offers, default=(0, 0, ""))
     if least > WORTHWHILE:
         return f"use {flags} ({speedup:.2f}x plain)"
     if any(row["draft"] in ("auto", "lookup") for row in rows):
         return "no draft pays; use --draft none"
     return "no draft pays of those measured, which leave out auto and lookup"
+
+
+def _offers(row: Row) -> Iterator[tuple[float, float, str]]:
+    """A round takes at least a pass, so a speed-up beyond the tokens in a round is noise."""
+    adaptive = " --draft-bits none" * (row["draft"] == "auto")
+    for name, more in (
+        ("adaptive_speedup", adaptive),
+        ("speedup", f" --num-draft-tokens {row['k']}"),
+    ):
+        limit = row.get(f"{name}_limit") or row["tokens_per_round"]  # Older samples lack the first.
+        if row[name] is not None and limit is not None:
+            least = (row[f"{name}_ci"] or [row[name]])[0]
+            if least <= limit:
+                yield least, min(row[name], limit), row["flags"] + more

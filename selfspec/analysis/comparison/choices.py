@@ -1,40 +1,61 @@
 """The drafts to try on one model."""
 
+import logging
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.blocks.model import Model
 from selfspec.decoding.drafts import Drafts
+from selfspec.drafting.copies import USUAL_BITS
+from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import middle_layers
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
+
+DRAFTING = "draft", "exit_layer", "skip", "draft_bits"  # The options that a choice sets.
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Choice:
     name: str
     options: Options
-    head: bool = False
+    head: str | None = "none"  # As in `generate`: None is the model's own.
+    # Programs count on the order of the first release's rows, so all others follow those.
+    last: bool = field(default=False, kw_only=True)
 
     @property
     def flags(self) -> str:
         """What makes `generate` draft this way."""
-        words = ["--draft", self.options.draft]
-        if self.options.skip:
-            words += ["--skip", self.options.skip]
-        if self.options.exit_layer and not self.head:
-            words += ["--exit-layer", str(self.options.exit_layer), "--head", "none"]
+        options, words = self.options, ["--draft", self.options.draft]
+        if options.skip:
+            words += ["--skip", options.skip]
+        if options.exit_layer and self.head == "none":
+            words += ["--exit-layer", str(options.exit_layer), "--head", "none"]
+        if self.head not in (None, "none"):
+            words += ["--head", str(self.head)]
+        if options.draft_bits and options.draft != "low-bit":
+            words += ["--draft-bits", str(options.draft_bits)]
         return shlex.join(words)
 
 
-def choices(drafts: Drafts, settings: Settings) -> list[Choice]:
-    """Raises if nothing that was asked for applies."""
-    wanted = set(drafts.names()) & set(settings.drafts or drafts.names())
-    found = [choice for choice in _all(drafts, settings) if choice.options.draft in wanted]
-    if "component" in wanted:
-        found += _components(drafts.model)
+def choices(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -> list[Choice]:
+    """`heads` are those given that fit the model. Raises if nothing that was asked for applies."""
+    found: list[Choice] = []
+    if settings.drafts or not heads:
+        wanted = settings.drafts or drafts.names()
+        found += [choice for choice in _usual(drafts, settings) if choice.options.draft in wanted]
+        if "component" in wanted and "component" in drafts.names():
+            found += _components(drafts.model)
+        if "low-bit" in wanted:
+            found += _rounded(drafts, settings)
+        if not settings.drafts and not settings.skips:
+            found += _searched(drafts)
+    for name, head in heads.items():
+        options = Options(draft="early-exit", exit_layer=head.exit_layer)
+        found.append(Choice(f"early-exit+head {name}", options, name, last=True))
     if not found:
         raise SelfspecError("draft component needs a hybrid model, and this one is dense")
     return found
@@ -48,16 +69,16 @@ def layout(model: Model) -> str:
     return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}"
 
 
-def _all(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
+def _usual(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
     layers, head = drafts.model.layers, drafts.heads.default
     if settings.protocol == "running":
         only_lookup = not head and not drafts.choose(Options(num_draft_tokens=1)).route
         if not only_lookup or "auto" in settings.drafts:
-            yield Choice("auto", Options(), bool(head))
+            yield Choice("auto", Options(), None)
         yield Choice("lookup", Options(draft="lookup"))
         if head and head.exit_layer in (settings.exit_layers or [head.exit_layer]):
             options = Options(draft="early-exit", exit_layer=head.exit_layer)
-            yield Choice("early-exit+head", options, head=True)
+            yield Choice("early-exit+head", options, None)
     for layer in settings.exit_layers or [max(1, layers // 2)]:
         suffix = f" {layer}" if len(settings.exit_layers) > 1 else ""
         yield Choice("early-exit" + suffix, Options(draft="early-exit", exit_layer=layer))
@@ -71,3 +92,21 @@ def _components(model: Model) -> Iterator[Choice]:
     layers = [str(branch.layer) for branch in model.route if branch.kind == "attention"]
     if layers and layout(model).startswith("interleaved"):
         yield Choice("component-no-mlp", Options(draft="layer-skip", skip=",".join(layers)))
+
+
+def _rounded(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
+    """Unless it is asked for by name, a copy that memory is short for is left out."""
+    if settings.drafts or drafts.copies.choose(Options(draft_bits="auto")):
+        yield Choice("low-bit", Options(draft="low-bit", draft_bits=USUAL_BITS), None, last=True)
+    with_auto = settings.protocol == "running" and "auto" in (settings.drafts or ["auto"])
+    if with_auto and drafts.copies.choose(Options()):  # It is what `generate` does unasked.
+        yield Choice("auto+low-bit", Options(draft_bits=USUAL_BITS), None, last=True)
+
+
+def _searched(drafts: Drafts) -> Iterator[Choice]:
+    try:
+        drafts.choose(options := Options(draft="layer-skip", skip="auto"))
+    except SelfspecError as error:  # The search's own prompts may not suit the model.
+        log.warning("Leaving out --skip auto: %s", error)
+    else:
+        yield Choice("layer-skip auto", options, None, last=True)

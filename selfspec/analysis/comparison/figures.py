@@ -1,121 +1,248 @@
 """The comparison's figures, drawn from its rows at their lowest temperature."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from selfspec.analysis.plots import new_axes
+from selfspec.analysis.comparison import paired
+from selfspec.analysis.comparison.grid import Grid
+from selfspec.analysis.comparison.tally import Row
+from selfspec.analysis.plots import Style, label, legend, panels, style
+from selfspec.drafting.drafter import predicted_speedup
+from selfspec.drafting.layer_skip import KINDS
 
-Rows = Sequence[dict[str, Any]]
+Rows = Sequence[Row]
 # Borobia, Seguí-Mas and Tormo-Carbó, arXiv 2605.01106: greedy alpha by k, and perplexity ratio.
 CITED = {
     "Falcon-H1-0.5B, component": ({2: 0.680, 4: 0.370, 8: 0.186}, 3.15),
     "Qwen3.5-0.8B, component-no-mlp": ({2: 0.038, 4: 0.019, 8: 0.009}, 81.96),
     "Qwen2.5-0.5B, layer-skip": ({2: 0.520, 4: 0.326, 8: 0.179}, None),
 }
-MARKERS = {
-    "component": "o", "component-no-mlp": "X", "layer-skip": "s", "early-exit": "v",
-    "early-exit+head": "*", "lookup": "D", "auto": "P",
-}  # fmt: skip
+USUAL = (
+    "low-bit", "component", "early-exit+head", "layer-skip", "component-no-mlp", "layer-skip auto",
+    "early-exit", "lookup", "auto", "auto+low-bit",
+)  # fmt: skip
+COSTS = {
+    "draft_cost": "time to draft a token, in passes",
+    "weights_read": "share of the weights read",
+}
+MOST_COST, MOST_RATIO = 1.2, 100  # A point beyond these is drawn hollow, at the edge.
+MOST_NUMBERED = 32  # With more layers, a cell of the map has no room for its number.
+SPEEDUPS, LONGEST_CHAIN = (1.001, 1.5, 2, 3), 16
 
 
-def acceptance_by_k(rows: Rows) -> Axes:
-    """Each model's recurrent path, or else its layer skip, or else whatever was measured."""
-    axes = _axes(rows, "Acceptance by draft length", "k", "α")
-    for colour, label, own in _models(rows):
-        drafts = list(dict.fromkeys(row["draft"] for row in own))
-        shown = [x for x in drafts if "component" in x] or [x for x in drafts if "skip" in x]
-        for draft in shown or drafts:
-            line = [row for row in own if row["draft"] == draft]
-            _draw(axes, line, "k", "alpha", colour, f"{label}, {draft}", "-")
-    for style, (name, (alphas, _)) in zip(("--", ":", "-."), CITED.items(), strict=True):
-        axes.plot(
-            list(alphas), list(alphas.values()), style, c="grey", label=f"cited, greedy: {name}"
+def acceptance_by_draft(rows: Rows) -> Figure:
+    """The side-by-side table as a picture."""
+    grid = Grid(rows)
+    height = len(grid.drafts) * (0.12 + 0.08 * len(grid.models))
+    figure, (axes,) = _panels(grid, "Acceptance", [""], f"α at k = {grid.k}", "", height)
+    styles, shifts = _model_styles(grid), _shifts(grid.models, 0.7)
+    for place, draft in enumerate(grid.drafts):
+        axes.axhspan(place - 0.5, place + 0.5, color="black", alpha=0.05 * (place % 2), lw=0)
+        for model, (value, low, high) in grid.intervals(draft).items():
+            axes.hlines(y := place + shifts[model], low, high, styles[model]["color"], lw=1)
+            axes.plot(value, y, ms=4, **styles[model])
+    axes.set_yticks(range(len(grid.drafts)), map(label, grid.drafts))
+    axes.set(xlim=(0, 1), ylim=(len(grid.drafts) - 0.5, -0.5))
+    axes.yaxis.grid(False)
+    return legend(figure, styles)
+
+
+def acceptance_by_k(rows: Rows) -> Figure:
+    grid, lengths = Grid(rows), sorted({row["k"] for row in rows})
+    figure, made = _panels(grid, "Acceptance by draft length", _with_cited(grid), "k", "α")
+    styles, shifts = _draft_styles(grid), _shifts(grid.drafts, 0.3)
+    grids = [Grid(rows, k) for k in lengths]
+    for axes, model in zip(made, grid.models, strict=False):
+        for draft in grid.drafts:
+            line = [row for one in grids for row in one.cells.get((model, draft), [])[:1]]
+            _line(axes, [x["k"] * 2 ** shifts[draft] for x in line], line, "alpha", styles[draft])
+    for name, look in _cited_styles(grid).items():
+        made[-1].plot(*zip(*CITED[name][0].items(), strict=True), lw=1, ms=4, **look)
+    made[0].set_xscale("log", base=2)
+    made[0].set_xticks(lengths, map(str, lengths))
+    made[0].set_ylim(-0.03, 1.03)
+    return legend(figure, styles | _cited_styles(grid))
+
+
+def acceptance_by_depth(rows: Rows) -> Figure:
+    """Rounding errors that piled up in a draft's own state would make these lines fall."""
+    grid = Grid(rows, max(row["k"] for row in rows))
+    y = "acceptance, if reached"
+    figure, made = _panels(grid, "Low-bit drafts by depth", grid.models, "depth in the draft", y)
+    depths = {x: paired.each(grid.by_depth("low-bit", x, x)) for x in range(1, grid.k + 1)}
+    for axes, (model, look) in zip(made, _model_styles(grid).items(), strict=True):
+        own = {depth: found[model] for depth, found in depths.items() if model in found}
+        axes.plot(list(own), [x.value for x in own.values()], lw=1, ms=4, **look)
+        low, high = np.clip([(x.low, x.high) for x in own.values()], 0, 1).reshape(-1, 2).T
+        axes.fill_between(list(own), low, high, color=look["color"], alpha=0.2, lw=0)
+    made[0].set_ylim(min(made[0].get_ylim()[0], 0.6), 1.01)
+    made[0].xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _noting_gaps(figure)
+
+
+def agreement_by_exit_layer(rows: Rows) -> Figure:
+    grid = Grid(rows)
+    figure, made = _panels(
+        grid, "Early exits", grid.models, "share of the layers run", "top-1 agreement"
+    )
+    styles = {
+        "untrained": style(USUAL.index("early-exit")),
+        "with a head": style(USUAL.index("early-exit+head")) | {"ls": ""},
+    }
+    for axes, model in zip(made, grid.models, strict=True):
+        exits = sorted(
+            (x for x in _own(grid, model) if x["exit_layer"]), key=lambda x: x["exit_layer"]
         )
-    return _finish(axes)
-
-
-def agreement_by_exit_layer(rows: Rows) -> Axes:
-    axes = _axes(rows, "Early exits", "share of the layers run", "top-1 agreement")
-    for colour, label, own in _models(rows, one_k=True):
-        exits = [x | {"depth": x["exit_layer"] / x["layers"]} for x in own if x["exit_layer"]]
-        for head, suffix in (False, ""), (True, ", with a head"):
+        for head, look in enumerate(styles.values()):
             line = [row for row in exits if row["head"] == head]
-            _draw(axes, line, "depth", "top1_agreement", colour, label + suffix, "-")
-    axes.set_xlim(0, 1)
-    return _finish(axes)
+            _line(axes, [x["exit_layer"] / x["layers"] for x in line], line, "top1_agreement", look)
+    made[0].set(xlim=(0, 1), ylim=(-0.03, 1.03))
+    return legend(_noting_gaps(figure), styles)
 
 
-def acceptance_by_perplexity(rows: Rows) -> Axes:
-    k = min(row["k"] for row in rows)
-    axes = _axes(rows, "Perplexity as a predictor", "draft's perplexity / model's", f"α at k = {k}")
-    axes.set_xscale("log")
-    for marker, (name, (alphas, ratio)) in zip("oXs", CITED.items(), strict=True):
-        if ratio and k in alphas:
-            axes.plot(
-                ratio, alphas[k], marker, c="grey", mfc="none", label=f"cited, greedy: {name}"
-            )
-    return _scatter(axes, rows, "perplexity_ratio", "alpha")
+def acceptance_by_perplexity(rows: Rows) -> Figure:
+    grid, x = Grid(rows), "draft's perplexity / model's"
+    figure, made = _panels(
+        grid, "Perplexity as a predictor", _with_cited(grid), x, f"α at k = {grid.k}"
+    )
+    styles = _scatter(made, grid, "perplexity_ratio", "alpha", MOST_RATIO)
+    for name, look in _cited_styles(grid).items():
+        alphas, ratio = CITED[name]
+        if ratio and grid.k in alphas:
+            made[-1].plot(ratio, alphas[grid.k], **look)
+            styles[name] = look
+    made[0].set_xscale("log")
+    end = made[0].get_xlim()[1]
+    ticks = (1, 1.5, 2, 3, 4, 6) if end < 10 else (1, 3, 10, 30, 100)
+    made[0].set_xticks([x for x in ticks if x < end])
+    made[0].xaxis.set_major_formatter("{x:g}")
+    made[0].minorticks_off()
+    return legend(_noting_gaps(figure), styles)
 
 
-def acceptance_by_cost(rows: Rows) -> Axes:
-    axes = _axes(rows, "What pays", "cost of a drafted token, in passes", "acceptance per token")
-    axes.plot([0, 1], [0, 1], "--", c="grey", label="break-even: drafts above it can pay")
-    return _scatter(axes, rows, "draft_cost", "acceptance")
+def acceptance_by_cost(rows: Rows, cost: str = "draft_cost") -> Figure:
+    """The grey lines join drafts of equal speed-up, by Leviathan et al.'s formula at the best k."""
+    grid = Grid(rows)
+    figure, made = _panels(grid, "What pays", grid.models, COSTS[cost], "acceptance per token")
+    costs, chances = np.meshgrid(np.linspace(0, MOST_COST, 121), np.linspace(0, 1, 101))
+    speedup: Callable[..., Any] = predicted_speedup  # It works on arrays too.
+    best = np.max([speedup(chances, k + 1, costs) for k in range(LONGEST_CHAIN)], 0)
+    for axes in made:
+        lines = axes.contour(costs, chances, best, SPEEDUPS, colors="grey", linewidths=0.7)
+        axes.clabel(lines, fmt=lambda level: f"{level:.2g}×", fontsize=7)
+    made[0].set_xlim(-0.04, MOST_COST + 0.04)
+    return legend(figure, _scatter(made, grid, cost, "acceptance", MOST_COST))
 
 
-FIGURES = acceptance_by_k, agreement_by_exit_layer, acceptance_by_perplexity, acceptance_by_cost
+def worth_by_branch(rows: Rows) -> Figure:
+    """From the search of `--skip auto`, which has its own prompts and samples at temperature 1."""
+    grid = Grid(rows)
+    title = "What each branch is worth: the acceptance that is lost without it"
+    figure, made = panels(title, grid.models, "layer", "", 1.1, stacked=True)
+    norm = LogNorm(1, 100)  # The first layer's worth dwarfs the rest.
+    for axes, model in zip(made, grid.models, strict=True):
+        if (losses := _losses(grid, model)) is None:
+            continue
+        axes.imshow(np.maximum(losses, 1), "cividis", norm, aspect="auto")
+        axes.set_yticks(range(len(KINDS)), KINDS)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(False)
+        for (kind, layer), loss in np.ndenumerate(losses):
+            if np.isfinite(loss) and losses.shape[1] <= MOST_NUMBERED:
+                colour = "white" if loss < 14 else "black"
+                axes.text(layer, kind, f"{loss:.0f}", c=colour, size=7, ha="center", va="center")
+    scale = ScalarMappable(norm, "cividis")
+    _noting_gaps(figure).colorbar(scale, ax=made, label="per cent", format="{x:g}", aspect=35)
+    return figure
 
 
-def _axes(rows: Rows, title: str, x: str, y: str) -> Axes:
-    temperature = min(row["temperature"] for row in rows)
-    return new_axes(f"{title} ({rows[0]['protocol']} protocol, T = {temperature:g})", x, y)
+FIGURES = (
+    acceptance_by_draft, acceptance_by_k, acceptance_by_depth, agreement_by_exit_layer,
+    acceptance_by_perplexity, acceptance_by_cost, worth_by_branch,
+)  # fmt: skip
 
 
-def _models(rows: Rows, one_k: bool = False) -> list[tuple[str, str, Rows]]:
-    """Each model's colour, label and rows."""
-    temperature, k = (min(row[name] for row in rows) for name in ("temperature", "k"))
-    rows = [x for x in rows if x["temperature"] == temperature and (x["k"] == k or not one_k)]
-    layouts = {row["model"]: row["layout"] for row in rows}
-    return [
-        (f"C{i}", f" {Path(name).name} ({layout})", [x for x in rows if x["model"] == name])
-        for i, (name, layout) in enumerate(layouts.items())
-    ]  # The space keeps a name that begins with an underscore in the legend.
+def _losses(grid: Grid, model: str) -> np.ndarray | None:
+    """[kinds, layers], with NaN where there is no such branch."""
+    for row in (row for row in _own(grid, model) if row.get("acceptance_without")):
+        losses = np.full((len(KINDS), row["layers"]), np.nan)
+        for name, acceptance in row["acceptance_without"].items():
+            layer, kind = name.split(":")
+            losses[KINDS.index(kind), int(layer)] = 100 * max(1 - acceptance, 0)
+        return losses
+    return None
 
 
-def _draw(axes: Axes, rows: Rows, x: str, y: str, colour: str, label: str, style: str) -> None:
-    rows = sorted((row for row in rows if None not in (row[x], row[y])), key=lambda row: row[x])
-    if not rows:
-        return
-    xs, marker = [row[x] for row in rows], MARKERS[rows[0]["draft"].split()[0]]
-    axes.plot(xs, [row[y] for row in rows], marker + style, c=colour, label=label)
-    low, high = zip(*(row[f"{y}_ci"] or [row[y]] * 2 for row in rows), strict=True)
-    axes.vlines(xs, low, high, colour, alpha=0.5)
+def _panels(
+    grid: Grid, title: str, names: Sequence[str], x: str, y: str, height: float = 2.3
+) -> tuple[Figure, list[Axes]]:
+    return panels(f"{title} ({grid.setting})", names, x, y, height)
 
 
-def _scatter(axes: Axes, rows: Rows, x: str, y: str) -> Axes:
-    keys: dict[str, Line2D] = {}
-    for colour, label, own in _models(rows, one_k=True):
-        axes.plot([], [], c=colour, lw=5, label=label)
-        for row in (row for row in own if None not in (row[x], row[y])):
-            _draw(axes, [row], x, y, colour, "", "")
-            draft = row["draft"].split()[0]
-            keys[draft] = Line2D([], [], marker=MARKERS[draft], ls="", c="black", label=draft)
-    for key in keys.values():
-        axes.add_line(key)
-    return _finish(axes)
+def _own(grid: Grid, model: str) -> Iterator[Row]:
+    return (rows[0] for (name, _), rows in grid.cells.items() if name == model)
 
 
-def _finish(axes: Axes) -> Axes:
-    axes.set_ylim(0, 1)
-    figure = axes.get_figure(root=True)
-    assert figure
-    figure.set_figwidth(10.5)
-    if axes.get_legend_handles_labels()[0]:
-        legend = axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), fontsize=8, frameon=False)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
-    return axes
+def _model_styles(grid: Grid) -> dict[str, Style]:
+    return {model: style(index) for index, model in enumerate(grid.models)}
+
+
+def _draft_styles(grid: Grid) -> dict[str, Style]:
+    """The usual drafts look the same in every figure."""
+    names = list(dict.fromkeys([*USUAL, *grid.drafts]))
+    return {draft: style(names.index(draft)) for draft in grid.drafts}
+
+
+def _cited_styles(grid: Grid) -> dict[str, Style]:
+    """The paper's figures belong only beside those of its own protocol."""
+    if grid.protocol != "paper" or grid.temperature:
+        return {}
+    return {name: style(i) | {"color": "grey", "mfc": "white"} for i, name in enumerate(CITED)}
+
+
+def _with_cited(grid: Grid) -> list[str]:
+    return grid.models + ["cited: arXiv 2605.01106"] * bool(_cited_styles(grid))
+
+
+def _shifts(names: Sequence[str], width: float) -> dict[str, float]:
+    """Offsets that keep intervals from overlapping."""
+    return {name: width * ((i + 0.5) / len(names) - 0.5) for i, name in enumerate(names)}
+
+
+def _line(axes: Axes, xs: Sequence[float], rows: Rows, y: str, look: Style) -> None:
+    if points := [
+        (x, row[y], *(row[f"{y}_ci"] or [row[y]] * 2))
+        for x, row in zip(xs, rows, strict=True)
+        if row[y] is not None
+    ]:
+        xs, ys, low, high = zip(*points, strict=True)
+        axes.vlines(xs, low, high, look["color"], lw=0.8, alpha=0.6)
+        axes.plot(xs, ys, lw=1, ms=4.5, **look)
+
+
+def _scatter(made: Sequence[Axes], grid: Grid, x: str, y: str, most: float) -> dict[str, Style]:
+    """Returns the legend of what it drew."""
+    styles, drawn = _draft_styles(grid), {}
+    for axes, model in zip(made, grid.models, strict=False):
+        for row in (row for row in _own(grid, model) if row[x] is not None):
+            drawn[row["draft"]] = look = styles[row["draft"]]
+            if row[x] > most:
+                drawn[f"hollow: beyond {most:g}"] = {"marker": "o", "color": "grey", "mfc": "white"}
+                look = look | {"mfc": "white"}
+            _line(axes, [min(row[x], most)], [row], y, look)
+    made[0].set_ylim(-0.03, 1.03)
+    return drawn
+
+
+def _noting_gaps(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        if not axes.images and not any(np.size(line.get_xydata()) for line in axes.lines):
+            axes.text(0.5, 0.5, "not measured", ha="center", c="grey", transform=axes.transAxes)
+    return figure

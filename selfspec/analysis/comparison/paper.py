@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from selfspec.analysis.comparison.tally import Tally
-from selfspec.blocks.model import Model, Route
+from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
+from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.rules import Rule
+from selfspec.drafting.layer_skip import LayerSkip
 
 LONGEST = 512  # Prompts are cut here.
 
@@ -17,8 +19,10 @@ LONGEST = 512  # Prompts are cut here.
 class Reader:
     """A network that has read a prompt into a state of its own."""
 
-    def __init__(self, model: Model, route: Route, prompt: Sequence[int]) -> None:
-        self.model, self.prompt = model, prompt
+    def __init__(
+        self, model: Model, route: Route, lm_head: Embedding, prompt: Sequence[int]
+    ) -> None:
+        self.model, self.lm_head, self.prompt = model, lm_head, prompt
         self.runner = Runner(model, route, upper=())
         self.state = self.runner.new_state()
         self.final = np.concatenate(list(self.runner.read(self.state, prompt)))
@@ -28,11 +32,20 @@ class Reader:
         if not after:
             return self.prompt_logits(slice(-1, None))[0].numpy()
         self.runner.run([tree := Tree.chain(self.state, after)])
-        return self.runner.logits([tree.rows(len(tree) - 1)])[0][0]
+        return self.runner.logits([tree.rows(len(tree) - 1)], self.lm_head)[0][0]
 
     def prompt_logits(self, positions: slice) -> torch.Tensor:
         final = self.model.backend.vector(self.final[positions])
-        return torch.from_numpy(self.model.lm_head.scores(final))
+        return torch.from_numpy(self.lm_head.scores(final))
+
+
+def reader_for(draft: DraftConfig, prompt: Sequence[int]) -> Reader | None:
+    """None for a head or lookup, which are not the model's own branches."""
+    drafter = draft.drafter or draft.rounded
+    if not isinstance(drafter, LayerSkip):
+        return None
+    runner = drafter.runner
+    return Reader(runner.model, runner.lower + drafter.rest, drafter.lm_head, prompt)
 
 
 def accepted_prefix(target: Reader, draft: Reader, rule: Rule, k: int) -> int:

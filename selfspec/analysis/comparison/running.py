@@ -34,13 +34,14 @@ def speed(stats: Stats, plain: Stats) -> Tally:
     token = 1 / plain.tokens_per_second
     return {
         "speedup": (stats.num_decoded_tokens * token, stats.decode_seconds),
+        "speedup_limit": (stats.num_decoded_tokens, stats.num_spec_steps),  # If drafts were free.
         "draft_cost": (stats.draft_seconds, stats.num_draft_tokens * token),
     }
 
 
 def divergence(draft: DraftConfig, prompt: list[int], reply: list[int]) -> Tally:
     """Along `reply`, at temperature 1. A looked-up guess has a one-hot distribution."""
-    runner, drafter, text = draft.runner, draft.drafter, list(prompt)
+    runner, drafter, text = draft.runner, draft.drafter or draft.rounded, list(prompt)
     rule = make_rule("rejection", Sampling(1.0), None, runner.model.vocabulary)
     planner, state = ChainPlanner(rule, drafter, draft.lookup, 1), runner.prefill(prompt)
     planner.start(text)

@@ -7,12 +7,16 @@ from selfspec.errors import SelfspecError
 from selfspec.options import DRAFTS, MOST_DRAFT_TOKENS, check_number
 
 PROTOCOLS = ("running", "paper")
-COMPARED = tuple(name for name in DRAFTS if name not in ("none", "low-bit"))
+TIMED_BY_PAPER = 5  # That protocol generates no text, but to time it.
+COMPARED = tuple(name for name in DRAFTS if name != "none")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Empty `drafts` means all that apply; empty `exit_layers` and `skips`, the usual ones."""
+    """Empty `drafts` means all that apply; empty `exit_layers` and `skips`, the usual ones.
+
+    The fields that are not None name the stored samples, so a new one must default to None.
+    """
 
     drafts: Sequence[str] = ()
     exit_layers: Sequence[int] = ()
@@ -23,6 +27,7 @@ class Settings:
     max_new_tokens: int = 20
     raw: bool = False
     seed: int = 0
+    timed_prompts: int | None = None
 
     def __post_init__(self) -> None:
         for name in "drafts", "exit_layers", "skips", "k", "temperatures":
@@ -38,6 +43,7 @@ class Settings:
         for layer in self.exit_layers:
             check_number("exit_layer", layer, 1, whole=True)
         check_number("seed", self.seed, 0, whole=True)
+        check_number("timed_prompts", self.timed_prompts, 0, whole=True)
         check_number("max_new_tokens", self.max_new_tokens, max(self.k) + 2, whole=True)
         if self.protocol not in PROTOCOLS:
             raise SelfspecError(f"protocol is {self.protocol!r}; choose running or paper")
@@ -46,3 +52,9 @@ class Settings:
                 raise SelfspecError(f"draft is {name!r}; choose from {', '.join(COMPARED)}")
             if self.protocol == "paper" and name in ("auto", "lookup"):
                 raise SelfspecError(f"draft {name} has no part in protocol paper; use running")
+
+    def times(self, number: int) -> bool:
+        """Whether the prompt of this number, from 0, is timed."""
+        if self.timed_prompts is None:
+            return self.protocol == "running" or number < TIMED_BY_PAPER
+        return number < self.timed_prompts

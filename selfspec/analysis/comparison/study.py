@@ -1,33 +1,29 @@
 """Compares models one after another, saving as it goes."""
 
 import gc
-import hashlib
-import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from tqdm import tqdm
 
-from selfspec.analysis import plots
-from selfspec.analysis.comparison.figures import FIGURES
+from selfspec.analysis.comparison import folder
+from selfspec.analysis.comparison.rows import rows_of
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Sample, Subject
-from selfspec.drafting import head_file
+from selfspec.analysis.comparison.tally import Row
+from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
-from selfspec.files import MATCHED, check_writable, read_versioned, user_path, write_json
+from selfspec.files import MATCHED, user_path
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 from selfspec.options import check_number
 from selfspec.prompt_file import read_prompts
 from selfspec.prompts import Prompt
 
-FORMAT_VERSION = 1
 SAVE_SECONDS = 10
-Row = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +31,7 @@ def compare(
     models: Sequence[str | Path] = MATCHED,
     prompts: Sequence[Prompt] | None = None,
     *,
+    heads: Sequence[str | Path] = (),
     limit: int | None = None,
     out: str | Path | None = None,
     device: str = "auto",
@@ -54,68 +51,68 @@ def compare(
     if prompts is None:
         prompts = [entry.prompt for entry in read_prompts(Path(__file__).with_name("prompts.txt"))]
     prompts = ([prompts] if isinstance(prompts, str) else prompts)[:limit]
-    names = [str(models)] if isinstance(models, str | Path) else list(map(str, models))
+    names = _listed(models)
     if not names or not prompts:
         raise SelfspecError("give at least one model and one prompt")
-    folder = None if out is None else user_path(out)
-    if folder:
-        check_writable(folder)
-        if (folder / "results.json").exists():
-            read_versioned(folder / "results.json", FORMAT_VERSION)
+    if heads and settings.protocol == "paper":
+        raise SelfspecError("a head has no part in protocol paper; use running")
+    if "none" in _listed(heads):
+        raise SelfspecError("head none is no head to compare; draft early-exit goes without one")
+    files = {name: HeadFile.open(name) for name in _listed(heads)}
+    kept = None if out is None else user_path(out)
+    if kept:
+        folder.check(kept)
 
-    rows, skipped = list[Row](), {}
-    for name in dict.fromkeys(names):
+    rows, last, skipped = list[Row](), list[Row](), {}
+    for name in names:
         try:
             source = open_checkpoint(name, device)
-            subject = Subject(source.load(threads), source.prompts.tokenizer, settings)
+            subject = Subject(source.load(threads), source.prompts.tokenizer, settings, files)
             for warning in subject.target.facts.warnings:
                 log.warning("%s", warning)
-            samples = _sample(subject, prompts, folder, progress)
-            rows += [{"model": name} | row for row in subject.rows(samples)]
+            samples = _sample(subject, prompts, kept, progress)
+            for choice in subject.choices:
+                own = [{"model": name} | row for row in rows_of(subject, choice, samples)]
+                (last if choice.last else rows).extend(own)
         except SelfspecError as error:
             log.warning("Skipping %s: %s", name, error)
             skipped[name] = str(error)
         subject = None  # type: ignore[assignment]
         gc.collect()
-    if not rows:
+    if not (rows := rows + last):
         raise SelfspecError(f"no model could be measured: {skipped[names[0]]}")
-    if folder:
-        results = {"settings": asdict(settings), "skipped": skipped, "rows": rows}
-        write_json(folder / "results.json", {"format_version": FORMAT_VERSION} | results)
-        for draw in FIGURES:
-            plots.save(draw(rows), folder / f"{draw.__name__}.png")
+    if kept:
+        folder.write_results(kept, settings, skipped, rows)
     return rows
 
 
+def _listed(given: Sequence[str | Path] | Path) -> list[str]:
+    return list(dict.fromkeys(map(str, [given] if isinstance(given, str | Path) else given)))
+
+
 def _sample(
-    subject: Subject, prompts: Sequence[Prompt], folder: Path | None, progress: bool
+    subject: Subject, prompts: Sequence[Prompt], kept: Path | None, progress: bool
 ) -> list[Sample]:
+    """Measures only the drafts that each prompt's stored sample lacks."""
     texts = [subject.encode(prompt) for prompt in prompts]
-    path = folder and folder / "samples" / f"{_identity(subject, texts)}.json"
-    samples: list[Sample] = []
-    if path and path.exists():
-        samples = read_versioned(path, FORMAT_VERSION).get("samples", [])
+    path = kept and folder.samples_path(kept, subject, texts)
+    samples = folder.read_samples(path) if path else []
+    samples += [{} for _ in texts[len(samples) :]]
 
     def save() -> float:
         if path:
-            write_json(path, {"format_version": FORMAT_VERSION, "samples": samples})
+            folder.write_samples(path, list(filter(None, samples)))
         return monotonic()
 
     saved, name = monotonic(), Path(subject.target.facts.name).name
-    left = texts[len(samples) :]
+    left = [number for number, sample in enumerate(samples) if subject.missing(sample)]
     try:
-        for text in tqdm(left, name, len(texts), initial=len(samples), disable=not progress):
-            samples.append(subject.measure(text, len(samples)))
+        for number in tqdm(
+            left, name, len(texts), initial=len(texts) - len(left), disable=not progress
+        ):
+            sample = samples[number]
+            sample |= subject.measure(texts[number], number, subject.missing(sample))
             saved = save() if monotonic() - saved > SAVE_SECONDS else saved
     finally:
         save()
     return samples
-
-
-def _identity(subject: Subject, texts: list[list[int]]) -> str:
-    """Samples are reused only for the same weights, head, device, threads, settings and prompts."""
-    backend, head = subject.target.model.backend, subject.with_head.drafts.heads.default
-    machine = backend.device, backend.threads
-    facts = [subject.target.fingerprint, machine, asdict(subject.settings), texts]
-    described = (head.folder / head_file.DESCRIPTION).read_bytes() if head and head.folder else b""
-    return hashlib.sha256(json.dumps(facts).encode() + described).hexdigest()[:16]

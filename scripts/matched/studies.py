@@ -1,0 +1,107 @@
+"""The studies of the matched models. results/ keeps each seed's counts, in place of its weights.
+
+With no arguments, this prints what they add up to. The notebook runs the same studies.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import selfspec
+from selfspec.analysis.comparison.conclusion import conclude
+from selfspec.analysis.comparison.grid import Grid
+from selfspec.analysis.comparison.tally import Row
+from selfspec.cli.output import table
+from selfspec.files import MATCHED, model_location, read_versioned, replacing
+from selfspec.prompt_file import read_prompts
+
+FORMAT_VERSION = 1
+RESULTS = Path(__file__).with_name("results")
+RUNNING = {"raw": True, "k": 2, "temperatures": 0.6, "max_new_tokens": 32, "timed_prompts": 0}
+PAPER = {"protocol": "paper", "temperatures": 0, "timed_prompts": 0}
+STUDIES: dict[str, dict[str, Any]] = {
+    "sampled": RUNNING,
+    "greedy": RUNNING | {"temperatures": 0},
+    "long": RUNNING | {"drafts": "low-bit", "k": 16, "max_new_tokens": 128},
+    "paper": PAPER,
+    "wikitext": PAPER | {"k": 2},
+}
+KEPT = (
+    "layout", "layers", "draft", "k", "temperature", "protocol", "exit_layer", "skip", "head",
+    "prompts", "alpha", "alpha_ci", "acceptance", "top1_agreement", "perplexity_ratio",
+    "weights_read", "acceptance_without", "rounds_by_prompt",
+)  # fmt: skip
+
+
+def stored(study: str, first_seed: int = 0) -> list[Row]:
+    """The rows of every seed from `first_seed` on, under the names of the shipped models."""
+    files = [read_versioned(path, FORMAT_VERSION) for path in RESULTS.glob("*.json")]
+    files.sort(key=lambda file: (MATCHED.index(file["model"]), file["seed"]))
+    return [
+        {"model": file["model"]} | row
+        for file in files
+        if file["seed"] >= first_seed
+        for row in file["studies"][study]
+    ]
+
+
+def run(study: str, models: Sequence[str], limit: int) -> list[Row]:
+    """Measures `models`, and adds any other seeds of theirs that have read the same prompts."""
+    rows = selfspec.compare(models, limit=limit, **STUDIES[study])
+    measured = {(row["model"], row["prompts"]) for row in rows}
+    return rows + [row for row in stored(study, 1) if (row["model"], row["prompts"]) in measured]
+
+
+def others(paper: Sequence[Row], models: Sequence[str] = MATCHED) -> dict[str, Sequence[Row]]:
+    """The studies that the conclusion checks the main one against."""
+    found = {
+        "Greedy text": stored("greedy"),
+        "The ends of our passages": paper,
+        "WikiText-2 lines": stored("wikitext"),
+    }
+    kept = {name: [x for x in rows if x["model"] in models] for name, rows in found.items()}
+    return {name: rows for name, rows in kept.items() if rows}
+
+
+def report() -> None:
+    """Prints the tables and the conclusion of the manual."""
+    sampled = stored("sampled")
+    for rows in (
+        Grid(sampled).table(),
+        Grid(sampled).table_by_seed(),
+        Grid(stored("wikitext")).table(),
+    ):
+        table(rows)
+        print()
+    print(conclude(sampled + stored("long"), others(stored("paper"))))
+
+
+def measure(model: str, lines: Path) -> None:
+    """Times are left out, since they belong to one machine."""
+    folder = Path(model_location(model))
+    training = read_versioned(folder / "training.json", 1)
+    seed = training.get("seed", 0)
+    name = folder.name.removesuffix(f"-seed{seed}")
+    prompts, studies = {"wikitext": [entry.prompt for entry in read_prompts(lines)]}, {}
+    for study, options in STUDIES.items():
+        rows = selfspec.compare(model, prompts.get(study), progress=True, **options)
+        studies[study] = [{field: row[field] for field in KEPT} for row in rows]
+    about = {"format_version": FORMAT_VERSION, "model": f"matched:{name}", "seed": seed}
+    content = about | {"training": training, "studies": studies}
+    with replacing(RESULTS / f"{name}-seed{seed}.json") as scratch:
+        scratch.write_text(json.dumps(content, separators=(",", ":")) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="to measure: matched:NAME, or train.py's folders")
+    parser.add_argument("--wikitext", type=Path, metavar="FILE", help="a prompt file of its lines")
+    args = parser.parse_args()
+    if args.models and not args.wikitext:
+        parser.error("measuring needs --wikitext")
+    for given in args.models:
+        measure(given, args.wikitext)
+    if not args.models:
+        report()

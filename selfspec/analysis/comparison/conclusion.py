@@ -1,0 +1,171 @@
+"""What a comparison's rows support and what they don't, in words that are computed from them."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from selfspec.analysis.comparison import paired
+from selfspec.analysis.comparison.grid import Grid
+from selfspec.analysis.comparison.paired import ENOUGH, Finding
+from selfspec.analysis.comparison.tally import Row
+
+Gaps = dict[tuple[str, str, str], Finding]  # By draft, higher model and lower model.
+Claim = tuple[bool, str]  # Whether the data support it, and the sentence.
+LONG = 4  # A shorter draft has no depth to speak of.
+
+
+def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = None) -> str:
+    """`others` are studies of the same models by name, in which the order might differ."""
+    grid = Grid(rows)
+    if grid.prompts < ENOUGH:
+        return f"Nothing can be concluded from fewer than {ENOUGH} prompts."
+    gaps, grids = _gaps(grid), {name: Grid(own) for name, own in (others or {}).items()}
+    claims = [*_by_draft(gaps), *_drift(rows)]
+    sections = {
+        "The answer": [*_leaders(gaps), *_best_drafts(grid), *_reversals(gaps, grids)],
+        "Supported": [text for supported, text in claims if supported],
+        "Not supported": [text for supported, text in claims if not supported],
+        "In other studies": [_elsewhere(name, other) for name, other in grids.items()],
+        "How sure": list(_method(grid)),
+    }
+    return "\n\n".join(
+        "\n".join([title, *map(_bullet, texts)]) for title, texts in sections.items() if texts
+    )
+
+
+def _gaps(grid: Grid) -> Gaps:
+    return {
+        (draft, *pair): finding
+        for draft in grid.drafts
+        for pair, finding in paired.between(grid.alphas(draft)).items()
+    }
+
+
+def _shown(gaps: Gaps) -> list[tuple[str, str, str]]:
+    return [key for key, finding in gaps.items() if finding.shown]
+
+
+def _leaders(gaps: Gaps) -> Iterator[str]:
+    shown = _shown(gaps)
+    if gaps and not shown:
+        yield "No model is shown to draft better for itself than another, with any draft."
+    elif shown:
+        beaten = {lower for *_, lower in shown}
+        leads = [key for key in shown if key[1] not in beaten]
+        count = f"{len(shown)} of the {len(gaps)} differences between models are shown"
+        if leads:
+            yield f"{count}. Ahead with some draft, and behind with none: {_wins(leads)}."
+        else:
+            yield f"{count}. No model is best: each that leads with one draft trails with another."
+
+
+def _best_drafts(grid: Grid) -> Iterator[str]:
+    """Models with the same answer share a sentence."""
+    by_draft = {draft: grid.alphas(draft) for draft in grid.drafts}
+    answers: dict[tuple[str, tuple[str, ...]], dict[str, Finding]] = {}
+    for model in grid.models:
+        alphas = {draft: own[model] for draft, own in by_draft.items() if model in own}
+        if len(alphas) > 1:
+            best, second, *_ = ranked = sorted(alphas, key=lambda draft: -alphas[draft].value)
+            leads = paired.each({draft: alphas[best] - alphas[draft] for draft in ranked[1:]})
+            level = tuple(draft for draft, lead in leads.items() if not lead.shown)
+            answers.setdefault((best, level), {})[model] = leads[second]
+    for (best, level), leads in answers.items():
+        nearest = min(leads.values(), key=lambda lead: lead.value)
+        verdict = f"is not shown to beat {_listed(level)}" if level else "beats every other draft"
+        yield (
+            f"On {_listed(leads)}, {best} is accepted most, and {verdict}. "
+            f"Its narrowest lead is {_sized(nearest)}."
+        )
+
+
+def _reversals(gaps: Gaps, grids: Mapping[str, Grid]) -> Iterator[str]:
+    shown = {key for found in (gaps, *map(_gaps, grids.values())) for key in _shown(found)}
+    both = sorted(
+        f"{a} and {b} with {draft}" for draft, a, b in shown if (draft, b, a) in shown and a < b
+    )
+    if both:
+        yield f"One study shows the reverse of another for {'; '.join(both)}."
+
+
+def _by_draft(gaps: Gaps) -> Iterator[Claim]:
+    for draft in dict.fromkeys(draft for draft, *_ in gaps):
+        own = {key[1:]: finding for key, finding in gaps.items() if key[0] == draft}
+        shown = [f"{a} beats {b} by {_sized(x)}" for (a, b), x in own.items() if x.shown]
+        if shown:
+            yield True, f"With {draft}, {'; '.join(shown)}."
+        if rest := {pair: finding for pair, finding in own.items() if not finding.shown}:
+            a, b = max(rest, key=lambda pair: rest[pair].value)
+            which = "Any other difference" if shown else "Any difference"
+            yield False, f"{which} with {draft}. The widest is {a} over {b}, {_sized(rest[a, b])}."
+
+
+def _drift(rows: Sequence[Row]) -> Iterator[Claim]:
+    """If rounding errors piled up in a draft's state, its later guesses would fail more often."""
+    k = max((row["k"] for row in rows if row["draft"] == "low-bit"), default=0)
+    if k < LONG:
+        return
+    grid, half = Grid(rows, k), k // 2
+    early, late = grid.by_depth("low-bit", 1, half), grid.by_depth("low-bit", half + 1, k)
+    changes = paired.each({model: late[model] - early[model] for model in late})
+    for falls in True, False:
+        own = [
+            f"{name} {_sized(x, 3)}"
+            for name, x in changes.items()
+            if falls == (x.shown and x.value < 0)
+        ]
+        if own:
+            yield (
+                falls,
+                (
+                    f"That low-bit drifts as its draft grows. From guesses 1-{half} to "
+                    f"{half + 1}-{k}, acceptance changes by: {'; '.join(own)}."
+                ),
+            )
+
+
+def _elsewhere(name: str, grid: Grid) -> str:
+    shown = _shown(_gaps(grid))
+    return f"{name} ({grid.setting}): {_wins(shown) if shown else 'no difference is shown'}."
+
+
+def _wins(shown: Sequence[tuple[str, str, str]]) -> str:
+    beaten: dict[tuple[str, str], list[str]] = {}
+    for draft, higher, lower in shown:
+        beaten.setdefault((draft, higher), []).append(lower)
+    return "; ".join(
+        f"{a} over {_listed(lower)} with {draft}" for (draft, a), lower in beaten.items()
+    )
+
+
+def _method(grid: Grid) -> Iterator[str]:
+    yield (
+        f"Differences are in alpha at k = {grid.k} ({grid.setting}), paired over prompts, with 95% "
+        "intervals. One is shown if it passes at 5% after Holm's correction among the pairs of "
+        "models with that draft, or among one model's drafts. Acceptance is not speed."
+    )
+    if grid.seeds != [1]:
+        seeds = _listed(map(str, grid.seeds), "or")
+        yield f"Intervals include the spread over training seeds: {seeds} for each model."
+    elif len(grid.models) > 1:
+        yield "Each model was trained once, so a difference may be luck, and not its layout."
+
+
+def _sized(finding: Finding, places: int = 2) -> str:
+    value, low, high = (f"{x:z.{places}f}" for x in (finding.value, finding.low, finding.high))
+    return f"{value} ({low} to {high})"
+
+
+def _listed(names: Iterable[str], word: str = "and") -> str:
+    *others, last = names
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
+def _bullet(text: str) -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent="- ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+        break_long_words=False,
+    )

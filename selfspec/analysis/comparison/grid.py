@@ -1,0 +1,105 @@
+"""Rows, arranged as models against drafts."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from selfspec.analysis.comparison import paired
+from selfspec.analysis.comparison.paired import Ratio
+from selfspec.analysis.comparison.tally import Row
+
+Interval = tuple[float, float, float]  # A value, and the ends of its interval.
+
+
+class Grid:
+    """The rows at the lowest temperature and, unless `k` is given, the shortest draft.
+
+    Rows that share a model and a draft are taken for one recipe, trained from several seeds.
+    """
+
+    def __init__(self, rows: Sequence[Row], k: int | None = None) -> None:
+        self.temperature = min(row["temperature"] for row in rows)
+        self.k, self.protocol = k or min(row["k"] for row in rows), rows[0]["protocol"]
+        self.labels = _labels(row["model"] for row in rows)
+        self.cells: dict[tuple[str, str], list[Row]] = {}
+        for row in rows:
+            if (row["temperature"], row["k"]) == (self.temperature, self.k):
+                self.cells.setdefault((self.labels[row["model"]], row["draft"]), []).append(row)
+        self.models = list(self.labels.values())
+        self.drafts = list(dict.fromkeys(draft for _, draft in self.cells))
+        self.prompts = rows[0]["prompts"]
+
+    @property
+    def setting(self) -> str:
+        sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
+        return (
+            f"{self.protocol} protocol, {sampling}, {self.prompts} prompt{'s' * (self.prompts > 1)}"
+        )
+
+    @property
+    def seeds(self) -> list[int]:
+        """The different numbers of seeds that the models have."""
+        return sorted({len(rows) for rows in self.cells.values()})
+
+    def alphas(self, draft: str) -> dict[str, Ratio]:
+        return {
+            model: Ratio.of(rounds[..., 1:].sum(2), self.k * rounds[..., 0])
+            for model, rounds in self._rounds(draft, 0).items()
+        }
+
+    def by_depth(self, draft: str, first: int, last: int) -> dict[str, Ratio]:
+        """The chance that a guess at these depths, from 1, is accepted if those before it were."""
+        return {
+            model: Ratio.of(
+                rounds[..., first : last + 1].sum(2), rounds[..., first - 1 : last].sum(2)
+            )
+            for model, rounds in self._rounds(draft, first - 1).items()
+        }
+
+    def intervals(self, draft: str) -> dict[str, Interval]:
+        """Of alpha. A lone row has its own interval; that of several covers the seeds too."""
+        found = {}
+        for model, x in paired.each(self.alphas(draft)).items():
+            row, *others = self.cells[model, draft]
+            low, high = (x.low, x.high) if others else row["alpha_ci"] or (0, 1)
+            found[model] = x.value, max(low, 0), min(high, 1)
+        return found
+
+    def table(self) -> list[list[str]]:
+        """Alpha, with a header."""
+        texts = {
+            (model, draft): "{:.2f} ({:.2f}-{:.2f})".format(*interval)
+            for draft in self.drafts
+            for model, interval in self.intervals(draft).items()
+        }
+        return self._arranged(f"alpha at k = {self.k}", texts)
+
+    def table_by_seed(self) -> list[list[str]]:
+        texts = {
+            (model, draft): " ".join(f"{x:.2f}" for x in alpha.by_seed)
+            for draft in self.drafts
+            for model, alpha in self.alphas(draft).items()
+        }
+        return self._arranged("each seed's alpha", texts)
+
+    def _arranged(self, corner: str, texts: dict[tuple[str, str], str]) -> list[list[str]]:
+        body = [
+            [draft, *(texts.get((x, draft), "-") for x in self.models)] for draft in self.drafts
+        ]
+        return [[corner, *self.models], *body]
+
+    def _rounds(self, draft: str, depth: int) -> dict[str, np.ndarray]:
+        """[seeds, prompts, k + 1], of the models in which some round got as far as `depth`."""
+        found = {
+            model: np.array([row["rounds_by_prompt"] for row in rows])
+            for (model, name), rows in self.cells.items()
+            if name == draft
+        }
+        return {model: x for model, x in found.items() if x[..., depth].any(1).all()}
+
+
+def _labels(models: Iterable[str]) -> dict[str, str]:
+    """The last part of each name, if that tells them apart."""
+    short = {name: Path(name).name.removeprefix("matched:") or name for name in models}
+    return short if len(set(short.values())) == len(short) else {name: name for name in short}

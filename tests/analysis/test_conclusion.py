@@ -1,0 +1,116 @@
+"""The comparison's statistics, words and figures, on made-up rounds whose truth is known."""
+
+import numpy as np
+import pytest
+
+from selfspec.analysis import plots
+from selfspec.analysis.comparison import figures, paired
+from selfspec.analysis.comparison.conclusion import conclude
+from selfspec.analysis.comparison.grid import Grid
+from selfspec.analysis.comparison.paired import Ratio
+
+
+def row(model, draft, chance, k=2, prompts=24, seed=0, **more):
+    """`chance` is that of accepting a guess: one for all, or one for each prompt or depth."""
+    chance = np.broadcast_to(chance, (40, prompts, k))
+    rng = np.random.default_rng([seed, *f"{model}{draft}".encode()])
+    accepted = (rng.random(chance.shape) < chance).cumprod(2).sum(0)
+    alpha = accepted.mean() / 40
+    return dict(
+        model=model, draft=draft, k=k, temperature=0, protocol="running", prompts=prompts,
+        alpha=alpha, alpha_ci=[alpha - 0.1, alpha + 0.1], acceptance=alpha, acceptance_ci=None,
+        rounds_by_prompt=[[40, *x] for x in accepted.tolist()], perplexity_ratio=2, draft_cost=0.5,
+    ) | more  # fmt: skip
+
+
+def words(*arguments):
+    return " ".join(conclude(*arguments).split())
+
+
+def test_equal_counts_give_students_paired_test():
+    """Student's sleep data, for which R's t.test gives 0.7001 to 2.4599, and p = 0.002833."""
+    gaps = np.array([[1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4]])
+    (found,) = paired.each({"sleep": Ratio.of(gaps, np.ones_like(gaps))}).values()
+    assert (found.low, found.high) == pytest.approx((0.7001, 2.4599), abs=0.01)
+    assert found.p == pytest.approx(0.002833, abs=5e-4) and found.shown
+
+
+@pytest.mark.parametrize(("seeds", "luck"), [(1, 0), (3, 0.05)])
+def test_equal_models_are_seldom_told_apart(monkeypatch, seeds, luck):
+    monkeypatch.setattr(paired, "DRAWS", 2000)
+    rng, wrong = np.random.default_rng(0), 0
+    for _ in range(300):
+        ease, rounds = rng.uniform(0.3, 0.7, 24), rng.integers(5, 15, (4, seeds, 24))
+        hits = rng.binomial(rounds, ease + rng.normal(0, luck, (4, seeds, 1)))
+        found = paired.between(dict(enumerate(map(Ratio.of, hits, rounds))))
+        wrong += any(x.shown for x in found.values())
+    assert 0 < wrong <= 0.07 * 300
+
+
+def test_pairing_finds_a_gap_that_the_prompts_differences_would_hide():
+    ease = np.linspace(0.1, 0.8, 24)[:, None]
+    rows = [row("a", "component", ease), row("b", "component", ease + 0.1)]
+    a, b = paired.each(Grid(rows).alphas("component")).values()
+    assert a.high > b.low and "With component, b beats a by" in words(rows)
+
+
+def test_a_gap_within_the_luck_of_seeds_is_not_shown():
+    rows = [row("a", "component", 0.5), row("b", "component", 0.65)]
+    assert "b over a with component." in words(rows) and "trained once" in words(rows)
+    rows += [row("a", "component", 0.65, seed=1), row("b", "component", 0.55, seed=1)]
+    assert "No model is shown" in words(rows) and "seeds: 2 for each" in words(rows)
+    assert len(Grid(rows).table_by_seed()[1][1].split()) == 2
+
+
+def test_no_model_is_best_if_the_order_changes():
+    chances = {"component": (0.3, 0.7), "layer-skip": (0.7, 0.3), "low-bit": (0.7, 0.9)}
+    rows = [
+        row(x, draft, y) for draft in chances for x, y in zip("ab", chances[draft], strict=True)
+    ]
+    other = [row("a", "component", 0.7), row("b", "component", 0.3)]
+    text = words(rows, {"Other": other})
+    assert "No model is best" in text and "reverse of another for a and b with component." in text
+    assert "On b, low-bit is accepted most, and beats every other draft" in text
+    assert "On a, " in text and "is not shown to beat" in text
+
+
+def test_drift_is_a_fall_with_depth_among_the_guesses_that_are_reached():
+    rows = [
+        row("steady", "low-bit", 0.9, k=8),
+        row("drifting", "low-bit", np.linspace(0.95, 0.7, 8), k=8),
+    ]
+    supported, unsupported = words(rows).split("Not supported")
+    assert "changes by: drifting -0.1" in supported and "changes by: steady" in unsupported
+    assert Grid(rows).by_depth("low-bit", 8, 8)["steady"].value == pytest.approx(0.9, abs=0.03)
+
+
+def test_a_model_whose_replies_were_too_short_for_a_round_is_left_blank():
+    rows = [row("x/a", "lookup", 0.5), row("y/a", "lookup", 0, rounds_by_prompt=[[0, 0, 0]] * 24)]
+    header, line = Grid(rows).table()
+    assert header[1:] == ["x/a", "y/a"] and line[2] == "-" and "beats" not in words(rows)
+
+
+def legend(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+@pytest.mark.parametrize("draw", [figures.acceptance_by_k, figures.acceptance_by_perplexity])
+def test_the_paper_is_cited_only_beside_its_own_protocol(draw):
+    changes = {}, dict(protocol="paper", temperature=0.6), dict(protocol="paper")
+    cited = [
+        "Falcon-H1-0.5B, component" in legend(draw([row("a", "component", 0.5, **x)]))
+        for x in changes
+    ]
+    assert cited == [False, False, True]
+
+
+def test_skip_sets_look_different_and_an_outlier_stays_at_the_edge():
+    rows = [row("a", f"layer-skip {n}", 0.5, perplexity_ratio=2 + 1e9 * (n == 0)) for n in range(9)]
+    (axes,) = figures.acceptance_by_perplexity(rows).axes
+    assert len({line.get_marker() for line in axes.lines}) == 9 and axes.get_xlim()[1] < 200
+
+
+def test_users_names_are_drawn_as_typed(tmp_path):
+    figure = figures.acceptance_by_draft([row("_$^$", "early-exit+head $\\nothing$", 0.5)])
+    plots.save(figure, tmp_path / "figure.png")  # Both names would be bad mathematics.
+    assert legend(figure) == [r"_\$^\$"]
