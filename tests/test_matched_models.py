@@ -1,6 +1,7 @@
 """The four small trained models in checkpoints/, and the script that made them."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import selfspec
+from scripts.matched import studies
 from selfspec.files import MATCHED, model_location, shipped_folder
 from selfspec.options import Options
 
@@ -76,3 +78,27 @@ def test_the_script_trains_a_model_and_its_head(tmp_path, fresh_cache):
     folder = tmp_path / "interleaved-mamba2-seed1"
     assert json.loads((folder / "training.json").read_text())["held_out_perplexity"] < 900
     assert selfspec.load(folder, head=folder / "head").generate("def", max_new_tokens=4).token_ids
+
+
+def test_the_manual_says_what_the_stored_counts_do(capsys):
+    studies.report()
+    manual = (ROOT / "docs/compare.md").read_text("utf-8")
+    assert "\n".join(re.findall("```text\n(.*?)```", manual, re.DOTALL)) == capsys.readouterr().out
+
+
+def test_stored_seeds_follow_the_shipped_recipe():
+    recipes = {
+        tuple(x["training"][name] for name in ("steps", "tokens", "corpus_sha256"))
+        for x in studies.seeds()
+    }
+    assert len(recipes) == 1 and {x["model"] for x in studies.seeds() if not x["seed"]} == set(
+        MATCHED
+    )
+
+
+def test_stored_counts_are_what_the_shipped_model_gives():
+    """Another processor may round a near tie the other way."""
+    rows = studies.run("paper", ["matched:interleaved-deltanet"], 24)
+    stored = [x for x in studies.stored("paper") if x["model"] == rows[0]["model"]]
+    assert [x["draft"] for x in rows] == [x["draft"] for x in stored]
+    assert [x["alpha"] for x in rows] == pytest.approx([x["alpha"] for x in stored], abs=0.09)

@@ -6,6 +6,7 @@ With no arguments, this prints what they add up to. The notebook runs the same s
 import argparse
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +36,15 @@ KEPT = (
 )  # fmt: skip
 
 
+def seeds() -> list[dict[str, Any]]:
+    files = [read_versioned(path, FORMAT_VERSION) for path in RESULTS.glob("*.json")]
+    return sorted(files, key=lambda file: (MATCHED.index(file["model"]), file["seed"]))
+
+
 def stored(study: str, first_seed: int = 0) -> list[Row]:
     """The rows of every seed from `first_seed` on, under the names of the shipped models."""
-    files = [read_versioned(path, FORMAT_VERSION) for path in RESULTS.glob("*.json")]
-    files.sort(key=lambda file: (MATCHED.index(file["model"]), file["seed"]))
-    return [
-        {"model": file["model"]} | row
-        for file in files
-        if file["seed"] >= first_seed
-        for row in file["studies"][study]
-    ]
+    files = [file for file in seeds() if file["seed"] >= first_seed]
+    return [{"model": x["model"]} | row for x in files for row in x["studies"][study]]
 
 
 def run(study: str, models: Sequence[str], limit: int) -> list[Row]:
@@ -67,12 +67,13 @@ def others(paper: Sequence[Row], models: Sequence[str] = MATCHED) -> dict[str, S
 
 def report() -> None:
     """Prints the tables and the conclusion of the manual."""
-    sampled = stored("sampled")
-    for rows in (
-        Grid(sampled).table(),
-        Grid(sampled).table_by_seed(),
-        Grid(stored("wikitext")).table(),
-    ):
+    grid = Grid(sampled := stored("sampled"))
+    perplexities = [
+        " ".join(f"{x['training']['held_out_perplexity']:.2f}" for x in own)
+        for _, own in groupby(seeds(), lambda file: file["model"])
+    ]
+    by_seed = [*grid.table_by_seed(), ["held-out perplexity", *perplexities]]
+    for rows in grid.table(), by_seed, Grid(stored("wikitext")).table():
         table(rows)
         print()
     print(conclude(sampled + stored("long"), others(stored("paper"))))

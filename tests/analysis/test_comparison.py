@@ -214,7 +214,7 @@ def test_heads_are_compared_and_a_replaced_one_is_measured_again(capsys, tmp_pat
     first, second = records(lines)
     assert f"goes without {foreign}" in errors and first["alpha"] > second["alpha"] + 0.3
     assert (second["exit_layer"], second["flags"]) == (2, f"--draft early-exit --head {poor}")
-    assert f"{good} is accepted most, and beats" in " ".join(cli(capsys, *args)[1].split())
+    assert f"{good} is accepted most" in " ".join(cli(capsys, *args)[1].split())
     HeadFile.open(good).save(poor)
     again, replaced = records(cli(capsys, *args, "--json")[1])
     assert again == first and replaced["alpha"] == first["alpha"]

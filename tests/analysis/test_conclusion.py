@@ -42,7 +42,7 @@ def test_equal_models_are_seldom_told_apart(monkeypatch, seeds, luck):
     for _ in range(300):
         ease, rounds = rng.uniform(0.3, 0.7, 24), rng.integers(5, 15, (4, seeds, 24))
         hits = rng.binomial(rounds, ease + rng.normal(0, luck, (4, seeds, 1)))
-        found = paired.between(dict(enumerate(map(Ratio.of, hits, rounds))))
+        found = paired.between({"draft": dict(enumerate(map(Ratio.of, hits, rounds)))})
         wrong += any(x.shown for x in found.values())
     assert 0 < wrong <= 0.07 * 300
 
@@ -56,7 +56,7 @@ def test_pairing_finds_a_gap_that_the_prompts_differences_would_hide():
 
 def test_a_gap_within_the_luck_of_seeds_is_not_shown():
     rows = [row("a", "component", 0.5), row("b", "component", 0.65)]
-    assert "b over a with component." in words(rows) and "trained once" in words(rows)
+    assert "b leads with component" in words(rows) and "trained once" in words(rows)
     rows += [row("a", "component", 0.65, seed=1), row("b", "component", 0.55, seed=1)]
     assert "No model is shown" in words(rows) and "seeds: 2 for each" in words(rows)
     assert len(Grid(rows).table_by_seed()[1][1].split()) == 2
@@ -69,8 +69,9 @@ def test_no_model_is_best_if_the_order_changes():
     ]
     other = [row("a", "component", 0.7), row("b", "component", 0.3)]
     text = words(rows, {"Other": other})
-    assert "No model is best" in text and "reverse of another for a and b with component." in text
-    assert "On b, low-bit is accepted most, and beats every other draft" in text
+    assert "No model is best" in text and "reverse of another's order, with component." in text
+    assert "On b, low-bit is accepted most (0.8" in text and "beats every other draft" in text
+    assert "1 of 1 differences shown. Won and lost: a 1-0, b 0-1." in text
     assert "On a, " in text and "is not shown to beat" in text
 
 

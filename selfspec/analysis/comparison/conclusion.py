@@ -1,6 +1,7 @@
 """What a comparison's rows support and what they don't, in words that are computed from them."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from selfspec.analysis.comparison import paired
@@ -18,13 +19,14 @@ def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = N
     grid = Grid(rows)
     if grid.prompts < ENOUGH:
         return f"Nothing can be concluded from fewer than {ENOUGH} prompts."
-    gaps, grids = _gaps(grid), {name: Grid(own) for name, own in (others or {}).items()}
+    grids = {name: Grid(own) for name, own in (others or {}).items()}
+    gaps, elsewhere = _gaps(grid), {name: _gaps(other) for name, other in grids.items()}
     claims = [*_by_draft(gaps), *_drift(rows)]
     sections = {
-        "The answer": [*_leaders(gaps), *_best_drafts(grid), *_reversals(gaps, grids)],
+        "The answer": [*_best_models(gaps, elsewhere.values()), *_best_drafts(grid)],
         "Supported": [text for supported, text in claims if supported],
         "Not supported": [text for supported, text in claims if not supported],
-        "In other studies": [_elsewhere(name, other) for name, other in grids.items()],
+        "In other studies": [_score(name, grids[name], x) for name, x in elsewhere.items() if x],
         "How sure": list(_method(grid)),
     }
     return "\n\n".join(
@@ -33,29 +35,32 @@ def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = N
 
 
 def _gaps(grid: Grid) -> Gaps:
-    return {
-        (draft, *pair): finding
-        for draft in grid.drafts
-        for pair, finding in paired.between(grid.alphas(draft)).items()
-    }
+    return paired.between({draft: grid.alphas(draft) for draft in grid.drafts})
 
 
 def _shown(gaps: Gaps) -> list[tuple[str, str, str]]:
     return [key for key, finding in gaps.items() if finding.shown]
 
 
-def _leaders(gaps: Gaps) -> Iterator[str]:
+def _best_models(gaps: Gaps, elsewhere: Iterable[Gaps]) -> Iterator[str]:
+    if not gaps:
+        return
     shown = _shown(gaps)
-    if gaps and not shown:
+    anywhere = {*shown, *(key for other in elsewhere for key in _shown(other))}
+    beaten = {lower for *_, lower in anywhere}
+    leaders = dict.fromkeys(higher for _, higher, _ in shown if higher not in beaten)
+    for leader in leaders:
+        drafts = _listed(draft for draft, higher, _ in shown if higher == leader)
+        yield f"{leader} leads with {drafts}, and is never shown to trail."
+    if not shown:
         yield "No model is shown to draft better for itself than another, with any draft."
-    elif shown:
-        beaten = {lower for *_, lower in shown}
-        leads = [key for key in shown if key[1] not in beaten]
-        count = f"{len(shown)} of the {len(gaps)} differences between models are shown"
-        if leads:
-            yield f"{count}. Ahead with some draft, and behind with none: {_wins(leads)}."
-        else:
-            yield f"{count}. No model is best: each that leads with one draft trails with another."
+    elif not leaders:
+        yield "No model is best: each that leads with some draft trails with another, or elsewhere."
+    if shown:
+        drafts = _listed(draft for draft, *_ in shown)
+        yield f"Differences between models: {len(shown)} of {len(gaps)} shown, with {drafts}."
+    if both := sorted(draft for draft, a, b in anywhere if (draft, b, a) in anywhere):
+        yield f"One study shows the reverse of another's order, with {_listed(both)}."
 
 
 def _best_drafts(grid: Grid) -> Iterator[str]:
@@ -69,22 +74,14 @@ def _best_drafts(grid: Grid) -> Iterator[str]:
             leads = paired.each({draft: alphas[best] - alphas[draft] for draft in ranked[1:]})
             level = tuple(draft for draft, lead in leads.items() if not lead.shown)
             answers.setdefault((best, level), {})[model] = leads[second]
-    for (best, level), leads in answers.items():
-        nearest = min(leads.values(), key=lambda lead: lead.value)
+    for (best, level), margins in answers.items():
+        models = "every model" if len(margins) == len(grid.models) > 1 else _listed(margins)
+        values = sorted(f"{by_draft[best][model].value:.2f}" for model in margins)
         verdict = f"is not shown to beat {_listed(level)}" if level else "beats every other draft"
         yield (
-            f"On {_listed(leads)}, {best} is accepted most, and {verdict}. "
-            f"Its narrowest lead is {_sized(nearest)}."
+            f"On {models}, {best} is accepted most ({_listed([values[0], values[-1]], 'to')}), and "
+            f"{verdict}. Its least lead is {_sized(min(margins.values(), key=lambda x: x.value))}."
         )
-
-
-def _reversals(gaps: Gaps, grids: Mapping[str, Grid]) -> Iterator[str]:
-    shown = {key for found in (gaps, *map(_gaps, grids.values())) for key in _shown(found)}
-    both = sorted(
-        f"{a} and {b} with {draft}" for draft, a, b in shown if (draft, b, a) in shown and a < b
-    )
-    if both:
-        yield f"One study shows the reverse of another for {'; '.join(both)}."
 
 
 def _by_draft(gaps: Gaps) -> Iterator[Claim]:
@@ -123,25 +120,19 @@ def _drift(rows: Sequence[Row]) -> Iterator[Claim]:
             )
 
 
-def _elsewhere(name: str, grid: Grid) -> str:
-    shown = _shown(_gaps(grid))
-    return f"{name} ({grid.setting}): {_wins(shown) if shown else 'no difference is shown'}."
-
-
-def _wins(shown: Sequence[tuple[str, str, str]]) -> str:
-    beaten: dict[tuple[str, str], list[str]] = {}
-    for draft, higher, lower in shown:
-        beaten.setdefault((draft, higher), []).append(lower)
-    return "; ".join(
-        f"{a} over {_listed(lower)} with {draft}" for (draft, a), lower in beaten.items()
-    )
+def _score(name: str, grid: Grid, gaps: Gaps) -> str:
+    shown = _shown(gaps)
+    won, lost = (Counter(key[place] for key in shown) for place in (1, 2))
+    scores = ", ".join(f"{model} {won[model]}-{lost[model]}" for model in grid.models)
+    count = f"{name} ({grid.setting}): {len(shown)} of {len(gaps)} differences shown."
+    return f"{count} Won and lost: {scores}." if shown else count
 
 
 def _method(grid: Grid) -> Iterator[str]:
     yield (
         f"Differences are in alpha at k = {grid.k} ({grid.setting}), paired over prompts, with 95% "
-        "intervals. One is shown if it passes at 5% after Holm's correction among the pairs of "
-        "models with that draft, or among one model's drafts. Acceptance is not speed."
+        "intervals. One is shown if it passes at 5% after Holm's correction, among all of a "
+        "study's pairs of models, or among one model's drafts. Acceptance is not speed."
     )
     if grid.seeds != [1]:
         seeds = _listed(map(str, grid.seeds), "or")
@@ -156,7 +147,7 @@ def _sized(finding: Finding, places: int = 2) -> str:
 
 
 def _listed(names: Iterable[str], word: str = "and") -> str:
-    *others, last = names
+    *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} {word} {last}" if others else last
 
 

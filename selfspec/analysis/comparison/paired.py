@@ -56,14 +56,17 @@ def each(ratios: Mapping[Key, Ratio]) -> dict[Key, Finding]:
     )
 
 
-def between(ratios: Mapping[Key, Ratio]) -> dict[tuple[Key, Key], Finding]:
-    """Every pair of separately trained models, the higher one first."""
-    spread, findings = _spread(list(ratios.values())), {}
-    for first, second in combinations(sorted(ratios, key=lambda key: -ratios[key].value), 2):
-        a, b = ratios[first], ratios[second]
-        weight = 1 / len(a.by_seed) + 1 / len(b.by_seed)
-        pulls = a.by_prompt - b.by_prompt
-        findings[first, second] = _test(a.value - b.value, pulls, weight, *spread)
+def between(
+    groups: Mapping[str, Mapping[str, Ratio]],
+) -> dict[tuple[str, str, str], Finding]:
+    """Every pair of separately trained models in each group, by group, higher and lower model."""
+    findings = {}
+    for group, ratios in groups.items():
+        spread = _spread(list(ratios.values()))
+        ranked = sorted(ratios.items(), key=lambda item: -item[1].value)
+        for (higher, a), (lower, b) in combinations(ranked, 2):
+            weight, pulls = 1 / len(a.by_seed) + 1 / len(b.by_seed), a.by_prompt - b.by_prompt
+            findings[group, higher, lower] = _test(a.value - b.value, pulls, weight, *spread)
     return _holm(findings)
 
 
