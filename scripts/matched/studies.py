@@ -20,8 +20,9 @@ from selfspec.prompt_file import read_prompts
 
 FORMAT_VERSION = 1
 RESULTS = Path(__file__).with_name("results")
-RUNNING = {"raw": True, "k": 2, "temperatures": 0.6, "max_new_tokens": 32, "timed_prompts": 0}
-PAPER = {"protocol": "paper", "temperatures": 0, "timed_prompts": 0}
+COMMON = {"device": "cpu", "timed_prompts": 0}  # Only a CPU has the rounded copy.
+RUNNING = COMMON | {"raw": True, "k": 2, "temperatures": 0.6, "max_new_tokens": 32}
+PAPER = COMMON | {"protocol": "paper", "temperatures": 0}
 STUDIES: dict[str, dict[str, Any]] = {
     "sampled": RUNNING,
     "greedy": RUNNING | {"temperatures": 0},
@@ -66,17 +67,17 @@ def others(paper: Sequence[Row], models: Sequence[str] = MATCHED) -> dict[str, S
 
 
 def report() -> None:
-    """Prints the tables and the conclusion of the manual."""
+    """Prints the conclusion and the tables of the manual."""
     grid = Grid(sampled := stored("sampled"))
     perplexities = [
         " ".join(f"{x['training']['held_out_perplexity']:.2f}" for x in own)
         for _, own in groupby(seeds(), lambda file: file["model"])
     ]
     by_seed = [*grid.table_by_seed(), ["held-out perplexity", *perplexities]]
-    for rows in grid.table(), by_seed, Grid(stored("wikitext")).table():
-        table(rows)
-        print()
     print(conclude(sampled + stored("long"), others(stored("paper"))))
+    for rows in grid.table(), by_seed, *(Grid(stored(x)).table() for x in ("paper", "wikitext")):
+        print()
+        table(rows)
 
 
 def measure(model: str, lines: Path) -> None:

@@ -62,7 +62,7 @@ def advice(rows: Sequence[dict[str, Any]]) -> str:
     default = rows[0]["default_speedup"]
     credible = (row for row in rows if max(default, 1) < row["speedup"] <= row["tokens_per_round"])
     if not (best := max(credible, key=lambda row: row["speedup"], default=None)):
-        return f"Keep the adaptive default, at {default:.2f}x plain: no chain pays and beats it."
+        return f"No chain both pays and beats the adaptive default, at {default:.2f}x plain."
     flags = "--draft early-exit --exit-layer {exit_layer} --num-draft-tokens {num_draft_tokens}"
     return (
         f"Best: {flags.format(**best)}, at {best['speedup']:.2f}x plain. "

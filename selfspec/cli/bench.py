@@ -58,9 +58,8 @@ def run(args: Namespace) -> None:
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise SelfspecError(f"the plot {args.plot} must be a .png, .svg or .pdf file")
         check_writable(args.plot.parent)
-        options = replace(
-            options, exit_layer=None, skip=None, num_draft_tokens=None
-        )  # The default has none.
+        # The sweep sets these for each chain, and the adaptive default must go without.
+        options = replace(options, exit_layer=None, skip=None, num_draft_tokens=None)
 
     from selfspec.analysis.baseline import Baseline
     from selfspec.analysis.benchmark import built_in_prompts

@@ -17,7 +17,7 @@ def row(model, draft, chance, k=2, prompts=24, seed=0, **more):
     accepted = (rng.random(chance.shape) < chance).cumprod(2).sum(0)
     alpha = accepted.mean() / 40
     return dict(
-        model=model, draft=draft, k=k, temperature=0, protocol="running", prompts=prompts,
+        model=model, draft=draft, k=k, temperature=0, protocol="running", prompts=prompts, layout=model,
         alpha=alpha, alpha_ci=[alpha - 0.1, alpha + 0.1], acceptance=alpha, acceptance_ci=None,
         rounds_by_prompt=[[40, *x] for x in accepted.tolist()], perplexity_ratio=2, draft_cost=0.5,
     ) | more  # fmt: skip
@@ -56,10 +56,28 @@ def test_pairing_finds_a_gap_that_the_prompts_differences_would_hide():
 
 def test_a_gap_within_the_luck_of_seeds_is_not_shown():
     rows = [row("a", "component", 0.5), row("b", "component", 0.65)]
-    assert "b leads with component" in words(rows) and "trained once" in words(rows)
+    assert "b beats every other model, with component" in words(rows) and "trained once" in words(
+        rows
+    )
     rows += [row("a", "component", 0.65, seed=1), row("b", "component", 0.55, seed=1)]
     assert "No model is shown" in words(rows) and "seeds: 2 for each" in words(rows)
     assert len(Grid(rows).table_by_seed()[1][1].split()) == 2
+
+
+def test_prompts_that_gave_no_round_or_no_spread_give_no_certainty():
+    ended = [[0, 0, 0]] * 23
+    rows = [
+        row(x, "lookup", 0, rounds_by_prompt=[y, *ended])
+        for x, y in (("a", [3, 3, 3]), ("b", [3, 0, 0]))
+    ]
+    assert "this study shows 0" in words(rows)
+    rows = [row("a", "lookup", 1, prompts=5), row("b", "lookup", 0, prompts=5)]
+    assert "this study shows 0" in words(rows) and "1.00 (0.48 to" in words(rows)
+
+
+def test_one_of_two_that_are_level_is_not_called_best():
+    text = words([row(x, "component", y) for x, y in dict(a=0.7, b=0.7, c=0.3).items()])
+    assert "No model is shown to draft best" in text and "this study shows 2" in text
 
 
 def test_no_model_is_best_if_the_order_changes():
@@ -69,20 +87,24 @@ def test_no_model_is_best_if_the_order_changes():
     ]
     other = [row("a", "component", 0.7), row("b", "component", 0.3)]
     text = words(rows, {"Other": other})
-    assert "No model is best" in text and "reverse of another's order, with component." in text
+    assert (
+        "No model is shown to draft best" in text
+        and "reverse of another's order, with component." in text
+    )
     assert "On b, low-bit is accepted most (0.8" in text and "beats every other draft" in text
-    assert "1 of 1 differences shown. Won and lost: a 1-0, b 0-1." in text
+    assert "1 of 1 differences shown. Each model's wins and losses: a 1-0, b 0-1." in text
     assert "On a, " in text and "is not shown to beat" in text
 
 
 def test_drift_is_a_fall_with_depth_among_the_guesses_that_are_reached():
     rows = [
-        row("steady", "low-bit", 0.9, k=8),
+        row("dense", "low-bit", 0.9, k=8),
         row("drifting", "low-bit", np.linspace(0.95, 0.7, 8), k=8),
     ]
     supported, unsupported = words(rows).split("Not supported")
-    assert "changes by: drifting -0.1" in supported and "changes by: steady" in unsupported
-    assert Grid(rows).by_depth("low-bit", 8, 8)["steady"].value == pytest.approx(0.9, abs=0.03)
+    assert "changes by: drifting -0.1" in supported and "changes by: dense" in unsupported
+    assert "less dense's: drifting -0.1" in supported
+    assert Grid(rows).by_depth("low-bit", 8, 8)["dense"].value == pytest.approx(0.9, abs=0.03)
 
 
 def test_a_model_whose_replies_were_too_short_for_a_round_is_left_blank():

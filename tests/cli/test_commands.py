@@ -78,7 +78,7 @@ def test_a_sweep_advises_only_a_credible_chain_that_beats_the_default():
     )
     assert "--num-draft-tokens 2, at 1.53x" in advice([row])
     for change in dict(tokens_per_round=1.03), dict(default_speedup=1.6):
-        assert advice([row | change]).startswith("Keep the adaptive default")
+        assert advice([row | change]).startswith("No chain both pays")
 
 
 def test_passes(capsys, tmp_path):

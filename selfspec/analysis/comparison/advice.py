@@ -29,7 +29,7 @@ def _verdict(rows: Sequence[Row]) -> str:
 
 
 def _offers(row: Row) -> Iterator[tuple[float, float, str]]:
-    """A round takes at least a pass, so a speed-up beyond the tokens in a round is noise."""
+    """A speed-up beyond what the accepted tokens can explain is noise."""
     adaptive = " --draft-bits none" * (row["draft"] == "auto")
     for name, more in (
         ("adaptive_speedup", adaptive),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from selfspec.analysis.comparison import paired
 from selfspec.analysis.comparison.grid import Grid
-from selfspec.analysis.comparison.paired import ENOUGH, Finding
+from selfspec.analysis.comparison.paired import ENOUGH, LEVEL, Finding, Ratio
 from selfspec.analysis.comparison.tally import Row
 
 Gaps = dict[tuple[str, str, str], Finding]  # By draft, higher model and lower model.
@@ -23,7 +23,8 @@ def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = N
     gaps, elsewhere = _gaps(grid), {name: _gaps(other) for name, other in grids.items()}
     claims = [*_by_draft(gaps), *_drift(rows)]
     sections = {
-        "The answer": [*_best_models(gaps, elsewhere.values()), *_best_drafts(grid)],
+        "The answer": [*_best_models(grid, gaps, elsewhere.values()), *_best_drafts(grid)]
+        or ["There is nothing to compare."],
         "Supported": [text for supported, text in claims if supported],
         "Not supported": [text for supported, text in claims if not supported],
         "In other studies": [_score(name, grids[name], x) for name, x in elsewhere.items() if x],
@@ -42,23 +43,22 @@ def _shown(gaps: Gaps) -> list[tuple[str, str, str]]:
     return [key for key, finding in gaps.items() if finding.shown]
 
 
-def _best_models(gaps: Gaps, elsewhere: Iterable[Gaps]) -> Iterator[str]:
+def _best_models(grid: Grid, gaps: Gaps, elsewhere: Iterable[Gaps]) -> Iterator[str]:
     if not gaps:
         return
     shown = _shown(gaps)
     anywhere = {*shown, *(key for other in elsewhere for key in _shown(other))}
     beaten = {lower for *_, lower in anywhere}
-    leaders = dict.fromkeys(higher for _, higher, _ in shown if higher not in beaten)
-    for leader in leaders:
-        drafts = _listed(draft for draft, higher, _ in shown if higher == leader)
-        yield f"{leader} leads with {drafts}, and is never shown to trail."
-    if not shown:
-        yield "No model is shown to draft better for itself than another, with any draft."
-    elif not leaders:
-        yield "No model is best: each that leads with some draft trails with another, or elsewhere."
-    if shown:
-        drafts = _listed(draft for draft, *_ in shown)
-        yield f"Differences between models: {len(shown)} of {len(gaps)} shown, with {drafts}."
+    wins = {model: [key for key in shown if key[1] == model] for model in grid.models}
+    for model, own in wins.items():
+        if model not in beaten and len({lower for *_, lower in own}) == len(grid.models) - 1:
+            drafts = _listed(draft for draft, *_ in own)
+            yield f"{model} beats every other model, with {drafts}, and is never shown to trail."
+            break
+    else:
+        yield "No model is shown to draft best: none beats all the others and never trails."
+    drafts = f", with {_listed(draft for draft, *_ in shown)}" if shown else ""
+    yield f"Of {len(gaps)} differences between models, this study shows {len(shown)}{drafts}."
     if both := sorted(draft for draft, a, b in anywhere if (draft, b, a) in anywhere):
         yield f"One study shows the reverse of another's order, with {_listed(both)}."
 
@@ -71,8 +71,9 @@ def _best_drafts(grid: Grid) -> Iterator[str]:
         alphas = {draft: own[model] for draft, own in by_draft.items() if model in own}
         if len(alphas) > 1:
             best, second, *_ = ranked = sorted(alphas, key=lambda draft: -alphas[draft].value)
-            leads = paired.each({draft: alphas[best] - alphas[draft] for draft in ranked[1:]})
-            level = tuple(draft for draft, lead in leads.items() if not lead.shown)
+            leads = {draft: _leads(by_draft[best], by_draft[draft])[model] for draft in ranked[1:]}
+            # To be best it must pass every test, so their number calls for no correction.
+            level = tuple(draft for draft, lead in leads.items() if lead.p > LEVEL)
             answers.setdefault((best, level), {})[model] = leads[second]
     for (best, level), margins in answers.items():
         models = "every model" if len(margins) == len(grid.models) > 1 else _listed(margins)
@@ -84,6 +85,10 @@ def _best_drafts(grid: Grid) -> Iterator[str]:
         )
 
 
+def _leads(first: Mapping[str, Ratio], second: Mapping[str, Ratio]) -> dict[str, Finding]:
+    return paired.each({model: first[model] - second[model] for model in first if model in second})
+
+
 def _by_draft(gaps: Gaps) -> Iterator[Claim]:
     for draft in dict.fromkeys(draft for draft, *_ in gaps):
         own = {key[1:]: finding for key, finding in gaps.items() if key[0] == draft}
@@ -92,8 +97,11 @@ def _by_draft(gaps: Gaps) -> Iterator[Claim]:
             yield True, f"With {draft}, {'; '.join(shown)}."
         if rest := {pair: finding for pair, finding in own.items() if not finding.shown}:
             a, b = max(rest, key=lambda pair: rest[pair].value)
-            which = "Any other difference" if shown else "Any difference"
-            yield False, f"{which} with {draft}. The widest is {a} over {b}, {_sized(rest[a, b])}."
+            which = "No other gap" if shown else "No gap"
+            yield (
+                False,
+                f"{which} is shown with {draft}. The widest: {a} over {b}, {_sized(rest[a, b])}.",
+            )
 
 
 def _drift(rows: Sequence[Row]) -> Iterator[Claim]:
@@ -103,21 +111,23 @@ def _drift(rows: Sequence[Row]) -> Iterator[Claim]:
         return
     grid, half = Grid(rows, k), k // 2
     early, late = grid.by_depth("low-bit", 1, half), grid.by_depth("low-bit", half + 1, k)
-    changes = paired.each({model: late[model] - early[model] for model in late})
-    for falls in True, False:
-        own = [
-            f"{name} {_sized(x, 3)}"
-            for name, x in changes.items()
-            if falls == (x.shown and x.value < 0)
-        ]
-        if own:
-            yield (
-                falls,
-                (
-                    f"That low-bit drifts as its draft grows. From guesses 1-{half} to "
-                    f"{half + 1}-{k}, acceptance changes by: {'; '.join(own)}."
-                ),
-            )
+    changes = {model: late[model] - early[model] for model in late}
+    measure = f"From guesses 1-{half} to {half + 1}-{k}, low-bit's acceptance changes by"
+    yield from _falls("Drift", measure, paired.each(changes))
+
+    dense = [model for model in changes if grid.cells[model, "low-bit"][0]["layout"] == "dense"]
+    for control in dense[:1]:
+        gaps = {key[1:]: gap for key, gap in paired.between({"": changes}).items()}
+        gaps |= {(b, a): -gap for (a, b), gap in gaps.items()}
+        beyond = {model: gaps[model, control] for model in changes if model not in dense}
+        yield from _falls("Drift of recurrent state", f"That change, less {control}'s", beyond)
+
+
+def _falls(claim: str, measure: str, changes: Mapping[str, Finding]) -> Iterator[Claim]:
+    for falls, verdict in (True, "is shown"), (False, "is not shown"):
+        own = {name: x for name, x in changes.items() if falls == (x.shown and x.value < 0)}
+        if sizes := "; ".join(f"{name} {_sized(x, 3)}" for name, x in own.items()):
+            yield falls, f"{claim} {verdict}. {measure}: {sizes}."
 
 
 def _score(name: str, grid: Grid, gaps: Gaps) -> str:
@@ -125,14 +135,14 @@ def _score(name: str, grid: Grid, gaps: Gaps) -> str:
     won, lost = (Counter(key[place] for key in shown) for place in (1, 2))
     scores = ", ".join(f"{model} {won[model]}-{lost[model]}" for model in grid.models)
     count = f"{name} ({grid.setting}): {len(shown)} of {len(gaps)} differences shown."
-    return f"{count} Won and lost: {scores}." if shown else count
+    return f"{count} Each model's wins and losses: {scores}." if shown else count
 
 
 def _method(grid: Grid) -> Iterator[str]:
     yield (
         f"Differences are in alpha at k = {grid.k} ({grid.setting}), paired over prompts, with 95% "
-        "intervals. One is shown if it passes at 5% after Holm's correction, among all of a "
-        "study's pairs of models, or among one model's drafts. Acceptance is not speed."
+        "intervals. One is shown if it passes at 5% after Holm's correction for all of a "
+        "study's pairs of models. Acceptance is not speed."
     )
     if grid.seeds != [1]:
         seeds = _listed(map(str, grid.seeds), "or")

@@ -129,7 +129,7 @@ def acceptance_by_perplexity(rows: Rows) -> Figure:
 
 def acceptance_by_cost(rows: Rows, cost: str = "draft_cost") -> Figure:
     """The grey lines join drafts of equal speed-up, by Leviathan et al.'s formula at the best k."""
-    grid = Grid(rows)
+    grid = Grid([x for x in rows if x["draft"] != "lookup"] or rows)  # The formula does not fit it.
     figure, made = _panels(grid, "What pays", grid.models, COSTS[cost], "acceptance per token")
     costs, chances = np.meshgrid(np.linspace(0, MOST_COST, 121), np.linspace(0, 1, 101))
     speedup: Callable[..., Any] = predicted_speedup  # It works on arrays too.
@@ -138,7 +138,8 @@ def acceptance_by_cost(rows: Rows, cost: str = "draft_cost") -> Figure:
         lines = axes.contour(costs, chances, best, SPEEDUPS, colors="grey", linewidths=0.7)
         axes.clabel(lines, fmt=lambda level: f"{level:.2g}×", fontsize=7)
     made[0].set_xlim(-0.04, MOST_COST + 0.04)
-    return legend(figure, _scatter(made, grid, cost, "acceptance", MOST_COST))
+    styles = _scatter(made, grid, cost, "acceptance", MOST_COST)
+    return legend(_noting_gaps(figure), styles)
 
 
 def worth_by_branch(rows: Rows) -> Figure:

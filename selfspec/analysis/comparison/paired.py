@@ -20,13 +20,14 @@ Key = TypeVar("Key")
 class Ratio:
     by_seed: np.ndarray
     by_prompt: np.ndarray  # How far each prompt pulls it from its value.
+    prompts: int  # Those that count for anything. A reply may end before its first round.
 
     @classmethod
     def of(cls, tops: np.ndarray, bottoms: np.ndarray) -> "Ratio":
         """Both are [seeds, prompts]."""
         values = tops.sum(1) / bottoms.sum(1)
         pulls = (tops - values[:, None] * bottoms) / bottoms.mean(1, keepdims=True)
-        return cls(values, pulls.mean(0))
+        return cls(values, pulls.mean(0), int(bottoms.any(0).sum()))
 
     @property
     def value(self) -> float:
@@ -34,7 +35,11 @@ class Ratio:
 
     def __sub__(self, other: "Ratio") -> "Ratio":
         """For two figures of the same trained models."""
-        return Ratio(self.by_seed - other.by_seed, self.by_prompt - other.by_prompt)
+        prompts = min(self.prompts, other.prompts)
+        return Ratio(self.by_seed - other.by_seed, self.by_prompt - other.by_prompt, prompts)
+
+    def averaged(self) -> "Ratio":
+        return replace(self, by_seed=self.by_seed.mean(keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,14 @@ class Finding:
     p: float
     shown: bool = False
 
+    def __neg__(self) -> "Finding":
+        return replace(self, value=-self.value, low=-self.high, high=-self.low)
+
 
 def each(ratios: Mapping[Key, Ratio]) -> dict[Key, Finding]:
-    """Every ratio, against zero."""
-    spread = _spread(list(ratios.values()))
-    return _holm(
-        {key: _test(x.value, x.by_prompt, 1 / len(x.by_seed), *spread) for key, x in ratios.items()}
-    )
+    """One figure of several models, each against zero."""
+    variance, freedom = _spread(list(ratios.values()))
+    return _holm({key: _test(x, variance / len(x.by_seed), freedom) for key, x in ratios.items()})
 
 
 def between(
@@ -62,11 +68,11 @@ def between(
     """Every pair of separately trained models in each group, by group, higher and lower model."""
     findings = {}
     for group, ratios in groups.items():
-        spread = _spread(list(ratios.values()))
+        variance, freedom = _spread(list(ratios.values()))
         ranked = sorted(ratios.items(), key=lambda item: -item[1].value)
         for (higher, a), (lower, b) in combinations(ranked, 2):
-            weight, pulls = 1 / len(a.by_seed) + 1 / len(b.by_seed), a.by_prompt - b.by_prompt
-            findings[group, higher, lower] = _test(a.value - b.value, pulls, weight, *spread)
+            luck = variance / len(a.by_seed) + variance / len(b.by_seed)
+            findings[group, higher, lower] = _test(a.averaged() - b.averaged(), luck, freedom)
     return _holm(findings)
 
 
@@ -76,15 +82,20 @@ def _spread(ratios: Sequence[Ratio]) -> tuple[float, int]:
     return sum(((x.by_seed - x.value) ** 2).sum() for x in ratios) / max(freedom, 1), freedom
 
 
-def _test(value: float, pulls: np.ndarray, weight: float, variance: float, freedom: int) -> Finding:
-    """The error is a sum of two t variables, which has no closed form, so it is drawn."""
-    if (prompts := len(pulls)) < ENOUGH:
+def _test(ratio: Ratio, luck: float, freedom: int) -> Finding:
+    """`luck` is the variance that seeds add. A sum of t variables has no formula: it is drawn."""
+    value, pulls, prompts = ratio.value, ratio.by_prompt, ratio.prompts
+    if prompts < ENOUGH:
         return Finding(value, -np.inf, np.inf, 1.0)
     t = np.random.default_rng(0).standard_t
-    errors = pulls.std(ddof=1) / prompts**0.5 * t(prompts - 1, DRAWS)
-    sizes = np.abs(errors + (weight * variance) ** 0.5 * t(max(freedom, 1), DRAWS))
-    margin = float(np.quantile(sizes, 1 - LEVEL))
-    return Finding(value, value - margin, value + margin, float((sizes >= abs(value)).mean()))
+    errors = (
+        ((pulls**2).sum() * prompts / (prompts - 1)) ** 0.5 / len(pulls) * t(prompts - 1, DRAWS)
+    )
+    sizes = np.abs(errors + luck**0.5 * t(max(freedom, 1), DRAWS))
+    # Prompts that all agree still leave the doubt of a binomial, and of a sign test.
+    margin = round(float(np.quantile(sizes, 1 - LEVEL)), 12) or 1 - (LEVEL / 2) ** (1 / prompts)
+    p = max(float((sizes >= abs(value)).mean()), 0.5 ** (prompts - 1))
+    return Finding(value, value - margin, value + margin, p)
 
 
 def _holm(findings: dict[Key, Finding]) -> dict[Key, Finding]:

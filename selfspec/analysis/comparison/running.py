@@ -34,7 +34,11 @@ def speed(stats: Stats, plain: Stats) -> Tally:
     token = 1 / plain.tokens_per_second
     return {
         "speedup": (stats.num_decoded_tokens * token, stats.decode_seconds),
-        "speedup_limit": (stats.num_decoded_tokens, stats.num_spec_steps),  # If drafts were free.
+        # What it would be if verification cost one pass, which is the least it can.
+        "speedup_limit": (
+            stats.num_decoded_tokens,
+            stats.num_spec_steps + stats.draft_seconds / token,
+        ),
         "draft_cost": (stats.draft_seconds, stats.num_draft_tokens * token),
     }
 
