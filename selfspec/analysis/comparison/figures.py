@@ -82,7 +82,7 @@ def acceptance_by_depth(rows: Rows) -> Figure:
         axes.plot(list(own), [x.value for x in own.values()], lw=1, ms=4, **look)
         low, high = np.clip([(x.low, x.high) for x in own.values()], 0, 1).reshape(-1, 2).T
         axes.fill_between(list(own), low, high, color=look["color"], alpha=0.2, lw=0)
-    made[0].set_ylim(min(made[0].get_ylim()[0], 0.6), 1.01)
+    made[0].set(xlim=(0.5, grid.k + 0.5), ylim=(min(made[0].get_ylim()[0], 0.6), 1.01))
     made[0].xaxis.set_major_locator(MaxNLocator(integer=True))
     return _noting_gaps(figure)
 
