@@ -52,7 +52,8 @@ def run(study: str, models: Sequence[str], limit: int) -> list[Row]:
     """Measures `models`, and adds any other seeds of theirs that have read the same prompts."""
     rows = selfspec.compare(models, limit=limit, **STUDIES[study])
     measured = {(row["model"], row["prompts"]) for row in rows}
-    return rows + [row for row in stored(study, 1) if (row["model"], row["prompts"]) in measured]
+    rows += [row for row in stored(study, 1) if (row["model"], row["prompts"]) in measured]
+    return sorted(rows, key=lambda row: models.index(row["model"]))  # As in the manual's tables.
 
 
 def others(paper: Sequence[Row], models: Sequence[str] = MATCHED) -> dict[str, Sequence[Row]]:

@@ -135,9 +135,10 @@ def acceptance_by_cost(rows: Rows, cost: str = "draft_cost") -> Figure:
     speedup: Callable[..., Any] = predicted_speedup  # It works on arrays too.
     best = np.max([speedup(chances, k + 1, costs) for k in range(LONGEST_CHAIN)], 0)
     for axes in made:
-        lines = axes.contour(costs, chances, best, SPEEDUPS, colors="grey", linewidths=0.7)
-        axes.clabel(lines, fmt=lambda level: f"{level:.2g}×", fontsize=7)
-    made[0].set_xlim(-0.04, MOST_COST + 0.04)
+        axes.contour(costs, chances, best, SPEEDUPS, colors="grey", linewidths=0.7)
+        for level in SPEEDUPS:  # Each is named where it starts, clear of any point.
+            axes.text(-0.02, 1 - 1 / level, f"{level:.2g}×", c="grey", size=7, ha="right")
+    made[0].set_xlim(-0.17, MOST_COST + 0.04)
     styles = _scatter(made, grid, cost, "acceptance", MOST_COST)
     return legend(_noting_gaps(figure), styles)
 
