@@ -63,16 +63,8 @@ def test_the_script_trains_a_model_and_its_head(tmp_path, fresh_cache):
     for index, path in enumerate(sources[:50]):
         (tmp_path / f"{index}.txt").write_text(path.read_text("utf-8"), "utf-8")
     command = [sys.executable, ROOT / "scripts/matched/train.py", tmp_path, "--out", tmp_path]
-    command += [
-        "--only",
-        "interleaved-mamba2",
-        "--steps",
-        "12",
-        "--head-tokens",
-        "600",
-        "--seed",
-        "1",
-    ]
+    command += ["--only", "interleaved-mamba2", "--seed", "1"]
+    command += ["--steps", "12", "--head-tokens", "600"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     folder = tmp_path / "interleaved-mamba2-seed1"

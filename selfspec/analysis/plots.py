@@ -19,7 +19,7 @@ SUFFIXES = ".png", ".svg", ".pdf"
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 MARKERS = "osD^vPX*<>h"
 WIDTH = 7.0  # In inches: a page's text.
-LONGEST_LABEL = 34
+LONGEST_LABEL = 34  # A third of that width, in characters.
 Style = dict[str, Any]
 
 
@@ -27,12 +27,11 @@ def style(index: int) -> Style:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def label(text: str) -> str:
+def label(text: str, longest: int = LONGEST_LABEL) -> str:
     """Users' text, short enough to fit. Matplotlib would read dollar signs as mathematics."""
-    half = LONGEST_LABEL // 2
-    return (text if len(text) <= LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}").replace(
-        "$", r"\$"
-    )
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
+    return text.replace("$", r"\$")
 
 
 def panels(
@@ -49,7 +48,7 @@ def panels(
         made.append(
             axes := figure.add_subplot(rows, columns, index + 1, sharex=first, sharey=first)
         )
-        axes.set_title(label(name), fontsize=9)
+        axes.set_title(label(name, 3 * LONGEST_LABEL // columns), fontsize=9)
         axes.set_xlabel(x if index + columns >= len(names) else "", fontsize=9)
         axes.set_ylabel("" if index % columns else y, fontsize=9)
         axes.tick_params(labelsize=8)
