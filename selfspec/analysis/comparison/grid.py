@@ -58,11 +58,11 @@ class Grid:
         }
 
     def intervals(self, draft: str) -> dict[str, Interval]:
-        """Of alpha. A lone row has its own interval; that of several covers the seeds too."""
+        """Of alpha. Rows keep their own intervals, unless there is a spread of seeds to add."""
         found = {}
         for model, x in paired.each(self.alphas(draft)).items():
-            row, *others = self.cells[model, draft]
-            low, high = (x.low, x.high) if others else row["alpha_ci"] or (0, 1)
+            own = self.cells[model, draft][0]["alpha_ci"] or (0, 1)
+            low, high = own if self.seeds == [1] else (x.low, x.high)
             found[model] = x.value, max(low, 0), min(high, 1)
         return found
 
