@@ -48,12 +48,13 @@ def stored(study: str, first_seed: int = 0) -> list[Row]:
     return [{"model": x["model"]} | row for x in files for row in x["studies"][study]]
 
 
-def run(study: str, models: Sequence[str], limit: int) -> list[Row]:
+def run(study: str, models: Sequence[str | Path], limit: int) -> list[Row]:
     """Measures `models`, and adds any other seeds of theirs that have read the same prompts."""
     rows = selfspec.compare(models, limit=limit, **STUDIES[study])
     measured = {(row["model"], row["prompts"]) for row in rows}
     rows += [row for row in stored(study, 1) if (row["model"], row["prompts"]) in measured]
-    return sorted(rows, key=lambda row: models.index(row["model"]))  # As in the manual's tables.
+    order = [str(model) for model in models]  # As in the manual's tables.
+    return sorted(rows, key=lambda row: order.index(row["model"]))
 
 
 def others(paper: Sequence[Row], models: Sequence[str] = MATCHED) -> dict[str, Sequence[Row]]:
