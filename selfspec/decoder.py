@@ -40,7 +40,7 @@ def load(
     threads: int | None = None,
     **options: Any,
 ) -> Decoder:
-    """Loads a model given by Hub name or folder, or one that transformers has loaded.
+    """Loads a model given by Hub name, folder or GGUF file, or one that transformers has loaded.
 
     `head` is a folder, a Hub id or "none"; by default one that fits is found. A loaded model
     runs where it is. Any `options` become the defaults of the decoder's methods.

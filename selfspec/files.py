@@ -38,7 +38,7 @@ def shipped_folder() -> Path:
 
 
 def model_location(name: str | Path) -> str:
-    """A Hub name or a folder. `matched:dense` and its like are the small models that we ship."""
+    """A Hub name or a path. `matched:dense` and its like are the small models that we ship."""
     if not str(name).startswith("matched:"):
         return os.path.expanduser(name)
     if name not in MATCHED:

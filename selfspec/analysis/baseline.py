@@ -10,7 +10,8 @@ from selfspec.decoding.results import Result
 from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.stats import Stats
 from selfspec.loading import generation_config
-from selfspec.loading.checkpoint import Checkpoint, quiet
+from selfspec.loading.checkpoint import quiet
+from selfspec.loading.formats import read_checkpoint
 from selfspec.options import Options
 from selfspec.prompt_file import Entry
 
@@ -19,7 +20,7 @@ class Baseline:
     """On a CPU, loads the checkpoint's dtype and fp32, and uses the faster for each measurement."""
 
     def __init__(self, model: str, device: str) -> None:
-        checkpoint = Checkpoint(model)
+        checkpoint = read_checkpoint(model)
         self.prompts = checkpoint.prompts
         self.modules = [checkpoint.module("auto").to(device)]
         if device == "cpu" and self.modules[0].dtype != torch.float32:

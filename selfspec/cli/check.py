@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
 
     from selfspec.analysis.benchmark import built_in_prompts
     from selfspec.analysis.exactness import check
-    from selfspec.loading.checkpoint import Checkpoint
+    from selfspec.loading.formats import read_checkpoint
 
     entries = entries or built_in_prompts()[:2]
     checkpoint = flags.open_checkpoint(args, options, entries)
@@ -33,7 +33,7 @@ def run(args: Namespace) -> int:
     drafts = {name: flags.for_draft(options, name) for name in names}
     for name in drafts.keys() - {"auto"}:  # A fixed length puts even a poor drafter to work.
         drafts[name]["num_draft_tokens"] = options.num_draft_tokens or 3
-    module, failures = Checkpoint(args.model).module(), 0
+    module, failures = read_checkpoint(args.model).module(), 0
     for number, entry in enumerate(entries, 1):
         ids = checkpoint.prompts.encode(entry.prompt, options.but(**entry.options))
         for finding in check(pipeline, module, ids, drafts):

@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     def several(flag: str, dest: str, **more: Any) -> None:
         parser.add_argument(flag, dest=dest, nargs="+", action="extend", **more)
 
-    several("--model", "models", metavar="NAME_OR_DIR", help="default: the four matched models")
+    several("--model", "models", metavar="NAME_OR_PATH", help="default: the four matched models")
     several("--draft", "drafts", choices=COMPARED, help="default: all that apply")
     several("--exit-layer", "exit_layers", type=int, metavar="N", help="default: half way")
     several("--skip", "skips", metavar="SPEC", help="for layer-skip (default: the middle half)")

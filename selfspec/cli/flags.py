@@ -32,7 +32,7 @@ def add_machine(parser: ArgumentParser) -> None:
 
 def add_model(parser: ArgumentParser, inference: bool = True) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
+    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_PATH", help="default: %(default)s")
     if inference:
         add("--head", metavar="PATH_OR_HUB_ID|none", help="exit head (default: one that fits)")
         add("--device-map", choices=["auto"], help="spread the model over several devices")

@@ -21,8 +21,9 @@ from transformers.utils import logging as transformers_logging
 from selfspec.adapters import check_config, check_family, restore_constants
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
-from selfspec.loading import weights
+from selfspec.loading import prepared, weights
 from selfspec.loading.hub import explain
+from selfspec.loading.stored_weights import Place
 from selfspec.loading.target import shows_progress
 from selfspec.locks import Lock
 from selfspec.prompts import PromptFormat
@@ -37,17 +38,23 @@ _QUIET = Lock()
 class Checkpoint:
     """Opens the small files at once, so that bad input is caught before the weights are read."""
 
+    form = ""
+
     def __init__(self, name: str | Path) -> None:
         self.name, self.warnings = model_location(name), list[str]()
-        if Path(self.name).is_file():
+        if (path := Path(self.name)).is_file():
             raise SelfspecError(f"{name} is a file; give the model's folder or its Hub name")
-        if Path(self.name).is_dir() and not Path(self.name, "config.json").exists():
-            raise SelfspecError(f"the folder {name} holds no model: config.json is missing")
-        with self._reading("configuration"):
-            check_family(PreTrainedConfig.get_config_dict(self.name)[0].get("model_type"))
+        if path.is_dir() and not (path / "config.json").exists():
+            hint = "; name one of its GGUF files" if any(path.glob("*.gguf")) else ""
+            raise SelfspecError(f"the folder {name} holds no model: config.json is missing{hint}")
+        with reading("configuration", self.name):
+            family = PreTrainedConfig.get_config_dict(self.name)[0].get("model_type")
+            if not family and self.name.lower().endswith("-gguf"):
+                raise SelfspecError(f"say which of the repository's files to use, as in {name}:F16")
+            check_family(family)
             self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         check_config(self.config)
-        with self._reading("tokenizer"):
+        with reading("tokenizer", self.name):
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise SelfspecError(f"{name} has no tokenizer files")
@@ -58,19 +65,22 @@ class Checkpoint:
     @cached_property
     def weights(self) -> tuple[str, list[str]]:
         """Their revision and their files, which this fetches."""
-        with self._reading("weights"):
+        with reading("weights", self.name):
             return weights.locate(self.name, Path(self.name).is_dir(), self.config)
 
-    @property
-    def folder(self) -> Path:
-        """Where its small files are: the user's own folder, or one in the Hub's cache."""
-        with self._reading("configuration"):
-            return Path(cached_file(self.name, "config.json", local_files_only=True)).parent
+    def places(self, module: Any) -> dict[str, Place]:
+        return weights.places(module, self.weights[1])
+
+    def watched(self) -> tuple[str, ...]:
+        """The paths on which a prepared model depends."""
+        with reading("configuration", self.name):
+            folder = Path(cached_file(self.name, "config.json", local_files_only=True)).parent
+        return prepared.watched(self.name, folder, self.weights[1])
 
     def module(self, dtype: Any = None, device_map: Any = None) -> Any:
         """With no `dtype`, tensors keep their stored precisions, a mix that only we can run."""
-        revision, files = self.weights
-        with self._reading("weights"):
+        revision, _ = self.weights
+        with reading("weights", self.name):
             module, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 revision=revision,
@@ -88,14 +98,14 @@ class Checkpoint:
                 f"are missing or misshapen, such as {min(wrong)}"
             )
         if dtype is None:
-            weights.restore_precision(module, files)
+            weights.restore_precision(module, self.places(module))
             restore_constants(module)
         return module.eval()
 
     def settings_digest(self) -> str:
         digest = hashlib.sha256()
         for name in SETTINGS:
-            with self._reading("settings"):
+            with reading("settings", self.name):
                 digest.update(self._file(name) or b"")
         return digest.hexdigest()[:32]
 
@@ -120,16 +130,16 @@ class Checkpoint:
         )
         return Path(path).read_bytes() if path else None
 
-    @contextmanager
-    def _reading(self, part: str) -> Iterator[None]:
-        try:
-            with quiet():
-                yield
-        except SelfspecError:
-            raise
-        except Exception as error:  # The readers raise many types, bare Exception included.
-            reason = explain(error)
-            raise SelfspecError(f"cannot load the {part} of {self.name}: {reason}") from error
+
+@contextmanager
+def reading(part: str, name: str) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except SelfspecError:
+        raise
+    except Exception as error:  # The readers raise many types, bare Exception included.
+        raise SelfspecError(f"cannot load the {part} of {name}: {explain(error)}") from error
 
 
 @contextmanager

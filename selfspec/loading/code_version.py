@@ -6,8 +6,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-OURS = "description.py", "adapters/*.py", "blocks/*.py", "kernels/**/*.py", "loading/*.py"
-THEIRS = "jinja2", "numba", "tokenizers", "transformers"
+OURS = "description.py", "adapters/*.py", "blocks/*.py", "kernels/**/*.py", "loading/**/*.py"
+THEIRS = "gguf", "jinja2", "numba", "tokenizers", "transformers"
 SKIP_CHECK = "SELFSPEC_SKIP_CHECK"
 
 

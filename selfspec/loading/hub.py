@@ -1,6 +1,6 @@
 """The Hugging Face Hub. Its client is slow to import, and so is imported when it is needed."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -9,14 +9,22 @@ from safetensors import SafetensorError
 from selfspec.errors import first_line
 
 
-def fetch(name: str, files: list[str]) -> Path:
+def fetch(name: str, files: list[str], progress: bool = False) -> Path:
     """The folder of a repository's `files`. If the Hub's cache has them, it needs no network."""
     with suppress(Exception):  # Whatever is wrong, the download will say it better.
-        folder = Path(huggingface_hub.snapshot_download(name, local_files_only=True))
+        folder = Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=files, local_files_only=True)
+        )
         if all((folder / file).exists() for file in files):
             return folder
-    with huggingface_hub.utils.disable_progress_bars():
+    with nullcontext() if progress else huggingface_hub.utils.disable_progress_bars():
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+
+
+def latest(file: Path) -> str:
+    """For a path in the Hub's cache, the note that names its repository's latest download."""
+    snapshots = next(folder for folder in file.parents if folder.name == "snapshots")
+    return str(snapshots.parent / "refs" / "main")
 
 
 def explain(error: BaseException) -> str:

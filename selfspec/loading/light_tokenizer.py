@@ -90,6 +90,6 @@ def features(messages: Sequence[Any], arguments: dict[str, Any]) -> set[str]:
 
 
 def full_tokenizer(name: str) -> Any:
-    from selfspec.loading.checkpoint import Checkpoint
+    from selfspec.loading.formats import read_checkpoint
 
-    return Checkpoint(name).prompts.tokenizer
+    return read_checkpoint(name).prompts.tokenizer

@@ -26,7 +26,7 @@ class NamedSource(Source, Protocol):
 
 
 def open_model(model: Any, device: Any = "auto", device_map: Any = None) -> Source:
-    """`model` is a Hub name, a folder, or a transformers model, which runs where it is."""
+    """`model` is a Hub name, a path, or a transformers model, which runs where it is."""
     if isinstance(model, str | Path):
         return open_checkpoint(model, device, device_map)
     from selfspec.loading.preparing import InMemory

@@ -19,7 +19,9 @@ from msgspec.structs import replace
 from selfspec.description import Data, Description
 from selfspec.files import cache_folder, replacing
 from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.loading import hub
 from selfspec.loading.code_version import code_version, skips_check
+from selfspec.loading.gguf.location import parts
 from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, full_tokenizer
 from selfspec.loading.stored_weights import Place, StoredWeights
 from selfspec.loading.target import Facts, Target, load_model
@@ -54,7 +56,7 @@ class Prepared:
     def __init__(self, name: str, record: Record) -> None:
         self.name, self.record, self.layers = name, record, len(record.description.layers)
         saved = record.tokenizer
-        where = os.path.abspath(name) if os.path.isdir(name) else name  # It may be read later.
+        where = os.path.abspath(name) if os.path.exists(name) else name  # It may be read later.
         tokenizer = LightTokenizer(saved, where) if saved else full_tokenizer(name)
         self.prompts = PromptFormat(tokenizer, record.description.max_positions, record.vocabulary)
 
@@ -93,23 +95,23 @@ def save(name: str, record: Record) -> None:
 
 
 def path_for(name: str) -> Path:
-    """`name` is a folder, or a Hub name, whose files depend on which Hub cache is in use."""
-    where = os.path.realpath(name) if os.path.isdir(name) else f"{constants.HF_HUB_CACHE}/{name}"
+    """`name` is a path, or a Hub name, whose files depend on which Hub cache is in use."""
+    where = os.path.realpath(name) if os.path.exists(name) else f"{constants.HF_HUB_CACHE}/{name}"
     label = re.sub(r"[^\w.-]", "_", os.path.basename(where), flags=re.ASCII)[:80].lstrip(".-")
     return cache_folder() / "prepared" / f"{label}-{_sha256(os.fsencode(where))[:8]}.json"
 
 
 def watched(name: str, folder: Path, weights: Sequence[str]) -> tuple[str, ...]:
-    """A Hub name follows the Hub's local cache, whose `refs/main` names the latest download."""
+    """A Hub name follows the Hub's local cache."""
     folder = folder.resolve()
     paths = [folder, folder / "additional_chat_templates", *weights]
-    paths += [] if os.path.isdir(name) else [folder.parents[1] / "refs" / "main"]
+    paths += [] if os.path.isdir(name) else [hub.latest(folder)]
     return tuple(map(str, paths))
 
 
-def folder_stamp(name: str) -> str:
-    """For a user's own folder, which unlike a download can change while we read it."""
-    return stamp(watched(name, Path(name), ()) if os.path.isdir(name) else ())
+def own_stamp(name: str) -> str:
+    """For a user's own files, which unlike a download can change while we read them."""
+    return stamp(watched(name, Path(name), ()) if os.path.isdir(name) else parts(name))
 
 
 def stamp(paths: Sequence[str]) -> str:
@@ -120,7 +122,7 @@ def stamp(paths: Sequence[str]) -> str:
             seen.append(path.exists() and path.read_bytes())
             continue
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            if file.suffix in SUFFIXES and file.exists():
+            if (file == path or file.suffix in SUFFIXES) and file.exists():
                 facts = file.stat()
                 seen.append((file.name, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
     return _sha256(repr(seen).encode())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from selfspec.adapters import describe
 from selfspec.blocks.build import Weights
@@ -14,15 +15,14 @@ from selfspec.errors import SelfspecError
 from selfspec.files import model_location
 from selfspec.loading import generation_config, prepared
 from selfspec.loading.audit import Audit
-from selfspec.loading.checkpoint import Checkpoint
 from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.devices import choose_device
+from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.identity import fingerprints
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.stored_weights import StoredWeights
 from selfspec.loading.target import Facts, Target, load_model
 from selfspec.loading.tokenizer_export import export
-from selfspec.loading.weights import places
 from selfspec.prompts import PromptFormat
 
 
@@ -48,8 +48,8 @@ class Unprepared:
     """A checkpoint that is new to us, has changed, or is to run on a GPU."""
 
     def __init__(self, name: str | Path, device: str, device_map: Any) -> None:
-        self._opened = prepared.folder_stamp(model_location(name))
-        self.checkpoint = found = Checkpoint(name)
+        self._opened = prepared.own_stamp(model_location(name))
+        self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
         self.place, self.device_map = choose_device(device), device_map
         if device_map is None and self.place.type != "cpu":
@@ -69,20 +69,20 @@ class Unprepared:
     def _load(self, threads: int | None) -> Target:
         checkpoint, module = self.checkpoint, self._module()
         description, own = describe(module), ModuleWeights(module, threads)
-        facts = _facts(module, description, own, checkpoint.warnings)
-        stored = places(module, checkpoint.weights[1])
+        facts = replace(_facts(module, description, own, checkpoint.warnings), form=checkpoint.form)
+        stored = checkpoint.places(module)
         # The files can stand in for the model unless transformers has rearranged their tensors.
         direct = self.device_map is None and stored.keys() == own.tensors.keys()
         weights: Weights = own
         if direct:
             weights = StoredWeights(stored, own.backend(description.lm_head.slices[0].weight))
-        watched = prepared.watched(checkpoint.name, checkpoint.folder, checkpoint.weights[1])
+        watched = checkpoint.watched()
         stamp, audit = prepared.stamp(watched), _audit(module, description, facts, weights)
         del module, own
         gc.collect()
         model = load_model(description, weights)
         audit.check(model, self._module)
-        if direct and prepared.folder_stamp(self.name) == self._opened:
+        if direct and prepared.own_stamp(self.name) == self._opened:
             record = prepared.Record(
                 code_version(), watched, stamp, not skips_check(), description, stored, facts,
                 export(self.prompts.tokenizer), self.prompts.vocabulary, self.settings_digest(),

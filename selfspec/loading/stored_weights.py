@@ -1,7 +1,8 @@
-"""Weights straight from a checkpoint's safetensors files, with no second copy on disk."""
+"""Weights straight from a checkpoint's files, with no second copy on disk."""
 
 import json
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,34 @@ import numpy as np
 from selfspec.blocks.build import Weights
 from selfspec.errors import SelfspecError, first_line
 from selfspec.kernels.backend import Backend
-from selfspec.kernels.bf16 import BF16
+from selfspec.kernels.bf16 import BF16, widen
 
 DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": BF16}
+
+
+class Stored(Enum):
+    """What a file holds in place of a weight."""
+
+    AS_IS, PLUS_ONE, NEGATED_EXP = range(3)
+
+
+class Swap(NamedTuple):
+    """Along `axis`, from `start` on, a file has tiles of [rows, columns, width].
+
+    transformers has them as [columns, rows, width].
+    """
+
+    axis: int
+    start: int
+    rows: int
+    columns: int
+    width: int
+
+    def undo(self, x: np.ndarray) -> np.ndarray:
+        order = np.arange(x.shape[self.axis])
+        tiles = order[self.start :].reshape(-1, self.rows, self.columns, self.width)
+        order[self.start :] = tiles.swapaxes(1, 2).flatten()
+        return x.take(order, self.axis)
 
 
 class Place(NamedTuple):
@@ -21,6 +47,8 @@ class Place(NamedTuple):
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    swap: Swap | None = None
+    stored: Stored = Stored.AS_IS
 
     def read(self) -> np.ndarray:
         """Mapped, and on its own: what has been read of a mapping counts as our memory."""
@@ -28,7 +56,10 @@ class Place(NamedTuple):
             mapped = np.memmap(self.file, DTYPES[self.dtype], "c", self.offset, self.shape)
         except (OSError, ValueError) as error:
             raise SelfspecError(f"cannot read {self.file}: {first_line(error)}") from error
-        return np.asarray(mapped)
+        x = self.swap.undo(np.asarray(mapped)) if self.swap else np.asarray(mapped)
+        if self.stored == Stored.AS_IS:
+            return x
+        return widen(x) - 1 if self.stored == Stored.PLUS_ONE else np.log(-widen(x))
 
 
 def places_in(path: str) -> dict[str, Place]:

@@ -17,6 +17,7 @@ class Facts(Data, frozen=True):
     sampling: dict[str, int | float]  # Only what the checkpoint sets.
     ends: tuple[int, ...]
     warnings: tuple[str, ...]
+    form: str = ""  # Tells apart files that share a fingerprint. Safetensors have none.
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,9 @@ def places(module: Any, files: list[str]) -> dict[str, Place]:
     return found
 
 
-def restore_precision(module: Any, files: list[str]) -> None:
+def restore_precision(module: Any, stored: dict[str, Place]) -> None:
     """transformers rounds every tensor to one dtype, such as Qwen3.5's fp32 norms to bf16."""
-    for name, place in places(module, files).items():
+    for name, place in stored.items():
         parameter = module.get_parameter(name)
         dtype = DTYPES[place.dtype]
         if parameter.element_size() < 4 and not parameter.is_meta and dtype != parameter.dtype:

@@ -31,7 +31,7 @@ def samples_path(folder: Path, subject: Subject, texts: list[list[int]]) -> Path
     backend, head = subject.target.model.backend, subject.usual.drafts.heads.default
     machine = backend.device, backend.threads
     settings = {name: x for name, x in asdict(subject.settings).items() if x is not None}
-    facts = [subject.target.fingerprint, machine, settings, texts]
+    facts = [subject.target.fingerprint + subject.target.facts.form, machine, settings, texts]
     described = (head.folder / DESCRIPTION).read_bytes() if head and head.folder else b""
     identity = hashlib.sha256(json.dumps(facts).encode() + described).hexdigest()
     return folder / "samples" / f"{identity[:16]}.json"

@@ -1,0 +1,77 @@
+"""A GGUF model, with the methods of `Checkpoint`."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from selfspec.adapters import check_config, restore_constants
+from selfspec.errors import SelfspecError, first_line
+from selfspec.kernels.torch.backend import as_tensor
+from selfspec.loading import hub
+from selfspec.loading.checkpoint import quiet, reading
+from selfspec.loading.gguf import tensors, vocabulary
+from selfspec.loading.gguf.families import configuration
+from selfspec.loading.gguf.header import read_header
+from selfspec.loading.gguf.location import locate
+from selfspec.loading.stored_weights import Place
+from selfspec.loading.weights import restore_precision
+from selfspec.prompts import PromptFormat
+
+
+class GgufCheckpoint:
+    """Reads all but the weights' values at once."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with reading("file", name):
+            self.header = header = read_header(locate(name))
+        try:
+            with quiet(), torch.device("meta"):
+                self.config, unapplied = configuration(header)
+                check_config(self.config)
+                self._outline = AutoModelForCausalLM.from_config(self.config)
+                self._places = tensors.places(header, self._outline)
+                tokenizer = vocabulary.tokenizer(header.metadata)
+                self.generation_config = vocabulary.generation_config(header.metadata)
+        except Exception as error:  # Metadata of the wrong type can fail in many ways.
+            raise SelfspecError(f"cannot load {name}: {first_line(error)}") from error
+        self.form = " ".join(["GGUF", *sorted({x.dtype for x in self._places.values()})])
+        self.layers: int = self.config.num_hidden_layers
+        self.prompts = PromptFormat(
+            tokenizer, self.config.max_position_embeddings, self.config.vocab_size
+        )
+        listed = ", ".join(map(ascii, unapplied + vocabulary.unapplied(header.metadata)))
+        self.warnings = [f"These keys of the file are not applied: {listed}."] if listed else []
+
+    def module(self, dtype: Any = None, device_map: Any = None) -> Any:
+        """With no `dtype`, tensors keep their stored precisions, a mix that only we can run."""
+        with reading("weights", self.name):
+            module = type(self._outline).from_pretrained(
+                None,
+                config=self.config,
+                state_dict={name: as_tensor(x.read()) for name, x in self._places.items()},
+                dtype=self.config.dtype if dtype in (None, "auto") else dtype,
+                device_map=device_map,
+            )
+            if factors := self.header.tensors.get(tensors.ROPE_FACTORS):
+                frequencies = module.model.rotary_emb.inv_freq
+                frequencies /= as_tensor(factors.read()).to(frequencies.device)
+        module.config.name_or_path, module.generation_config = self.name, self.generation_config
+        if dtype is None:
+            restore_precision(module, self._places)
+            restore_constants(module)
+        return module.eval()
+
+    def places(self, module: Any) -> dict[str, Place]:
+        return self._places
+
+    def watched(self) -> tuple[str, ...]:
+        files = tuple(self.header.files)
+        return files if os.path.exists(self.name) else (*files, hub.latest(Path(files[0])))
+
+    def settings_digest(self) -> str:
+        return hashlib.sha256(repr(self.header.metadata).encode()).hexdigest()[:32]

@@ -1,0 +1,273 @@
+import random
+import subprocess
+import sys
+
+import converter
+import huggingface_hub
+import pytest
+import tiny
+import torch
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+import selfspec
+from selfspec.drafting import head_search
+from selfspec.loading import prepared
+from selfspec.loading.formats import read_checkpoint
+from selfspec.loading.gguf import location, vocabulary
+from selfspec.loading.gguf.header import read_header
+from selfspec.loading.opening import open_checkpoint
+
+SCALED = dict(rope_theta=500.0, factor=4.0)
+LLAMA_3 = dict(SCALED, rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
+YARN = dict(SCALED, rope_type="yarn", original_max_position_embeddings=256)
+MODELS = {
+    "llama": ("llama", {}),
+    "llama 3": ("llama", dict(rope_parameters=LLAMA_3 | {"original_max_position_embeddings": 32})),
+    "biases": ("llama", dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True)),
+    "linear": ("llama", dict(rope_parameters=SCALED | {"rope_type": "linear"})),
+    "qwen2": ("qwen2", dict(rope_parameters=YARN)),
+    "qwen3": ("qwen3", {}),
+    "qwen35": ("qwen3_5_text", dict(linear_num_value_heads=6)),
+    "falcon-h1": ("falcon_h1", {}),
+    "normed falcon-h1": (
+        "falcon_h1", dict(mamba_rms_norm=True, mamba_n_groups=2, mamba_norm_before_gate=False),
+    ),
+}  # fmt: skip
+TOKENS = tiny.tokens(40)
+
+
+def agree(path, module):
+    with torch.no_grad():
+        theirs = module(torch.tensor([TOKENS])).logits[0]
+    ours = tiny.logits(tiny.load(path).model, TOKENS)
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny.build("llama")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_are_those_of_the_source_model_on_first_and_later_loads(tmp_path, name):
+    module = tiny.build(MODELS[name][0], **MODELS[name][1])
+    agree(path := converter.write(tmp_path / "m.gguf", module), module)
+    assert isinstance(open_checkpoint(path, "cpu"), prepared.Prepared)
+    agree(path, module)
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+def test_16_bit_weights_stay_so_and_find_the_head_of_their_source(tmp_path, fresh_cache, kind):
+    module = tiny.build("llama")
+    for x in module.parameters():
+        x.data = x.data.bfloat16().float()
+    source = tiny.load(module).target
+    tiny.untrained_head(source).save(tmp_path / "head")
+    head_search.remember(source.fingerprint, tmp_path / "head")
+    pipeline = tiny.load(path := converter.write(tmp_path / "m.gguf", module, kind))
+    assert pipeline.drafts.heads.default
+    assert pipeline.model.route[0].block.project.packed.itemsize == 2
+    agree(path, module)
+
+
+def test_joined_tensors_are_parted_and_extra_layers_left_out(tmp_path):
+    def join(tensors):
+        for layer, joined, parts in [
+            (0, "attn_qkv_gate", ["attn_qkv", "attn_gate"]),
+            (1, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
+            (2, "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ]:
+            found = [tensors.pop(f"blk.{layer}.{part}.weight") for part in parts]
+            tensors[f"blk.{layer}.{joined}.weight"] = torch.cat(found)
+        tensors["blk.4.nextn.enorm.weight"] = torch.ones(40)
+
+    module, keys = tiny.build("qwen3_5_text"), {"qwen35.nextn_predict_layers": 1}
+    keys |= {"qwen35.block_count": 5, "qwen35.full_attention_interval": 4}
+    keys["qwen35.attention.recurrent_layers"] = [True, True, False, True, False]
+    agree(converter.write(tmp_path / "m.gguf", module, keys=keys, edit=join), module)
+
+
+def test_a_split_model_opens_from_any_part_and_names_a_missing_one(tmp_path, llama):
+    converter.write(tmp_path / "m.gguf", llama, part=15)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    agree(first, llama)
+    agree(second, llama)
+    third.unlink()
+    with pytest.raises(selfspec.SelfspecError, match="m-00003-of-00003.gguf: No such file"):
+        selfspec.load(first)
+    with pytest.raises(selfspec.SelfspecError, match="one of 3 parts"):
+        selfspec.load(first.rename(tmp_path / "renamed.gguf"))
+    with pytest.raises(selfspec.SelfspecError, match="name one of its GGUF files"):
+        selfspec.load(tmp_path)
+
+
+def test_a_replaced_file_is_prepared_again_and_needs_no_suffix(tmp_path, llama):
+    agree(converter.write(tmp_path / "sha256-0", llama), llama)
+    other = tiny.randomise(tiny.build("llama", rms_norm_eps=0.5), 1)
+    agree(converter.write(tmp_path / "sha256-0", other), other)
+
+
+def test_a_later_start_imports_no_heavy_library(tmp_path, llama):
+    text = selfspec.load(path := converter.write(tmp_path / "m.gguf", llama), device="cpu")
+    script = (
+        "import selfspec, sys; model = selfspec.load(sys.argv[1], device='cpu');"
+        "print(model.generate('Hi', max_new_tokens=5).token_ids,"
+        "{'gguf', 'torch', 'transformers'} & sys.modules.keys())"
+    )
+    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert done.stdout == f"{text.generate('Hi', max_new_tokens=5).token_ids} set()\n", done.stderr
+
+
+def test_the_commands_take_a_file(tmp_path, llama, folder, capsys):
+    path = converter.write(tmp_path / "m.gguf", llama)
+    replies = [
+        tiny.cli(capsys, "generate", "Hi", "--model", model, "--max-new-tokens", 9)[:2]
+        for model in (path, folder)
+    ]
+    assert replies[0] == replies[1] and replies[0][0] == 0
+    assert tiny.cli(capsys, "check", "Hi", "--model", path, "--draft", "lookup")[0] == 0
+
+
+def test_settings_are_applied_or_named(tmp_path, llama):
+    keys = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20, "llama.novelty": 3}
+    keys["general.sampling.mirostat"] = 2
+    keys |= {"tokenizer.ggml.eos_token_id": 256, "tokenizer.ggml.eot_token_id": 258}
+    facts = tiny.load(converter.write(tmp_path / "m.gguf", llama, keys=keys)).target.facts
+    assert (facts.sampling, facts.ends) == ({"temperature": 0.7, "top_k": 20}, (256, 258))
+    assert facts.warnings[0].endswith("not applied: 'llama.novelty', 'general.sampling.mirostat'.")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(keys={"general.architecture": "gemma3"}), "architecture 'gemma3' is not supported"),
+        (dict(keys={"llama.expert_count": 8}), "mixture of experts"),
+        (dict(keys={"llama.attention.causal": False}), "bidirectional"),
+        (dict(keys={"llama.attention.head_count_kv": [2] * 4}), "head count for each layer"),
+        (dict(keys={"prism.hadamard.version": 1}), "Hadamard"),
+        (dict(keys={"llama.block_count": None}), "lacks llama.block_count"),
+        (dict(keys={"llama.block_count": 1 << 30}), "layers"),
+        (dict(keys={"llama.feed_forward_length": 8}), "blk.0.ffn_gate.weight is missing, or"),
+        (dict(keys={"tokenizer.ggml.model": "t5"}), "tokenizer 't5' is not supported"),
+        (dict(pre="novel"), "tokenizer.ggml.pre 'novel' is not supported"),
+        (dict(pre=None), "how to split text"),
+        (dict(edit=lambda x: x.pop("blk.2.ffn_up.weight")), "blk.2.ffn_up.weight is missing"),
+        (dict(edit=lambda x: x.update({"blk.0.ffn_up.scale": torch.ones(1)})), "ffn_up.scale"),
+        (dict(kind="TQ1_0"), "type TQ1_0 is not supported"),
+    ],
+)
+def test_what_we_cannot_run_is_refused_by_name(tmp_path, options, message):
+    module = tiny.build("llama", intermediate_size=256)
+    with pytest.raises(selfspec.SelfspecError, match=rf"m\.gguf: .*{message}"):
+        selfspec.load(converter.write(tmp_path / "m.gguf", module, **options))
+
+
+def test_a_file_cut_anywhere_or_of_another_kind_is_refused(tmp_path, llama):
+    converter.write(path := tmp_path / "m.gguf", llama)
+    whole = path.read_bytes()
+    for content, message in [
+        *((whole[:size], "truncated or damaged") for size in (4, 9, 30, 500, 5000, 7000, -100)),
+        (b"", "not a GGUF file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "not a GGUF file"),
+        (b"GGUF\1\0\0\0" + whole[8:], "version 1"),
+        (b"GGUF\0\0\0\3" + whole[8:], "big-endian"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(selfspec.SelfspecError, match=message):
+            selfspec.load(path)
+
+
+def test_damage_to_a_header_gives_only_our_own_short_errors(tmp_path, llama):
+    converter.write(path := tmp_path / "m.gguf", llama)
+    whole, chance, refused = path.read_bytes(), random.Random(0), 0
+    end = min(x.offset for x in read_header(str(path)).tensors.values())
+    for at in [*range(4, 500, 5), *chance.sample(range(500, end), 60)]:
+        path.write_bytes(
+            whole[:at] + bytes([whole[at] ^ chance.randrange(1, 256)]) + whole[at + 1 :]
+        )
+        try:
+            read_checkpoint(path)
+        except selfspec.SelfspecError as error:
+            refused += 1
+            assert len(str(error)) < 450 and str(error).isprintable()
+    assert refused > 100
+
+
+def test_smollm_gives_the_ids_of_its_own_tokenizer_file():
+    """AutoTokenizer does not: it drops that file's split at each digit."""
+    source = AutoTokenizer.from_pretrained(tiny.SMOL)
+    own = Tokenizer.from_file(huggingface_hub.hf_hub_download(tiny.SMOL, "tokenizer.json"))
+    ours = vocabulary.tokenizer(converter.vocabulary(source, "smollm"))
+    chat = [{"role": "user", "content": "Count:\n\n1. one"}]
+    rendered = ours.apply_chat_template(chat, tokenize=False)
+    assert rendered == source.apply_chat_template(chat, tokenize=False)
+    for text in "\n\n1.", " 12345  x\t漢字🙂 don't", rendered:
+        assert ours.encode(text) == own.encode(text).ids
+        assert ours.decode(ours.encode(text)) == text
+    other = vocabulary.tokenizer(converter.vocabulary(source, "gpt-2"))
+    assert other.encode("\n\n1.") != own.encode("\n\n1.").ids
+
+
+def small(tokens, **about):
+    about = {"model": "gpt2", "tokens": tokens} | about
+    return vocabulary.tokenizer({f"tokenizer.ggml.{key}": x for key, x in about.items()})
+
+
+def test_each_kind_of_tokenizer_has_its_own_habits():
+    tokens, about = ["a", "b", "ab", "<｜a b｜>", "<t>", "Ã", "©"], dict(bos_token_id=3)
+    about["token_type"] = [1, 1, 1, 3, 4, 1, 1]
+    assert small(tokens, pre="llama-bpe", **about).encode("ab") == [3, 2]
+    assert small(tokens, pre="llama-bpe", add_bos_token=False, **about).encode("ab") == [2]
+    qwen = small(tokens, pre="qwen2", **about)
+    assert qwen.encode("ab<｜a b｜><t>e\u0301") == [0, 1, 3, 4, 5, 6]
+    assert qwen.decode([3, 4, 0], skip_special_tokens=True) == "<t>a"
+    pieces = ["<unk>", "<s>", "<0x21>", "▁", "a", "b", "ab", "▁a"]
+    about = dict(model="llama", token_type=[2, 3, 6, 1, 1, 1, 1, 1], bos_token_id=1)
+    assert small(pieces, scores=[0] * 6 + [-1, -2], **about).encode("ab!") == [1, 3, 6, 2]
+    assert small(pieces, scores=[0] * 6 + [-2, -1], **about).encode("ab!") == [1, 7, 5, 2]
+    assert small(pieces, scores=[-1000] * 8, **about).encode("ab") == [1, 3, 6]
+    assert small(pieces, scores=[-1000] * 8, merges=["▁ a", "a b"], **about).encode("ab") == [
+        1,
+        7,
+        5,
+    ]
+    assert small(["a", "[PAD1]"], pre="qwen2", token_type=[1, 5]).decode([0, 1]) == "a"
+
+
+def test_a_hub_name_chooses_by_its_label_and_then_needs_no_network(tmp_path, llama, monkeypatch):
+    stored, commit = tmp_path / "models--some--one", "a" * 40
+    files = ["m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_0.gguf", "m-UD-Q4_0.gguf", "README.md"]
+    files += [f"F16/m-f16-0000{n}-of-00002.gguf" for n in (1, 2)]
+    real, asked = huggingface_hub.snapshot_download, []
+
+    def download(name, allow_patterns, local_files_only=False):
+        if not local_files_only:
+            asked.append(allow_patterns)
+            (folder := stored / "snapshots" / commit / "F16").mkdir(parents=True)
+            converter.write(folder / "m-f16.gguf", llama, part=20)
+            write_tree_cache(str(stored), commit, dict.fromkeys(files, TreeCacheEntry(1, commit)))
+            (stored / "refs").mkdir()
+            (stored / "refs" / "main").write_text(commit)
+        return real(name, allow_patterns=allow_patterns, local_files_only=True)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: files)
+    for label, message in [("Q8_0", "none .* m-f16, m-BF16"), ("Q4_0", "several .* m-Q4_0, m-UD")]:
+        with pytest.raises(selfspec.SelfspecError, match=message):
+            selfspec.load(f"some/one:{label}")
+    agree("some/one:F16", llama)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
+    assert location.locate("some/one:f16").endswith("m-f16-00001-of-00002.gguf")
+    assert asked == [files[-2:]] and prepared.find("some/one:F16")
+    (stored / "refs" / "main").write_text("b" * 40)
+    assert not prepared.find("some/one:F16")
+
+
+def test_a_folder_and_its_file_keep_their_own_samples(tmp_path, llama, folder, monkeypatch):
+    monkeypatch.setattr("selfspec.analysis.comparison.folder.FIGURES", ())
+    models = [folder, converter.write(tmp_path / "m.gguf", llama)]
+    selfspec.compare(models, drafts="lookup", k=2, limit=1, max_new_tokens=4, out=tmp_path)
+    assert len(list(tmp_path.glob("samples/*"))) == 2
