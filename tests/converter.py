@@ -1,8 +1,10 @@
 """Writes a transformers model as GGUF, in the layout that llama.cpp's converter gives it."""
 
 import json
+from itertools import cycle
 
 import gguf
+import numpy as np
 import tiny
 import torch
 
@@ -100,8 +102,25 @@ def tensors(module, architecture):
     return found
 
 
+def random_blocks(kind, outputs, inputs, seed=0):
+    """Bytes, with scales that keep a product near 1. The `gguf` package cannot make K-quants."""
+    stored, generator = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)
+    weights, size = gguf.GGML_QUANT_SIZES[stored]
+    blocks = generator.integers(256, size=(outputs, inputs // weights, size), dtype=np.uint8)
+    halves = blocks.view(np.float16)
+    fields = halves[..., -1:] if kind == "Q6_K" else halves[..., : 1 + (kind[-1] != "0")]
+    fields[:] = generator.uniform(0.5, 1, fields.shape)
+    fields[..., 1:] *= 2 ** (int(kind[1]) - 1) * (1 if "K" in kind else -1)  # A mean near zero.
+    fields /= gguf.dequantize(blocks, stored).std()
+    fields /= inputs**0.5
+    return blocks.reshape(outputs, -1)
+
+
 def write(path, module, kind="F32", tokenizer=None, pre="gpt-2", keys=(), edit=None, part=0):
-    """`keys` are added to the metadata, `edit` changes the tensors, and a `part` holds so many."""
+    """`keys` are added to the metadata, `edit` changes the tensors, and a `part` holds so many.
+
+    With several words in `kind`, the tensors take them in turn. A K-quant's values are random.
+    """
     architecture = ARCHITECTURES.get(module.config.model_type, module.config.model_type)
     metadata = {f"{architecture}.{key}": x for key, x in settings(module.config).items()}
     metadata |= vocabulary(tokenizer or tiny.tokenizer(), pre) | dict(keys)
@@ -113,14 +132,18 @@ def write(path, module, kind="F32", tokenizer=None, pre="gpt-2", keys=(), edit=N
     found = tensors(module, architecture)
     if edit:
         edit(found)
-    for name, x in found.items():
-        stored = gguf.GGMLQuantizationType[kind]
+    for seed, ((name, x), word) in enumerate(zip(found.items(), cycle(kind.split()), strict=False)):
+        stored = gguf.GGMLQuantizationType[word]
         matrix = (
             x.ndim == 2 and name.endswith("weight") and "conv" not in name and "norm" not in name
         )
         if not matrix or x.shape[1] % gguf.GGML_QUANT_SIZES[stored][0]:
             stored = gguf.GGMLQuantizationType.F32
-        writer.add_tensor(name, gguf.quantize(x.contiguous().numpy(), stored), raw_dtype=stored)
+        if stored.name in ("Q4_K", "Q5_K", "Q6_K"):
+            raw = random_blocks(word, *x.shape, seed)
+        else:
+            raw = gguf.quantize(x.contiguous().numpy(), stored)
+        writer.add_tensor(name, raw, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

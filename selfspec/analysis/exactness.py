@@ -38,7 +38,7 @@ def check(
     # fp32 cannot hold large logits to a fixed tolerance.
     limit = max(TOLERANCE, 1e-5 * float(theirs.abs().max()))
     if not error <= limit:
-        limit = max(limit, MARGIN * float(their_rounding(module, text, theirs, dtype).abs().max()))
+        limit = max(limit, MARGIN * float(their_rounding(module, text, theirs, model).abs().max()))
     yield {"check": "logits against transformers", "ok": error <= limit, "max_error": error}
     expected, tie = theirs[len(prompt) - 1 :].argmax(-1).tolist(), 2 * min(error, limit)
     yield finding("greedy text against transformers", expected, greedy, tie)

@@ -38,7 +38,8 @@ def lower_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     """From the rows' tokens, through `route`, to the cut."""
     program = ProgramBuilder(model.width)
     residual = program.move(model.embedding.backend)
-    program.add(ops.Embed(residual, model.embedding.matrix.packed, model.embedding.factor))
+    table = model.embedding.matrix
+    program.add(ops.Embed(residual, table.packed, model.embedding.factor, format=table.format))
     program.add(ops.Write(program.move(model.backend), hidden.token))
     if model.positions:
         residual = program.move(model.positions.backend)

@@ -19,9 +19,18 @@ class RoundedCopy:
 
     @property
     def whole_bytes(self) -> int:
+        """The memory that it takes. A matrix that is as small already is shared."""
+        return sum(rounded for exact, rounded in self._sizes() if rounded < exact)
+
+    @property
+    def share(self) -> float:
+        """The bytes that its pass reads, over those of the model's."""
+        return sum(map(min, self._sizes())) / self.model.bytes(self.model.route)
+
+    def _sizes(self) -> list[tuple[int, int]]:
         blocks = [branch.block for branch in self.model.route]
         matrices = [self.model.lm_head.matrix, *(m for x in blocks for m in (x.project, x.out))]
-        return sum(rounded_bytes(x.outputs, x.inputs, self.bits) for x in matrices)
+        return [(x.packed.nbytes, rounded_bytes(x.outputs, x.inputs, self.bits)) for x in matrices]
 
     def route(self, route: Route) -> Route:
         return tuple(self._branches.get(branch) or self._round(branch) for branch in route)

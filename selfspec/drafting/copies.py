@@ -9,6 +9,8 @@ from selfspec.options import Options
 
 USUAL_BITS = 4
 LEAST_BYTES = 64 << 20  # A smaller model's pass is not limited by reading its weights.
+# Of the model's bytes, the most that a copy may read: to be made unasked, and to be worth a try.
+PAYING_SHARE, PROMISING_SHARE = 0.5, 0.75
 MEMORY_SHARE = 0.5  # Of the free memory, the most that a copy takes unasked. Texts need the rest.
 log = logging.getLogger(__name__)
 
@@ -18,9 +20,10 @@ class Copies:
 
     def __init__(self, model: Model, borrowed: bool) -> None:
         self._model = model
-        self._suits = not borrowed and model.bytes(model.route) >= LEAST_BYTES
+        share, large = RoundedCopy(model, USUAL_BITS).share, model.bytes(model.route) >= LEAST_BYTES
+        self._suits = not borrowed and large and share <= PAYING_SHARE
         self._made: dict[int, RoundedCopy] = {}
-        self._declined = False
+        self._declined = share > PROMISING_SHARE
         # On a GPU, we have no kernel that would make a rounded step cheaper.
         self._possible = all(x.block.backend.device == "cpu" for x in model.route)
 

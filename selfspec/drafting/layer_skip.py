@@ -43,7 +43,8 @@ class LayerSkip(Drafter):
         batch = [tree.unseen(self) for _, tree in texts]
         self.runner.run_upper(self.rest, batch)
         found = self.runner.logits(batch, self.lm_head)
-        for rows, logits in zip(batch, found, strict=True) if self.lm_head.matrix.bits else ():
+        rounded = self.lm_head.matrix is not self.runner.model.lm_head.matrix
+        for rows, logits in zip(batch, found, strict=True) if rounded else ():
             self._rescore(self.runner.model.backend.host(self.runner.final(rows)), logits)
         return [Scores(logits, self.ids) for logits in found]
 

@@ -22,12 +22,13 @@ class Matrix:
     inputs: int
     scale: Array | None = None
     bias: Array | None = None
-    bits: int = 0  # If it has been rounded. Its groups' own scales are then inside `packed`.
+    format: int = 0  # If it holds integers. Their own scales are then inside `packed`.
+    order: Array | None = None  # As in `Quantized`.
 
     def matmul(self, x: Buffer, out: Buffer, add: bool = False) -> MatMul:
         if (x.shape[1], out.shape[1]) != (self.inputs, self.outputs):
             raise ValueError(f"{x.shape} to {out.shape} by a {self.outputs}x{self.inputs} matrix")
-        return MatMul(x, out, self.packed, self.scale, self.bias, add, self.bits)
+        return MatMul(x, out, self.packed, self.scale, self.bias, add, self.format, self.order)
 
 
 class Backend(ABC):
@@ -43,11 +44,14 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, parts: Sequence[Array], lasting: bool = True) -> Matrix:
-        """Joins matrices of [outputs, inputs] into one, and loses nothing."""
+        """Joins matrices of [outputs, inputs] into one, and loses nothing.
+
+        On the CPU, a part may be `Quantized`.
+        """
 
     @abstractmethod
     def round(self, matrix: Matrix, bits: int) -> Matrix:
-        """A copy in integers, as `rounded` describes."""
+        """A copy in integers, as `rounded` describes. What has no more bits is not copied."""
 
     @abstractmethod
     def pack_draft(self, weight: np.ndarray) -> Matrix:

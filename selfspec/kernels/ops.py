@@ -53,6 +53,7 @@ class Embed(PerText):
     weight: Array
     factor: float
     by_position: bool = False
+    format: int = 0
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Norm:
 class MatMul:
     """out = (x @ weight.T) * scale + bias, added to `out` if `add`. `weight` is packed.
 
-    If it has been rounded to `bits`, then x is rounded too: see `rounded`.
+    If it has a `format`, then x is rounded too: see `rounded`. `order` is that of `Quantized`.
     """
 
     x: Buffer
@@ -103,7 +104,8 @@ class MatMul:
     scale: Array | None
     bias: Array | None
     add: bool
-    bits: int = 0
+    format: int = 0
+    order: Array | None = None
 
 
 @dataclass
@@ -111,16 +113,19 @@ class Round:
     """Fills `out` with the packed `weight`, rounded to `bits`. Only the CPU's backend needs it."""
 
     weight: Array
+    format: int
+    inputs: int
     out: Array
     bits: int
 
 
 @dataclass
 class Quantize:
-    """Rounds `x`, in a backend's own layout. The CPU's puts one before each MatMul with `bits`."""
+    """Rounds `x`, in a backend's own layout. The CPU's puts one before an integer MatMul."""
 
     x: Buffer
     out: Buffer
+    order: Array | None = None
 
 
 @dataclass

@@ -9,11 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfspec.blocks.build import Weights
 from selfspec.blocks.model import Model
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder
 from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
-from selfspec.loading.reference import MARGIN, our_logits, precision, their_logits, their_rounding
+from selfspec.loading.reference import (
+    MARGIN,
+    our_logits,
+    precision,
+    product_errors,
+    their_logits,
+    their_rounding,
+)
 
 # Limits on the error's RMS as a share of the logits' spread, by what our products round to.
 FULL_PRECISION, HALF_PRECISION = 0.002, 0.1
@@ -27,7 +35,7 @@ class Audit:
     and say how they will run.
     """
 
-    def __init__(self, module: Any, *facts: object) -> None:
+    def __init__(self, module: Any, weights: Weights, *facts: object) -> None:
         key = repr([*facts, module.config.to_json_string(), code_version()])
         self.note = cache_folder() / "checked" / hashlib.sha256(key.encode()).hexdigest()[:32]
         self.hooked, self.family = bool(hooks(module)), module.config.model_type
@@ -44,6 +52,7 @@ class Audit:
             raise SelfspecError(
                 "the checkpoint gives NaN or infinite logits; its weights are damaged"
             )
+        self.product_error = max(product_errors(module, weights), default=0)
 
     def check(self, model: Model, reload: Callable[[], Any]) -> None:
         """Raises on a mismatch. In a doubtful case it needs transformers' model again."""
@@ -53,7 +62,7 @@ class Audit:
         error = _rms(our_logits(model, self.tokens) - theirs) / spread
         limit = FULL_PRECISION if dtype.itemsize > 2 else HALF_PRECISION
         if not error <= limit:  # Some models magnify rounding, in transformers too.
-            rounding = their_rounding(reload(), self.tokens, theirs, dtype)
+            rounding = their_rounding(reload(), self.tokens, theirs, model)
             limit = max(limit, MARGIN * _rms(rounding) / spread)
         if not error <= limit:
             cause = (
@@ -65,6 +74,11 @@ class Audit:
             raise SelfspecError(
                 f"our logits differ from transformers' by {error:.2%} of their spread (limit "
                 f"{limit:.1%}): {cause}. To load it unchecked, set {SKIP_CHECK}=1"
+            )
+        if not self.product_error <= FULL_PRECISION:
+            raise SelfspecError(
+                f"our products with its quantised weights are off by {self.product_error:.1%}; "
+                f"please report this. To load it unchecked, set {SKIP_CHECK}=1"
             )
         with suppress(OSError):  # Without a cache folder we check every time.
             self.note.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from selfspec.description import Description, Linear
 
 
+@torch.no_grad()
 def fingerprints(
     description: Description, tensors: Mapping[str, Tensor], dtype: torch.dtype | str | None = None
 ) -> list[str]:

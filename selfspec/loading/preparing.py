@@ -37,7 +37,7 @@ class InMemory:
 
     def load(self, threads: int | None = None) -> Target:
         weights = ModuleWeights(self.module, threads)
-        facts = _facts(self.module, self.description, weights)
+        facts = _facts(self.module, self.description)
         audit = _audit(self.module, self.description, facts, weights)
         model = load_model(self.description, weights)
         audit.check(model, lambda: self.module)
@@ -69,7 +69,7 @@ class Unprepared:
     def _load(self, threads: int | None) -> Target:
         checkpoint, module = self.checkpoint, self._module()
         description, own = describe(module), ModuleWeights(module, threads)
-        facts = replace(_facts(module, description, own, checkpoint.warnings), form=checkpoint.form)
+        facts = replace(_facts(module, description, checkpoint.warnings), form=checkpoint.form)
         stored = checkpoint.places(module)
         # The files can stand in for the model unless transformers has rearranged their tensors.
         direct = self.device_map is None and stored.keys() == own.tensors.keys()
@@ -94,9 +94,7 @@ class Unprepared:
         return self.checkpoint.module(device_map=self.device_map)
 
 
-def _facts(
-    module: Any, description: Description, weights: ModuleWeights, warnings: Sequence[str] = ()
-) -> Facts:
+def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) -> Facts:
     settings = module.generation_config
     if names := ", ".join(generation_config.unapplied(settings)):
         warnings = [
@@ -105,7 +103,7 @@ def _facts(
         ]
     return Facts(
         str(module.config.name_or_path),
-        tuple(fingerprints(description, weights.tensors, module.config.dtype)),
+        tuple(fingerprints(description, dict(module.named_parameters()), module.config.dtype)),
         sum(x.numel() for x in module.parameters()),
         generation_config.sampling(settings),
         tuple(sorted(generation_config.ends(settings))),
@@ -116,4 +114,4 @@ def _facts(
 def _audit(module: Any, description: Description, facts: Facts, weights: Weights) -> Audit:
     backend = weights.backend(description.lm_head.slices[0].weight)
     how = type(weights).__name__, backend.device.partition(":")[0], backend.precision
-    return Audit(module, facts.fingerprints[0], *how)
+    return Audit(module, weights, facts.fingerprints[0], *how)

@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfspec.blocks.build import Weights
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
+from selfspec.kernels.torch.reference import quantized
 from selfspec.loading.checkpoint import quiet
+from selfspec.loading.deferred import Deferred
 
 MARGIN = 3  # Our rounding may move the logits this many times as far as transformers' own does.
+SAMPLED_OUTPUTS = 64
 
 
 def precision(model: Model) -> torch.dtype:
@@ -45,12 +49,41 @@ def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.floa
     return logits
 
 
-def their_rounding(module: Any, tokens: list[int], logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """How far computing in `dtype` moves transformers' own logits, given those in fp32."""
+def their_rounding(module: Any, tokens: list[int], logits: Tensor, model: Model) -> Tensor:
+    """How far computing as our `model` does moves transformers' own logits, given those in fp32.
+
+    That is in its precision, or, where the CPU has quantised weights, with their inputs rounded.
+    """
+    dtype, linears = precision(model), (x for x in module.modules() if isinstance(x, nn.Linear))
+    integer = [x for x in linears if isinstance(x.weight, Deferred)]
+    if integer and model.backend.device == "cpu":
+        with ExitStack() as stack:
+            for linear in integer:
+                stack.enter_context(linear.register_forward_pre_hook(_round_input))
+            return their_logits(module, tokens) - logits
     if dtype == torch.float32 and module.device.type == "mps":  # It has no fp64.
         return torch.zeros_like(logits)
     other = their_logits(module, tokens, torch.float64 if dtype == torch.float32 else dtype)
     return (other - logits).nan_to_num(0, 0, 0)
+
+
+def product_errors(module: Any, weights: Weights) -> Iterator[float]:
+    """For the first outputs of each quantised matrix, as a share of their size.
+
+    Rounded activations blur the logits. These inputs are rounded already, so nothing is blurred.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in module.named_parameters():
+        if isinstance(weight, Deferred):
+            x = quantized(torch.randn(2, weight.shape[1], generator=generator))
+            backend, theirs = weights.backend(name), x @ weight[:SAMPLED_OUTPUTS].T
+            matrix = backend.pack([weights.read(name)[:SAMPLED_OUTPUTS]], lasting=False)
+            ours = torch.from_numpy(backend.multiply(matrix, x.numpy()))
+            yield float((ours - theirs).norm() / theirs.norm().clamp(min=1e-9))
+
+
+def _round_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return quantized(inputs[0].flatten(0, -2)).view_as(inputs[0])
 
 
 @contextmanager
@@ -60,7 +93,7 @@ def _widened(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
     def widen(unit: nn.Module, *_: Any) -> None:
         for parameter in unit.parameters():
-            saved[parameter], parameter.data = parameter.data, parameter.data.to(dtype)
+            saved[parameter], parameter.data = parameter.data, parameter[...].to(dtype)
 
     def restore(*_: Any) -> None:
         while saved:

@@ -11,6 +11,8 @@ from selfspec.blocks.build import Weights
 from selfspec.errors import SelfspecError, first_line
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.bf16 import BF16, widen
+from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
+from selfspec.kernels.rounded import GROUP
 
 DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": BF16}
 
@@ -33,11 +35,15 @@ class Swap(NamedTuple):
     columns: int
     width: int
 
-    def undo(self, x: np.ndarray) -> np.ndarray:
-        order = np.arange(x.shape[self.axis])
+    def order(self, length: int) -> np.ndarray:
+        """Where the file has each of transformers' indices."""
+        order = np.arange(length)
         tiles = order[self.start :].reshape(-1, self.rows, self.columns, self.width)
         order[self.start :] = tiles.swapaxes(1, 2).flatten()
-        return x.take(order, self.axis)
+        return order
+
+    def undo(self, x: np.ndarray) -> np.ndarray:
+        return x.take(self.order(x.shape[self.axis]), self.axis)
 
 
 class Place(NamedTuple):
@@ -51,15 +57,26 @@ class Place(NamedTuple):
     stored: Stored = Stored.AS_IS
 
     def read(self) -> np.ndarray:
-        """Mapped, and on its own: what has been read of a mapping counts as our memory."""
-        try:
-            mapped = np.memmap(self.file, DTYPES[self.dtype], "c", self.offset, self.shape)
-        except (OSError, ValueError) as error:
-            raise SelfspecError(f"cannot read {self.file}: {first_line(error)}") from error
-        x = self.swap.undo(np.asarray(mapped)) if self.swap else np.asarray(mapped)
+        x = self._mapped(DTYPES[self.dtype], self.shape)
+        x = self.swap.undo(x) if self.swap else x
         if self.stored == Stored.AS_IS:
             return x
         return widen(x) - 1 if self.stored == Stored.PLUS_ONE else np.log(-widen(x))
+
+    def read_blocks(self) -> Quantized:
+        """In place of `read`, for a quantised matrix."""
+        format, (outputs, inputs) = GGUF_FORMATS[self.dtype], self.shape
+        blocks = self._mapped(format.block, (outputs, inputs // format.weights))
+        if self.swap and self.swap.axis:
+            return Quantized(blocks, format, self.swap.order(inputs).argsort()[::GROUP] // GROUP)
+        return Quantized(self.swap.undo(blocks) if self.swap else blocks, format)
+
+    def _mapped(self, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """On its own: what has been read of a mapping counts as our memory."""
+        try:
+            return np.asarray(np.memmap(self.file, dtype, "c", self.offset, shape))
+        except (OSError, ValueError) as error:
+            raise SelfspecError(f"cannot read {self.file}: {first_line(error)}") from error
 
 
 def places_in(path: str) -> dict[str, Place]:
@@ -81,5 +98,6 @@ class StoredWeights(Weights):
     def backend(self, name: str) -> Backend:
         return self._backend
 
-    def read(self, name: str) -> np.ndarray:
-        return self._places[name].read()
+    def read(self, name: str) -> np.ndarray | Quantized:
+        place = self._places[name]
+        return place.read_blocks() if place.dtype in GGUF_FORMATS else place.read()

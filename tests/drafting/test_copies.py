@@ -8,6 +8,7 @@ import tiny
 import selfspec
 from selfspec import system
 from selfspec.drafting import copies
+from selfspec.kernels.quantized import FORMATS
 from selfspec.options import Options
 
 
@@ -34,7 +35,7 @@ def full_container(monkeypatch, tmp_path, request):
 
 def bits(pipeline, **options):
     rounded = pipeline.drafts.choose(Options(**options)).rounded
-    return rounded and rounded.lm_head.matrix.bits
+    return rounded and FORMATS[rounded.lm_head.matrix.format - 1].bits
 
 
 def test_auto_makes_one_and_says_so_once(folder, any_size, caplog):

@@ -69,9 +69,9 @@ def test_the_portable_dot_product_gives_the_hosts_bits(monkeypatch):
     quantize, accumulate = integer_tile.quantize_group, integer_tile._accumulate
 
     @numba.njit
-    def product(bits, panel, x, codes, y):
+    def product(format, panel, x, codes, y):
         quantize(x, codes)
-        accumulate(bits, 1, panel, 1, codes, 0, y, panel, 0)
+        accumulate(format, 1, panel, 1, codes, 0, y, panel, 0)
 
     backend, weight = CpuBackend(), normal(PANEL, 32)
     weight[0], weight[0, 0] = 1, 0  # The largest codes.
@@ -79,7 +79,7 @@ def test_the_portable_dot_product_gives_the_hosts_bits(monkeypatch):
         matrix = rounded(backend, weight, bits)
         for x in normal(1, 32, seed=1), np.full((1, 32), -1, np.float32):
             codes, y = backend.zeros(integer_tile.QUANTIZED), backend.zeros(1, PANEL)
-            product(bits, *(array.ctypes.data for array in (matrix.packed, x, codes, y)))
+            product(matrix.format, *(array.ctypes.data for array in (matrix.packed, x, codes, y)))
             assert np.array_equal(y, backend.multiply(matrix, x))
 
 

@@ -4,10 +4,11 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import numba
@@ -18,11 +19,11 @@ from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
-from selfspec.kernels.cpu.integer_tile import QUANTIZED
 from selfspec.kernels.cpu.interpreter import interpret
-from selfspec.kernels.cpu.machine import LANES, PANEL, TILE
-from selfspec.kernels.ops import Buffer, MatMul, Op, Quantize, Round
-from selfspec.kernels.rounded import groups_in
+from selfspec.kernels.cpu.lowering import Stack, lowered
+from selfspec.kernels.cpu.machine import PANEL, TILE
+from selfspec.kernels.ops import Embed, Op, Round
+from selfspec.kernels.quantized import FORMATS, ROUNDED, Quantized
 from selfspec.kernels.rows import Batch, Memory, Rows, chain
 from selfspec.locks import Lock
 from selfspec.system import default_threads
@@ -43,25 +44,40 @@ class CpuBackend(Backend):
         with _LOCK:
             _start()
 
-    def pack(self, parts: Sequence[np.ndarray], lasting: bool = True) -> Matrix:
+    def pack(self, parts: Sequence[Any], lasting: bool = True) -> Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         zeros = self._slabs.zeros if lasting else np.zeros
+        runs = [list(run) for _, run in groupby(parts, lambda x: getattr(x, "format", None))]
+        if len(runs) > 1:
+            return Matrix(Stack(self.pack(run, lasting) for run in runs), outputs, inputs)
+        if isinstance(first := parts[0], Quantized):
+            panels = zeros(packing.integer_shape(outputs, inputs, first.format), np.uint32)
+            packing.fill_blocks(panels, parts)
+            return Matrix(panels, outputs, inputs, format=first.format.number, order=first.order)
         panels = zeros((-(-outputs // PANEL), inputs, PANEL), packing.narrowest(parts))
         packing.fill(panels, parts)
         return Matrix(panels, outputs, inputs)
 
     def round(self, matrix: Matrix, bits: int) -> Matrix:
-        shape = len(matrix.packed), groups_in(matrix.inputs), 2, bits + 1, LANES
+        if isinstance(matrix.packed, Stack):
+            return replace(matrix, packed=Stack(self.round(x, bits) for x in matrix.packed))
+        if matrix.format and FORMATS[matrix.format - 1].bits <= bits:
+            return matrix
+        shape = packing.integer_shape(matrix.outputs, matrix.inputs, ROUNDED[bits])
         panels = self._slabs.zeros(shape, np.uint32)
-        self._run_once([Round(matrix.packed, panels, bits)], 0)
-        return replace(matrix, packed=panels, bits=bits)
+        self._run_once([Round(matrix.packed, matrix.format, matrix.inputs, panels, bits)], 0)
+        return replace(matrix, packed=panels, format=ROUNDED[bits].number)
 
     def pack_draft(self, weight: np.ndarray) -> Matrix:
         return self.round(self.pack([weight], lasting=False), 8)
 
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
-        rows_of = packing.rounded_rows_of if matrix.bits else packing.rows_of
-        return rows_of(matrix.packed, outputs)[:, : matrix.inputs]
+        if not matrix.format:
+            return packing.rows_of(matrix.packed, outputs)
+        outputs = [range(matrix.outputs)[x] for x in outputs]  # The kernel checks no index.
+        out = np.empty((len(outputs), matrix.inputs), np.float32)
+        self._run_once([Embed(out, matrix.packed, 1.0, format=matrix.format)], len(out), outputs)
+        return out
 
     def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Any, Any]:
         return (
@@ -70,16 +86,16 @@ class CpuBackend(Backend):
         )
 
     def compile(self, steps: Sequence[Op]) -> Program:
-        return _Compiled(self, _quantizing(steps, partial(self.scratch, "quantized")))
+        return _Compiled(self, lowered(steps, partial(self.scratch, "quantized")))
 
     def multiply(self, matrix: Matrix, x: np.ndarray) -> np.ndarray:
         out = np.empty((len(x), matrix.outputs), np.float32)
         op = matrix.matmul(np.ascontiguousarray(x, np.float32), out)
-        self._run_once(_quantizing([op], partial(self.zeros, len(x))), len(x))
+        self._run_once(lowered([op], partial(self.zeros, len(x))), len(x))
         return out
 
-    def _run_once(self, steps: Sequence[Op], rows: int) -> None:
-        self.run(encode(steps)[0], encode_batch([Rows(0, chain(rows))], [0]), 1, 0)
+    def _run_once(self, steps: Sequence[Op], rows: int, tokens: Sequence[int] = ()) -> None:
+        self.run(encode(steps)[0], encode_batch([Rows(0, chain(rows), 0, tokens)], [0]), 1, 0)
 
     def zeros(self, *shape: int) -> np.ndarray:
         size = math.prod(shape)
@@ -130,18 +146,6 @@ class _Compiled:
         floats = max(self.widest, most("state", "stride"), TILE * most("keys", "width"))
         memory.addresses[self] = note = views.ctypes.data, floats, views
         return note
-
-
-def _quantizing(steps: Sequence[Op], buffer: Callable[[int], Buffer]) -> list[Op]:
-    """Rounds a product's activations in an op of its own, once for all its panels."""
-    result: list[Op] = []
-    for op in steps:
-        if isinstance(op, MatMul) and op.bits:
-            x = buffer(QUANTIZED * groups_in(op.x.shape[1]))
-            result += Quantize(op.x, x), replace(op, x=x)
-        else:
-            result.append(op)
-    return result
 
 
 @contextmanager

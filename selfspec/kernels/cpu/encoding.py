@@ -21,7 +21,8 @@ KINDS = {
     np.dtype(np.float32): tile.FP32,
     BF16: tile.BF16,
     np.dtype(np.float16): tile.FP16,
-    np.dtype(np.uint32): -1,  # The words of rounded weights, which their op's `bits` explains.
+    np.dtype(np.uint32): -1,  # The words of integer weights, which their op's `format` explains.
+    np.dtype(np.int64): -1,
 }
 
 # An array's address (0 for None), the stride and length of its first axis, its width and dtype.

@@ -1,16 +1,17 @@
-"""The inner loop of a product with rounded weights. `rounded` explains the arithmetic.
+"""The inner loop of a product with integer weights. `rounded` explains the arithmetic.
 
-In the layout that `rounding` writes, a vector has four bytes of codes for each of LANES outputs.
+In the layout that `codes` reads, a vector has four bytes of codes for each of LANES outputs.
 A group's codes are unpacked once, and stay in registers while each row is multiplied by them.
 """
 
-from itertools import product
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from selfspec.kernels.cpu.codes import CODE_WORDS, Reader, Run, for_each_format, ints, load
 from selfspec.kernels.cpu.machine import (
     F32,
     FEATURES,
@@ -19,7 +20,6 @@ from selfspec.kernels.cpu.machine import (
     I64,
     LANES,
     PANEL,
-    READS_FP16,
     ZEN,
     call,
     instruction,
@@ -27,12 +27,13 @@ from selfspec.kernels.cpu.machine import (
     prefetch,
     spread,
 )
-from selfspec.kernels.cpu.rounding import HALVES, from_fp16, ints, offset
 from selfspec.kernels.cpu.tile import FLOATS, INTS, lookahead
-from selfspec.kernels.rounded import BITS, GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
+from selfspec.kernels.quantized import FORMATS, Format
+from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 
-CODE_WORDS = GROUP // 4
-QUANTIZED = CODE_WORDS + 2  # Words for a group of activations: its codes, its scale and its sum.
+# Words for a group of activations: its codes, its scale, its sum and the sum of its first half.
+QUANTIZED = CODE_WORDS + 3
+GROUP_BYTES = 0, *(PANEL * x.size * GROUP // x.weights for x in FORMATS)  # In a panel, by format.
 I16 = ir.IntType(16)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 Words = list[Any]  # A group's, as vectors: the weights' unsigned codes, or a row's signed ones.
@@ -47,7 +48,7 @@ def _vnni(b: Any, codes: Words, x: Words) -> Any:
 
 
 def _avx(b: Any, codes: Words, x: Words) -> Any:
-    """With codes of 4 bits, a whole group's pairs of products fit in int16: 16 * 15 * 127."""
+    """It adds in int16, so `_sum` gives it no more than fits."""
     names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
     multiply, widen = names if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
     total = SHORTS(None)
@@ -58,7 +59,7 @@ def _avx(b: Any, codes: Words, x: Words) -> Any:
 
 
 def _neon(b: Any, codes: Words, x: Words) -> Any:
-    """This instruction takes both as signed, which codes of 4 bits may be."""
+    """This instruction takes both as signed, which codes of under 8 bits may be."""
     total = INTS(None)
     for pair in zip(codes, x, strict=True):
         operands = (b.bitcast(v, BYTES) for v in pair)
@@ -87,85 +88,87 @@ else:
 LIGHT_ROWS = 1 if ZEN and dot is _vnni else 0  # Up to these, Zen's own prefetcher is the faster.
 
 
-def _planes(b: Any, bits: int, words: Words) -> list[Words]:
+def _planes(b: Any, bits: int, codes: Words) -> list[Words]:
     """The codes as `dot` takes them. Only VNNI takes 8 bits; others do the two halves in turn."""
-    if bits == 8 and dot is _vnni:
-        return [words]
-    mask = ints(0x0F0F0F0F)
-    low = [b.and_(word, mask) for word in words]
-    high = [b.and_(b.lshr(word, ints(4)), mask) for word in words]
-    return [low + high] if bits == 4 else [low, high]
+    if bits < 8 or dot is _vnni:
+        return [codes]
+    return [[b.and_(b.lshr(word, ints(by)), ints(0x0F0F0F0F)) for word in codes] for by in (0, 4)]
 
 
-def _load(b: Any, address: Any, at: int, kind: Any) -> Any:
-    return b.load(b.bitcast(b.gep(address, [I64(at)]), kind.as_pointer()), align=2)
+def _sum(b: Any, bits: int, planes: list[Words], x: Words) -> Any:
+    """At 4 bits, a group's pairs of products fit in int16: 16 * 15 * 127. A bit more, half do."""
+    most = CODE_WORDS >> (bits // len(planes) - 4) if dot in (_avx, _portable) else CODE_WORDS
+    sums = [
+        b.shl(dot(b, plane[i : i + most], x[i : i + most]), ints(4 * level))
+        for level, plane in enumerate(planes)
+        for i in range(0, len(x), most)
+    ]
+    return reduce(b.add, sums)
 
 
-def _load_fp16(b: Any, address: Any, at: int) -> Any:
-    if READS_FP16:
-        return b.fpext(_load(b, address, at, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    return from_fp16(b, _load(b, address, at, HALVES))
-
-
-def _add_half(
-    b: Any, bits: int, half: int, group: Any, ahead: Any, rows: Any, x: Any, x_stride: Any, y: Any
-) -> None:
+def _add_runs(b: Any, bits: int, runs: list[Run], rows: Any, x: Any, x_stride: Any, y: Any) -> None:
     """Adds one group's share to half of each row's outputs."""
-    words, last = [], offset(bits, half, bits)
-    for at in range(offset(bits, half, 0), last + 1, 4 * LANES):
-        if ahead and at % 64 == 0:  # Prefetches in a burst would hold up the loads behind them.
-            prefetch(b, b.gep(ahead, [I64(at)]))
-        if at < last:
-            words.append(_load(b, group, at, INTS))
-    planes = _planes(b, bits, words)
-    scale, minimum = _load_fp16(b, group, last), _load_fp16(b, group, last + 2 * LANES)
+    planes, length = [_planes(b, bits, run.codes) for run in runs], CODE_WORDS // len(runs)
     with cgutils.for_range(b, rows) as loop:
         row = b.gep(x, [b.mul(loop.index, x_stride)])
-        codes = [spread(b, _load(b, row, 4 * i, I32), LANES) for i in range(CODE_WORDS)]
-        x_scale, x_sum = (spread(b, _load(b, row, GROUP + i, F32), LANES) for i in (0, 4))
-        whole = dot(b, planes[0], codes)
-        for high in planes[1:]:
-            whole = b.add(whole, b.shl(dot(b, high, codes), ints(4)))
-        target = b.gep(y, [b.add(b.mul(loop.index, I64(2)), I64(half))])
+        codes = [spread(b, load(b, row, 4 * i, I32), LANES) for i in range(CODE_WORDS)]
+        x_scale, whole, first = (spread(b, load(b, row, GROUP + i, F32), LANES) for i in (0, 4, 8))
+        x_sums = [whole] if len(runs) == 1 else [first, b.fsub(whole, first)]
+        target = b.gep(y, [b.mul(loop.index, I64(2))])
         total = b.load(target, align=4)
-        for pair in (b.sitofp(whole, FLOATS), b.fmul(scale, x_scale)), (minimum, x_sum):
-            total = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *pair, total)
+        for i, (run, x_sum) in enumerate(zip(runs, x_sums, strict=True)):
+            products = b.sitofp(_sum(b, bits, planes[i], codes[i * length :][:length]), FLOATS)
+            for pair in (products, b.fmul(run.scale, x_scale)), (run.minimum, x_sum):
+                total = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *pair, total)
         b.store(total, target, align=4)
 
 
-def _loop(b: Any, bits: int, light: bool, rows: Any, *args: Any) -> None:
+class _Prefetcher:
+    """Keeps pace with a group's loads. Prefetches in a burst would hold up those behind them."""
+
+    def __init__(self, b: Any, ahead: Any, size: int) -> None:
+        self.b, self.ahead, self.size, self.read = b, ahead, size, 0
+
+    def __call__(self, more: int) -> None:
+        for at in range(-(-self.read // 64) * 64, min(self.read + more, self.size), 64):
+            prefetch(self.b, self.b.gep(self.ahead, [I64(at)]))
+        self.read += more
+
+
+def _loop(b: Any, format: Format, light: bool, rows: Any, *args: Any) -> None:
     """A `light` loop leaves prefetching to the processor, and shows it each line in order."""
     panel, groups, x, x_stride, y, ahead, pace = args
     panel, x, ahead = (b.inttoptr(address, I8.as_pointer()) for address in (panel, x, ahead))
-    y, step = b.inttoptr(y, FLOATS.as_pointer()), offset(bits, 2, 0)
+    y, step = b.inttoptr(y, FLOATS.as_pointer()), GROUP_BYTES[format.number]
     with cgutils.for_range(b, groups) as loop:
         group = b.gep(panel, [b.mul(loop.index, I64(step))])
         for line in range(0, step, 64) if light else ():
             b.load_atomic(b.gep(group, [I64(line)]), "acquire", 1)  # Atomic, so that it stays.
-        later = None if light else b.gep(ahead, [b.mul(loop.index, pace)])
+        reading = _Prefetcher(b, b.gep(ahead, [b.mul(loop.index, pace)]), 0 if light else step)
         inputs = b.gep(x, [b.mul(loop.index, I64(4 * QUANTIZED))])
         for half in range(2):
-            _add_half(b, bits, half, group, later, rows, inputs, x_stride, y)
+            runs = Reader(b, format, panel, loop.index, half, reading).runs()
+            _add_runs(b, format.bits, runs, rows, inputs, x_stride, b.gep(y, [I64(half)]))
 
 
 @instruction(types.void(*[types.int64] * 9))
-def _accumulate(b: Any, bits: Any, rows: Any, *args: Any) -> None:
+def _accumulate(b: Any, number: Any, rows: Any, *args: Any) -> None:
     b.assume(b.icmp_signed(">", rows, I64(0)))
-    light = b.icmp_signed("<=", rows, I64(LIGHT_ROWS))
-    for known, is_light in product(BITS, (False, True)):
-        wanted = light if is_light else b.not_(light)
-        with b.if_then(b.and_(b.icmp_signed("==", bits, I64(known)), wanted)):
-            _loop(b, known, is_light, rows, *args)
+    for format in for_each_format(b, number):
+        with b.if_else(b.icmp_signed("<=", rows, I64(LIGHT_ROWS))) as branches:
+            for light, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    _loop(b, format, light, rows, *args)
 
 
 @kernel
 def integer_tile(
-    bits: int, rows: int, panel: int, groups: int, x: int, x_stride: int, y: int, turn: int,
+    format: int, rows: int, panel: int, groups: int, x: int, x_stride: int, y: int, turn: int,
     turns: int,
 ) -> None:  # fmt: skip
     """y[:rows, :PANEL] += x[:rows] @ panel, where `quantize` wrote x. The rest is as in `tile`."""
-    ahead, pace = lookahead(panel, groups, 4 * (bits + 1) * PANEL, turn, turns)
-    _accumulate(bits, rows, panel, groups, x, 4 * x_stride, y, ahead, pace)
+    ahead, pace = lookahead(panel, groups, GROUP_BYTES[format], turn, turns)
+    _accumulate(format, rows, panel, groups, x, 4 * x_stride, y, ahead, pace)
 
 
 @instruction(types.void(types.int64, types.int64))
@@ -179,8 +182,11 @@ def quantize_group(b: Any, source: Any, target: Any) -> None:
     scaled = b.fmul(x, spread(b, b.fdiv(F32(LARGEST_ACTIVATION), top), GROUP))
     scaled = b.select(b.fcmp_ordered("==", scaled, scaled), scaled, floats(None))
     codes = b.fptosi(call(b, f"llvm.rint.v{GROUP}f32", floats, scaled), ints)
-    total = call(b, f"llvm.vector.reduce.add.v{GROUP}i32", I32, codes)
     scale = b.fdiv(top, F32(LARGEST_ACTIVATION))
-    results = b.trunc(codes, ir.VectorType(I8, GROUP)), scale, b.fmul(scale, b.sitofp(total, F32))
-    for at, value in zip((0, GROUP, GROUP + 4), results, strict=True):
+    results = [b.trunc(codes, ir.VectorType(I8, GROUP)), scale]
+    for count in GROUP, GROUP // 2:
+        first = b.shuffle_vector(codes, codes, ir.VectorType(I32, count)(list(range(count))))
+        total = call(b, f"llvm.vector.reduce.add.v{count}i32", I32, first)
+        results.append(b.fmul(scale, b.sitofp(total, F32)))
+    for at, value in zip((0, GROUP, GROUP + 4, GROUP + 8), results, strict=True):
         b.store(value, b.inttoptr(b.add(target, I64(at)), value.type.as_pointer()), align=4)

@@ -56,7 +56,7 @@ def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
     elif op.code == QUANTIZE:
         products.quantize(op, task, scratch)
     elif op.code == ROUND:
-        rounding.round_panel(op, task)
+        rounding.round_panel(op, task, scratch)
     elif op.code == NORM:
         dense.norm(op, task, scratch)
     elif op.code == ACTIVATE:
@@ -72,7 +72,7 @@ def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
     elif op.code == READ:
         moves.read(op, rows, task)
     elif op.code == EMBED:
-        moves.embed(op, rows, task)
+        moves.embed(op, rows, task, scratch)
     elif op.code == KEEP_ROWS:
         moves.keep_rows(op, rows, scratch)
     elif op.code == STORE:

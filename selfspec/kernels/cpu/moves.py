@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 from numpy import float32
 
+from selfspec.kernels.cpu.codes import dequantize_group
 from selfspec.kernels.cpu.dense import emit
 from selfspec.kernels.cpu.machine import (
     F32,
@@ -20,6 +21,7 @@ from selfspec.kernels.cpu.machine import (
 )
 from selfspec.kernels.cpu.tile import BF16, FP16
 from selfspec.kernels.cpu.tree import depth, trace
+from selfspec.kernels.rounded import GROUP
 
 
 @instruction(types.float32(types.int64))
@@ -34,7 +36,7 @@ def _fp16(b: Any, address: Any) -> Any:
 
 
 @kernel
-def embed(op: Any, rows: Any, row: int) -> None:
+def embed(op: Any, rows: Any, row: int, scratch: int) -> None:
     index = integers(rows.tokens)[rows.first + row]
     if op.by_position:
         index = rows.base + depth(rows, rows.first + row)
@@ -43,7 +45,12 @@ def embed(op: Any, rows: Any, row: int) -> None:
         lane = lane % LANES * 2 + lane // LANES
     for i in range(op.out.width):
         at = index // PANEL * op.weight.stride + i * PANEL + lane
-        if op.weight.kind == BF16:
+        if op.format:
+            if i % GROUP == 0:
+                panel = op.weight.at + index // PANEL * op.weight.stride * 4
+                dequantize_group(op.format, panel, i // GROUP, scratch)
+            value = floats(scratch)[i % GROUP * PANEL + lane]
+        elif op.weight.kind == BF16:
             value = _bf16(op.weight.at + 2 * at)
         elif op.weight.kind == FP16:
             value = _fp16(op.weight.at + 2 * at)

@@ -5,6 +5,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from selfspec.kernels.bf16 import BF16, narrow, widen
 from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16
 from selfspec.kernels.cpu.transpose import transpose
+from selfspec.kernels.quantized import Format, Quantized
 from selfspec.kernels.rounded import GROUP
 
 SLAB = 64 << 20
@@ -71,16 +73,38 @@ def rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
     return widen(panels[panel, :, _lanes(panels)[lane]])
 
 
-def rounded_rows_of(panels: np.ndarray, outputs: Sequence[int]) -> np.ndarray:
-    """As `rows_of`, from the layout of `rounding`. The last group comes with its padding."""
-    panel, lane = np.divmod(np.asarray(outputs, np.int64), PANEL)
-    half, lane = np.divmod(lane, LANES)
-    codes = np.ascontiguousarray(panels[panel, :, half, :-1, lane]).view(np.uint8)
-    if codes.shape[-1] < GROUP:
-        codes = np.concatenate([codes & 15, codes >> 4], -1)
-    ranges = panels[..., -1, :].view(np.float16)
-    scale, minimum = (widen(ranges[panel, :, half, at, None]) for at in (lane, LANES + lane))
-    return (scale * codes + minimum).reshape(len(codes), GROUP * panels.shape[1])
+def integer_shape(outputs: int, inputs: int, format: Format) -> tuple[int, int, int]:
+    """[panels, blocks, words]."""
+    return -(-outputs // PANEL), -(-inputs // format.weights), format.size * PANEL // 4
+
+
+def fill_blocks(panels: np.ndarray, parts: Sequence[Quantized]) -> None:
+    """As `fill`, in the layout of `codes`."""
+    format = parts[0].format
+    blocks = np.concatenate([x.blocks for x in parts]) if len(parts) > 1 else parts[0].blocks
+    layout = [
+        ("fields", "u2", (format.fields, 2, LANES)),
+        ("words", "u4", (2, format.words, LANES)),
+    ]
+    for start in range(0, len(blocks), STEP):
+        x, target = blocks[start : start + STEP], panels[start // PANEL :][: STEP // PANEL]
+        if len(x) % PANEL:
+            x = np.concatenate([x, np.zeros((-len(x) % PANEL, x.shape[1]), x.dtype)])
+        x, target = x.reshape(len(target), 2, LANES, -1), target.view(layout)[..., 0]
+        target["fields"] = x["fields"].transpose(0, 3, 4, 1, 2)
+        target["words"] = x["words"].transpose(0, 3, 1, 4, 2)
+        if format.bits == 8:  # The kernels take unsigned codes.
+            target["words"] ^= 0x80808080
+        elif format.bits == 5 and format.weights == GROUP:
+            fifth, table = target["words"][..., 0, :], _fifth_bits()
+            fifth[:] = table[fifth & 0xFFFF] | table[fifth >> 16] << 4
+
+
+@cache
+def _fifth_bits() -> np.ndarray:
+    """Moves bit 4i + j to bit i of byte j, so that one shift brings four bits to their codes."""
+    halves = np.arange(1 << 16, dtype=np.uint32)
+    return np.bitwise_or.reduce([(halves >> n & 1) << (n % 4 * 8 + n // 4) for n in range(16)])
 
 
 def _lanes(panels: np.ndarray) -> np.ndarray:

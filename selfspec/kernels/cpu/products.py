@@ -4,7 +4,7 @@ from typing import Any
 
 from selfspec.kernels.cpu.dense import emit
 from selfspec.kernels.cpu.integer_tile import QUANTIZED, integer_tile, quantize_group
-from selfspec.kernels.cpu.machine import PANEL, TILE, floats, kernel, row_of
+from selfspec.kernels.cpu.machine import PANEL, TILE, floats, integers, kernel, row_of
 from selfspec.kernels.cpu.tile import FP32, SIZES, tile
 from selfspec.kernels.rounded import GROUP
 
@@ -20,7 +20,7 @@ def matmul(op: Any, rows: Any, panel: int, scratch: int) -> None:
     for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
         start = rows.count * turn // turns
         count, x = rows.count * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
-        if op.bits:
+        if op.format:
             _sum_integers(op, panel, x, count, scratch, turn, turns)
         else:
             _sum_floats(op, panel, x, count, scratch, turn, turns)
@@ -53,7 +53,7 @@ def _sum_integers(op: Any, panel: int, x: int, count: int, y: int, turn: int, tu
     sums, weights = floats(y), op.weight.at + 4 * panel * op.weight.stride
     for i in range(count * PANEL):
         sums[i] = 0
-    integer_tile(op.bits, count, weights, op.x.width // QUANTIZED, x, op.x.stride, y, turn, turns)
+    integer_tile(op.format, count, weights, op.x.width // QUANTIZED, x, op.x.stride, y, turn, turns)
 
 
 @kernel
@@ -61,7 +61,8 @@ def quantize(op: Any, row: int, scratch: int) -> None:
     x, out = op.x.at + 4 * row * op.x.stride, op.out.at + 4 * row * op.out.stride
     whole, rest = divmod(op.x.width, GROUP)
     for group in range(whole):
-        quantize_group(x + 4 * GROUP * group, out + 4 * QUANTIZED * group)
+        source = integers(op.order.at)[group] if op.order.at else group
+        quantize_group(x + 4 * GROUP * source, out + 4 * QUANTIZED * group)
     if rest:
         last, padded = row_of(op.x, row, whole * GROUP), floats(scratch)
         for i in range(GROUP):

@@ -1,40 +1,29 @@
-"""From a panel of floats to a panel of integers, about as fast as the floats can be read.
+"""From any panel to one of our own integers, about as fast as it can be read.
 
-A group of a rounded panel has two halves, for LANES outputs each, in the order that they are read.
-A half has `bits` vectors of words, each word with four bytes of one output's codes. At 4 bits, byte
-i has code i in its low bits and code 16 + i in its high bits. A last vector has the scales, and
-then the minimums.
+`codes` explains the layout.
 """
 
 from itertools import product
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from selfspec.kernels.cpu.codes import (
+    HALVES,
+    REBIAS,
+    dequantize_group,
+    field_at,
+    from_fp16,
+    ints,
+    word_at,
+)
 from selfspec.kernels.cpu.machine import I8, I64, LANES, PANEL, instruction, kernel, prefetch
-from selfspec.kernels.cpu.tile import FLOATS, INTS, SIZES, widen
+from selfspec.kernels.cpu.tile import FLOATS, FP32, INTS, SIZES, widen
+from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rounded import BITS, GROUP
 
-HALVES = ir.VectorType(ir.IntType(16), LANES)
 LARGEST_FP16 = 65504.0
-REBIAS = 2.0**112  # Between the exponents of fp16 and of fp32.
-
-
-def ints(value: int) -> Any:
-    return INTS([value] * LANES)
-
-
-def offset(bits: int, half: int, vector: int) -> int:
-    """In bytes, within a group."""
-    return 4 * LANES * (half * (bits + 1) + vector)
-
-
-def from_fp16(b: Any, halves: Any) -> Any:
-    """For any processor: not all have an instruction for it."""
-    moved = b.and_(b.shl(b.sext(halves, INTS), ints(13)), ints(~0x70000000))
-    return b.fmul(b.bitcast(moved, FLOATS), FLOATS([REBIAS] * LANES))
 
 
 def _to_fp16(b: Any, x: Any) -> Any:
@@ -72,9 +61,9 @@ def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -
     top, ranges = 2.0**bits - 1, []
     for half, (low, high) in enumerate(zip(map(b.load, lows), map(b.load, highs), strict=True)):
         scale = _to_fp16(b, b.fdiv(b.fsub(high, low), FLOATS([top] * LANES)))
-        minimum, at = _to_fp16(b, low), offset(bits, half, bits)
-        store(scale, I64(at))
-        store(minimum, I64(at + 2 * LANES))
+        minimum = _to_fp16(b, low)
+        store(scale, I64(field_at(half, 0)))
+        store(minimum, I64(field_at(half, 1)))
         ranges.append((from_fp16(b, minimum), b.fdiv(FLOATS([1.0] * LANES), from_fp16(b, scale))))
 
     with cgutils.for_range(b, I64(bits)) as loop:
@@ -86,7 +75,8 @@ def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -
                 code = b.fptosi(b.fadd(level, FLOATS([0.5] * LANES)), INTS)
                 words[half] = b.or_(words[half], b.shl(code, ints(8 * byte + 4 * plane)))
         for half, word in enumerate(words):
-            store(word, b.add(b.mul(loop.index, I64(4 * LANES)), I64(offset(bits, half, 0))))
+            first = word_at(ROUNDED[bits], half, 0)
+            store(word, b.add(b.mul(loop.index, I64(4 * LANES)), I64(first)))
 
 
 @instruction(types.void(*[types.int64] * 5))
@@ -102,10 +92,12 @@ def _round_group(b: Any, kind: Any, bits: Any, source: Any, count: Any, target: 
 
 
 @kernel
-def round_panel(op: Any, panel: int) -> None:
-    kind, inputs = op.weight.kind, op.weight.stride // PANEL
-    target = op.out.at + 4 * panel * op.out.stride
-    for start in range(0, inputs, GROUP):
-        source = op.weight.at + (panel * inputs + start) * PANEL * SIZES[kind]
-        _round_group(kind, op.bits, source, inputs - start, target)
+def round_panel(op: Any, panel: int, scratch: int) -> None:
+    kind, target = FP32 if op.format else op.weight.kind, op.out.at + 4 * panel * op.out.stride
+    weights = op.weight.at + panel * op.weight.stride * SIZES[kind]
+    for start in range(0, op.inputs, GROUP):
+        if op.format:
+            dequantize_group(op.format, weights, start // GROUP, scratch)
+        source = scratch if op.format else weights + start * PANEL * SIZES[kind]
+        _round_group(kind, op.bits, source, op.inputs - start, target)
         target += 4 * (op.bits + 1) * PANEL

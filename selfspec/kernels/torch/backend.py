@@ -13,6 +13,7 @@ from torch import Tensor
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import BF16
+from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
 from selfspec.kernels.torch import attention, recurrent, reference  # noqa: F401
 from selfspec.kernels.torch.call import Call
@@ -35,7 +36,8 @@ class TorchBackend(Backend):
 
     def round(self, matrix: Matrix, bits: int) -> Matrix:
         """As a reference only: the copy is in fp32, and so saves neither memory nor time."""
-        return replace(matrix, packed=reference.rounded(matrix.packed, bits), bits=bits)
+        packed = reference.rounded(matrix.packed, bits)
+        return replace(matrix, packed=packed, format=ROUNDED[bits].number)
 
     def pack_draft(self, weight: np.ndarray) -> Matrix:
         return self.pack([weight])

@@ -67,7 +67,7 @@ def _norm(op: ops.Norm, call: Call) -> None:
 
 @run.register
 def _matmul(op: ops.MatMul, call: Call) -> None:
-    x = _quantized(op.x[: call.n]) if op.bits else op.x[: call.n]
+    x = quantized(op.x[: call.n]) if op.format else op.x[: call.n]
     y = F.linear(x.to(op.weight.dtype), op.weight)
     y = y if op.scale is None else y * op.scale
     write(op.out, y if op.bias is None else y + op.bias, op.add)
@@ -82,7 +82,7 @@ def rounded(weight: Tensor, bits: int) -> Tensor:
     return (scale * (levels + 0.5).floor() + minimum).flatten(1)[:, : weight.shape[1]]
 
 
-def _quantized(x: Tensor) -> Tensor:
+def quantized(x: Tensor) -> Tensor:
     groups = F.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     top = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST_MAGNITUDE)
     codes = (groups * (top.new_tensor(LARGEST_ACTIVATION) / top)).round()

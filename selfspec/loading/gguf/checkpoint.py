@@ -2,17 +2,22 @@
 
 import hashlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from selfspec.adapters import check_config, restore_constants
 from selfspec.errors import SelfspecError, first_line
+from selfspec.kernels.quantized import GGUF_FORMATS
 from selfspec.kernels.torch.backend import as_tensor
 from selfspec.loading import hub
 from selfspec.loading.checkpoint import quiet, reading
+from selfspec.loading.deferred import defer
 from selfspec.loading.gguf import tensors, vocabulary
 from selfspec.loading.gguf.families import configuration
 from selfspec.loading.gguf.header import read_header
@@ -20,6 +25,8 @@ from selfspec.loading.gguf.location import locate
 from selfspec.loading.stored_weights import Place
 from selfspec.loading.weights import restore_precision
 from selfspec.prompts import PromptFormat
+
+STEP = 1024  # Outputs to dequantise at once. The `gguf` package holds its result twice.
 
 
 class GgufCheckpoint:
@@ -48,12 +55,22 @@ class GgufCheckpoint:
         self.warnings = [f"These keys of the file are not applied: {listed}."] if listed else []
 
     def module(self, dtype: Any = None, device_map: Any = None) -> Any:
-        """With no `dtype`, tensors keep their stored precisions, a mix that only we can run."""
+        """With no `dtype`, tensors keep their stored precisions, a mix that only we can run.
+
+        On the CPU, the quantised ones are then `Deferred`.
+        """
+        quantized = {name: x for name, x in self._places.items() if x.dtype in GGUF_FORMATS}
+        floats = {name: x for name, x in self._places.items() if name not in quantized}
+        deferred = quantized if dtype is None and device_map is None else {}
+        hollow = torch.zeros((), dtype=self.config.dtype)
         with reading("weights", self.name):
+            values = {name: as_tensor(x.read()) for name, x in floats.items()}
+            for name, x in quantized.items():
+                values[name] = hollow.expand(x.shape) if deferred else _dequantized(x, ...)
             module = type(self._outline).from_pretrained(
                 None,
                 config=self.config,
-                state_dict={name: as_tensor(x.read()) for name, x in self._places.items()},
+                state_dict=values,
                 dtype=self.config.dtype if dtype in (None, "auto") else dtype,
                 device_map=device_map,
             )
@@ -61,8 +78,10 @@ class GgufCheckpoint:
                 frequencies = module.model.rotary_emb.inv_freq
                 frequencies /= as_tensor(factors.read()).to(frequencies.device)
         module.config.name_or_path, module.generation_config = self.name, self.generation_config
+        for name, x in deferred.items():
+            defer(module, name, partial(_dequantized, x))
         if dtype is None:
-            restore_precision(module, self._places)
+            restore_precision(module, floats)
             restore_constants(module)
         return module.eval()
 
@@ -75,3 +94,15 @@ class GgufCheckpoint:
 
     def settings_digest(self) -> str:
         return hashlib.sha256(repr(self.header.metadata).encode()).hexdigest()[:32]
+
+
+def _dequantized(place: Place, rows: Any) -> torch.Tensor:
+    """By the `gguf` package, and not by our kernels, which are checked against it."""
+    blocks = place.read_blocks().blocks[rows].view(np.uint8)
+    x = np.empty((*blocks.shape[:-1], place.shape[1]), np.float32)
+    source, target = np.atleast_2d(blocks, x)
+    for part in (slice(i, i + STEP) for i in range(0, len(source), STEP)):
+        target[part] = gguf.dequantize(source[part], gguf.GGMLQuantizationType[place.dtype])
+    if place.swap and place.swap.axis:
+        x = x[..., place.swap.order(place.shape[1])]
+    return torch.from_numpy(x)

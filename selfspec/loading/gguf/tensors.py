@@ -9,10 +9,12 @@ import gguf
 
 from selfspec.adapters.parts import Unsupported
 from selfspec.errors import SelfspecError
+from selfspec.kernels.quantized import GGUF_FORMATS
+from selfspec.kernels.rounded import GROUP
 from selfspec.loading.gguf.header import Header, size
 from selfspec.loading.stored_weights import Place, Stored, Swap
 
-TYPES = "F32", "F16", "BF16"
+TYPES = "F32", "F16", "BF16", *GGUF_FORMATS
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3's scaling: each frequency is divided by one.
 ARCHITECTURES = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
 # A converter may join these, one's outputs after another's.
@@ -42,6 +44,7 @@ def places(header: Header, module: Any) -> dict[str, Place]:
         found[name] = place._replace(
             shape=shapes[key], swap=_swap(name, config), stored=_stored(name, config)
         )
+        _check_blocks(key, found[name])
     if unused := [key for key in left if key != ROPE_FACTORS and not _beyond(key, config)]:
         raise SelfspecError(f"it has tensors that {architecture} does not, such as {unused[0]!a}")
     return found
@@ -64,6 +67,15 @@ def _parted(tensors: Mapping[str, Place], shapes: Mapping[str, Any]) -> dict[str
 def _fits(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Only a matrix is sure to keep its dimensions."""
     return stored == wanted if len(wanted) == 2 else math.prod(stored) == math.prod(wanted)
+
+
+def _check_blocks(key: str, place: Place) -> None:
+    if not (format := GGUF_FORMATS.get(place.dtype)):
+        return
+    if len(place.shape) != 2 or place.shape[1] % format.weights:
+        raise SelfspecError(f"its tensor {key} has a shape that {place.dtype} cannot hold")
+    if place.swap and place.swap.axis and place.swap.width % GROUP:
+        raise Unsupported(f"a quantised {key}", f"heads whose width is a multiple of {GROUP}")
 
 
 def _beyond(key: str, config: Any) -> bool:
