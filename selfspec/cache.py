@@ -17,6 +17,7 @@ KINDS = {
     "prepared": r".*-[0-9a-f]{8}\.json",
     "checked": r"[0-9a-f]{32}",
     "heads": r"[0-9a-f]{32}\.json",
+    "links": r"[0-9a-f]{32}\.json",
     "skips": r"[0-9a-f]{32}(-\dbit)?\.json",
     "runs": r"[0-9a-f]{16}-[0-9a-f]{8}",
     "matched": r".*-[0-9a-f]{8}-\d+.*",

@@ -8,6 +8,7 @@ from selfspec.decoding.results import Chunk, Result
 from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options, check_number
 from selfspec.pipeline import Pipeline
+from selfspec.precision import Precision
 from selfspec.prompts import Prompt
 
 
@@ -38,14 +39,18 @@ def load(
     device: str = "auto",
     device_map: Any = None,
     threads: int | None = None,
+    quantize: str | None = None,
+    kv_cache_dtype: str = "auto",
     **options: Any,
 ) -> Decoder:
     """Loads a model given by Hub name, folder or GGUF file, or one that transformers has loaded.
 
     `head` is a folder, a Hub id or "none"; by default one that fits is found. A loaded model
     runs where it is. Any `options` become the defaults of the decoder's methods.
+
+    `quantize` ("int8" or "int4") and `kv_cache_dtype` ("fp16") save memory, and change the output.
     """
     defaults = Options().but(**options)
     check_number("threads", threads, 1, whole=True)
-    source = open_model(model, device, device_map)
+    source = open_model(model, device, device_map, Precision(quantize, kv_cache_dtype))
     return Decoder(Pipeline.open(source, defaults, head, threads, tokenizer))

@@ -31,10 +31,11 @@ class Attention(Block):
     rope: Rope | None
     norm: Norm | None
     window: int
+    half_cache: bool
 
     def cache(self, capacity: int) -> Arrays:
         width = self.head_width
-        keys, values = self.backend.cache(self.key_heads, width, width, capacity)
+        keys, values = self.backend.cache(self.key_heads, width, width, capacity, self.half_cache)
         return {"keys": keys, "values": values}
 
     def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:

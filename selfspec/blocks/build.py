@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from selfspec.blocks.model import Branch, Embedding, Model
 from selfspec.blocks.recurrent import DeltaNet, Mamba2, Recurrent
 from selfspec.kernels.backend import Backend, Matrix
 from selfspec.kernels.rows import Array
+from selfspec.precision import FULL, Precision
 
 
 class Weights(ABC):
@@ -27,37 +30,47 @@ class Weights(ABC):
     def read(self, name: str) -> Array:
         """In its stored precision, as an array that its backend takes."""
 
+    def is_quantized(self, name: str) -> bool:
+        return False
+
     def release(self, name: str) -> None:  # noqa: B027
         """Hears that a weight has been copied, and will not be read again."""
 
 
 def build(
-    description: spec.Description, weights: Weights, packed: Callable[[], object] = lambda: None
+    description: spec.Description,
+    weights: Weights,
+    precision: Precision = FULL,
+    packed: Callable[[], object] = lambda: None,
 ) -> Model:
-    """Calls `packed` after each branch."""
-    builder = _Builder(weights)
+    """Calls `packed` after each layer."""
+    route: list[Branch] = []
+    for model in layer_by_layer(description, weights, precision):
+        route += model.route
+        packed()
+    return replace(model, route=tuple(route))
+
+
+def layer_by_layer(
+    description: spec.Description, weights: Weights, precision: Precision = FULL
+) -> Iterator[Model]:
+    """For each layer, a model that has that one alone."""
+    builder = _Builder(weights, precision.bits(description), precision.half_cache)
     # These are the largest matrices, so they are read while memory is still empty.
     embedding = builder.embedding(description.embedding, description.embedding_scale)
     tied = description.lm_head == description.embedding
     lm_head = embedding if tied else builder.embedding(description.lm_head)
-    route = []
-    for layer, stage, norm, described in description.branches():
-        block = builder.block(f"{layer}.{stage}.{described.kind}", described)
-        route.append(Branch(layer, stage, described.kind, builder.norm(norm, block.backend), block))
-        packed()
-    return Model(
-        embedding,
-        builder.embedding(description.positions) if description.positions else None,
-        tuple(route),
-        builder.norm(description.norm, lm_head.backend),
-        Embedding(lm_head.backend, lm_head.matrix, description.logit_scale),
-        description.max_positions,
-    )
+    lm_head = replace(lm_head, factor=description.logit_scale)
+    positions = builder.embedding(description.positions) if description.positions else None
+    norm = builder.norm(description.norm, lm_head.backend)
+    for _, branches in groupby(description.branches(), lambda branch: branch[0]):
+        route = tuple(builder.branch(*branch) for branch in branches)
+        yield Model(embedding, positions, route, norm, lm_head, description.max_positions)
 
 
 class _Builder:
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, weights: Weights, bits: dict[spec.Linear, int], half_cache: bool) -> None:
+        self.weights, self.bits, self.half_cache = weights, bits, half_cache
         self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
 
     def backend(self, linear: spec.Linear) -> Backend:
@@ -72,7 +85,11 @@ class _Builder:
         backend, slices = self.backend(linear), linear.slices
         stored = {name: self.weights.read(name) for name in {x.weight for x in slices}}
         wholes = (stored[x.weight].T if x.transposed else stored[x.weight] for x in slices)
-        matrix = backend.pack([w[x.start : x.stop] for w, x in zip(wholes, slices, strict=True)])
+        parts = [whole[x.start : x.stop] for whole, x in zip(wholes, slices, strict=True)]
+        if bits := self.bits.get(linear):
+            matrix = backend.round(backend.pack(parts, lasting=False), bits)
+        else:
+            matrix = backend.pack(parts)
         for name in stored if len(slices) > 1 else ():
             self.weights.release(name)
 
@@ -103,6 +120,10 @@ class _Builder:
             self.ropes[rope, backend] = Rope(frequencies, rope.factor, angles)
         return self.ropes[rope, backend]
 
+    def branch(self, layer: int, stage: int, norm: spec.Norm, x: spec.Block) -> Branch:
+        block = self.block(f"{layer}.{stage}.{x.kind}", x)
+        return Branch(layer, stage, x.kind, self.norm(norm, block.backend), block)
+
     def block(self, name: str, x: spec.Block) -> Block:
         backend = self.backend(x.project)
         common = name, backend, self.matrix(x.project), self.matrix(x.out)
@@ -111,7 +132,9 @@ class _Builder:
         norm = self.norm(x.norm, backend) if x.norm else None
         if isinstance(x, spec.Attention):
             rope = self.rope(x.rope, backend) if x.rope else None
-            return Attention(*common, x.key_heads, x.head_width, x.factor, rope, norm, x.window)
+            return Attention(
+                *common, x.key_heads, x.head_width, x.factor, rope, norm, x.window, self.half_cache
+            )
 
         block: Recurrent = (Mamba2 if isinstance(x, spec.Mamba2) else DeltaNet)(
             *common,

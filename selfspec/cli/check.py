@@ -22,8 +22,10 @@ def run(args: Namespace) -> int:
     entries = [] if args.prompt is None else [Entry(args.prompt)]
     entries += read_prompts(args.prompts, None, args.continue_final_message) if args.prompts else []
 
+    from selfspec.adapters import describe
     from selfspec.analysis.benchmark import built_in_prompts
     from selfspec.analysis.exactness import check
+    from selfspec.loading.deferred import defer_rounded
     from selfspec.loading.formats import read_checkpoint
 
     entries = entries or built_in_prompts()[:2]
@@ -34,6 +36,7 @@ def run(args: Namespace) -> int:
     for name in drafts.keys() - {"auto"}:  # A fixed length puts even a poor drafter to work.
         drafts[name]["num_draft_tokens"] = options.num_draft_tokens or 3
     module, failures = read_checkpoint(args.model).module(), 0
+    defer_rounded(module, pipeline.target.precision.bits(describe(module)))
     for number, entry in enumerate(entries, 1):
         ids = checkpoint.prompts.encode(entry.prompt, options.but(**entry.options))
         for finding in check(pipeline, module, ids, drafts):

@@ -11,6 +11,7 @@ from typing import Any
 from selfspec.cli import flags, output
 from selfspec.files import user_path
 from selfspec.options import Options, check_number
+from selfspec.precision import Precision
 from selfspec.prompt_file import Entry, read_prompts
 from selfspec.training.recipe import Recipe
 
@@ -68,8 +69,9 @@ def run(args: Namespace) -> None:
     flags.use_threads(args)
     start = None if args.start_from is None else HeadFile.open(args.start_from)
     outcome = finetune(
-        args.model, recipe, args.out, data, args.overwrite, args.device, args.threads, start
-    )
+        args.model, recipe, args.out, data, args.overwrite, args.device, args.threads, start,
+        Precision(args.quantize),
+    )  # fmt: skip
     if outcome is None:
         return
     pipeline, head, folder = outcome

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from selfspec.errors import SelfspecError, first_line
 from selfspec.options import DEFAULT_MODEL, DRAFT_BITS, DRAFTS, RULES, Options, check_number
+from selfspec.precision import KV_CACHE_DTYPES, QUANTIZE, Precision
 from selfspec.prompt_file import Entry
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def add_machine(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("machine").add_argument
     add("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
     add("--threads", type=int, metavar="N", help="CPU threads (default: all cores)")
+    add("--quantize", choices=QUANTIZE, help="round the model's weights; this changes its output")
 
 
 def add_model(parser: ArgumentParser, inference: bool = True) -> None:
@@ -36,6 +38,12 @@ def add_model(parser: ArgumentParser, inference: bool = True) -> None:
     if inference:
         add("--head", metavar="PATH_OR_HUB_ID|none", help="exit head (default: one that fits)")
         add("--device-map", choices=["auto"], help="spread the model over several devices")
+        add(
+            "--kv-cache-dtype",
+            choices=KV_CACHE_DTYPES,
+            default="auto",
+            help="fp16 halves a long text's memory on a CPU, and changes the output a little",
+        )
     add_machine(parser)
 
 
@@ -142,7 +150,8 @@ def open_checkpoint(
     from selfspec.drafting.layer_skip import check_exit_layer, parse_skip
     from selfspec.loading import opening
 
-    checkpoint = opening.open_checkpoint(args.model, args.device, args.device_map)
+    precision = Precision(args.quantize, args.kv_cache_dtype)
+    checkpoint = opening.open_checkpoint(args.model, args.device, args.device_map, precision)
     use_threads(args)
     if chosen.exit_layer is not None:
         check_exit_layer(chosen.exit_layer, checkpoint.layers)
@@ -166,6 +175,7 @@ def start(args: Namespace, checkpoint: "NamedSource", chosen: Options) -> "Pipel
     exits = chosen.draft in ("auto", "early-exit") and chosen.skip is None
     if exits and args.head is None and not pipeline.drafts.heads.at(chosen.exit_layer):
         command = f"selfspec finetune --model {shlex.quote(args.model)}"
+        command += f" --quantize {args.quantize}" if args.quantize else ""
         command += f" --exit-layer {chosen.exit_layer}" if chosen.exit_layer else ""
         which = f"head for exit layer {chosen.exit_layer}" if chosen.exit_layer else "exit head"
         log.info("This model has no %s yet. For more speed, train one: %s", which, command)

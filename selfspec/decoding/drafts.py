@@ -46,7 +46,7 @@ class Drafts:
     ) -> None:
         """With no `head`, heads that fit are looked for. "none" goes without."""
         self.model, self._name = target.model, target.facts.name
-        self.heads = Heads(target.model, target.facts.fingerprints, head)
+        self.heads = Heads(target, head)
         # Sequences share passes and prefixes only if they have the very same runner or drafter.
         self._runner = lru_cache(MOST_CUTS)(partial(Runner, target.model))
         self._head_drafter = lru_cache(MOST_CUTS)(HeadDrafter)

@@ -1,6 +1,7 @@
 """An exit head on disk: a folder with head.json and head.safetensors."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,11 @@ class HeadFile:
     recipe: dict[str, Any]
     metrics: dict[str, Any]
     folder: Path | None = None  # Where it was read from.
+    loose_fingerprint: str | None = None  # The first release's heads have none.
+
+    def fits(self, keys: Collection[str]) -> bool:
+        """`keys` are a model's, from `head_search.keys`."""
+        return self.fingerprint in keys or self.loose_fingerprint in keys
 
     def save(self, folder: Path) -> None:
         weights = save(
@@ -92,7 +98,7 @@ class HeadFile:
             head = cls(
                 about["model"], about["fingerprint"], int(about["exit_layer"]),
                 HeadShape(**about["shape"]), load(weights), dict(about["recipe"]), about["metrics"],
-                folder,
+                folder, about.get("loose_fingerprint"),
             )  # fmt: skip
             for name, shape in head.shape.tensors.items():
                 if name not in head.tensors or head.tensors[name].shape != shape:

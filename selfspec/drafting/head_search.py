@@ -1,6 +1,7 @@
 """Finds the exit heads that fit a model: those that the user trained, then those that we ship."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from selfspec.drafting.head_file import DESCRIPTION, FORMAT_VERSION, HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder, read_versioned, shipped_folder, write_json
+from selfspec.loading.target import Facts
 
 NOTE_VERSION = 1
 log = logging.getLogger(__name__)
@@ -23,16 +25,28 @@ def remember(fingerprint: str, folder: Path) -> None:
     write_json(_note(fingerprint), note)
 
 
-def find(
-    fingerprints: Sequence[str], layers: int, exit_layer: int | None = None
-) -> HeadFile | None:
+def link(facts: Facts, fingerprint: str) -> None:
+    """Lets the model's quantised forms find and use the heads that have this `fingerprint`."""
+    if fingerprint not in (linked := _linked(facts)):
+        note = {"format_version": NOTE_VERSION, "fingerprints": [fingerprint, *linked]}
+        with suppress(OSError):
+            write_json(_note(facts.loose_fingerprint, "links"), note)
+
+
+def keys(facts: Facts) -> list[str]:
+    """A head fits if it has one of these. A model's own weights must match exactly."""
+    loose = [*_linked(facts), facts.loose_fingerprint] if facts.form else []
+    return list(dict.fromkeys([*facts.fingerprints, *loose]))
+
+
+def find(keys: Sequence[str], layers: int, exit_layer: int | None = None) -> HeadFile | None:
     """Nobody asked for these by name, so a damaged one is only passed over."""
-    for folder in dict.fromkeys(path.resolve() for path in _folders(fingerprints)):
+    for folder in dict.fromkeys(path.resolve() for path in _folders(keys)):
         if not (folder / DESCRIPTION).exists():
             continue
         try:
             about = read_versioned(folder / DESCRIPTION, FORMAT_VERSION)
-            fits = about.get("fingerprint") in fingerprints
+            fits = about.get("fingerprint") in keys or about.get("loose_fingerprint") in keys
             if fits and exit_layer in (None, about.get("exit_layer")):
                 head = HeadFile.open(folder)
                 check_exit_layer(head.exit_layer, layers)
@@ -53,6 +67,13 @@ def _folders(fingerprints: Sequence[str]) -> Iterator[Path]:
     yield from sorted(path.parent for path in shipped_folder().rglob(DESCRIPTION))
 
 
+def _linked(facts: Facts) -> list[str]:
+    with suppress(SelfspecError, KeyError, TypeError):
+        note = read_versioned(_note(facts.loose_fingerprint, "links"), NOTE_VERSION)
+        return [x for x in note["fingerprints"] if re.fullmatch("[0-9a-f]{32}", x)]
+    return []
+
+
 def _noted(fingerprint: str) -> list[str]:
     if not (path := _note(fingerprint)).exists():
         return []
@@ -63,5 +84,5 @@ def _noted(fingerprint: str) -> list[str]:
     raise SelfspecError(f"{path} is damaged: it names no folder")
 
 
-def _note(fingerprint: str) -> Path:
-    return cache_folder() / "heads" / f"{fingerprint}.json"
+def _note(fingerprint: str, kind: str = "heads") -> Path:
+    return cache_folder() / kind / f"{fingerprint}.json"

@@ -1,28 +1,26 @@
 """Which exit head a model drafts with, at each exit layer."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
-from selfspec.blocks.model import Model
 from selfspec.drafting import head_search
 from selfspec.drafting.exit_head import ExitHead
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
+from selfspec.loading.target import Target
 
 log = logging.getLogger(__name__)
 
 
 class Heads:
-    def __init__(
-        self, model: Model, fingerprints: Sequence[str], given: HeadFile | str | Path | None
-    ) -> None:
+    def __init__(self, target: Target, given: HeadFile | str | Path | None) -> None:
         """With None `given`, heads that fit are looked for. "none" goes without."""
-        self._model, self._fingerprints, self._searches = model, fingerprints, given is None
+        self._model, self._facts, self._searches = target.model, target.facts, given is None
+        self._keys = head_search.keys(target.facts)
         self._others: dict[int, ExitHead | None] = {}
         if given is None:
-            given = head_search.find(fingerprints, model.layers)
+            given = head_search.find(self._keys, self._model.layers)
         elif not isinstance(given, HeadFile):
             given = None if given == "none" else HeadFile.open(given)
         self.default = self._prepared(given)
@@ -33,7 +31,7 @@ class Heads:
         if exit_layer not in self._others:
             found = None
             if self._searches:
-                found = head_search.find(self._fingerprints, self._model.layers, exit_layer)
+                found = head_search.find(self._keys, self._model.layers, exit_layer)
             else:
                 message = "The head is for exit layer %d, so exit layer %d drafts without it."
                 log.warning(message, self.default.exit_layer, exit_layer)
@@ -43,11 +41,13 @@ class Heads:
     def _prepared(self, file: HeadFile | None) -> ExitHead | None:
         if file is None:
             return None
-        if file.fingerprint not in self._fingerprints:
+        if not file.fits(self._keys):
             raise SelfspecError(
                 f"the head was trained for another model ({file.model}): its fingerprint does "
                 "not match these weights; train one with `selfspec finetune`"
             )
         check_exit_layer(file.exit_layer, self._model.layers)
+        if not file.loose_fingerprint:
+            head_search.link(self._facts, file.fingerprint)
         with self._model.lock:
             return ExitHead(self._model, file)

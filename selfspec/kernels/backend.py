@@ -62,8 +62,13 @@ class Backend(ABC):
         """Those rows of the weight that was packed, in fp32, and without `scale`."""
 
     @abstractmethod
-    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Array, Array]:
-        """Zeroed keys and values. A smaller cache is the leading corner of a larger one."""
+    def cache(
+        self, heads: int, key: int, value: int, capacity: int, half: bool = False
+    ) -> tuple[Array, Array]:
+        """Zeroed keys and values. A smaller cache is the leading corner of a larger one.
+
+        If `half`, they are in fp16, unless they would be as small anyway.
+        """
 
     @abstractmethod
     def compile(self, steps: Sequence[Op]) -> Program:

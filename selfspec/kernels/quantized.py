@@ -39,9 +39,9 @@ GGUF_FORMATS = {
     "Q5_K": Format(7, 5, 256, 2, 43),
     "Q6_K": Format(8, 6, 256, 1, 52),
 }
-# What we round to, by its bits: Q4_1, and its like at 8 bits, which no file has.
-ROUNDED = {4: GGUF_FORMATS["Q4_1"], 8: Format(9, 8, 32, 2, 8)}
-FORMATS = *GGUF_FORMATS.values(), ROUNDED[8]  # In the order of their numbers.
+# What we round to, by its bits: Q4_1, and its like at 6 and 8 bits, which no file has.
+ROUNDED = {4: GGUF_FORMATS["Q4_1"], 6: Format(9, 6, 32, 2, 6), 8: Format(10, 8, 32, 2, 8)}
+FORMATS = *GGUF_FORMATS.values(), ROUNDED[6], ROUNDED[8]  # In the order of their numbers.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How weights are rounded to integers of 4 or 8 bits. It needs no data.
+"""How weights are rounded to integers of 4, 6 or 8 bits. It needs no data.
 
 Each GROUP of an output's weights has a scale and a minimum, both in fp16, and a weight becomes the
 nearest scale * code + minimum. A last group that is not full is padded. A product rounds each group
@@ -7,7 +7,7 @@ added in order, a row's result does not depend on the other rows.
 """
 
 GROUP = 32
-BITS = 4, 8
+BITS = 4, 6, 8
 LARGEST_ACTIVATION = 127  # The code of a group's largest magnitude.
 LEAST_MAGNITUDE = 1e-30  # A group of activations counts as at least this large.
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ from selfspec.files import cache_folder
 from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
 from selfspec.loading.reference import (
     MARGIN,
-    our_logits,
+    logits_in_parts,
     precision,
     product_errors,
     their_logits,
@@ -54,12 +54,17 @@ class Audit:
             )
         self.product_error = max(product_errors(module, weights), default=0)
 
-    def check(self, model: Model, reload: Callable[[], Any]) -> None:
-        """Raises on a mismatch. In a doubtful case it needs transformers' model again."""
-        if (theirs := self.theirs) is None:
+    def check(self, parts: Iterable[Model], reload: Callable[[], Any]) -> None:
+        """Raises on a mismatch. In a doubtful case it needs transformers' model again.
+
+        `parts` are our model, whole or a layer at a time. Only the first call checks anything.
+        """
+        theirs, self.theirs = self.theirs, None
+        if theirs is None:
             return
+        ours, model = logits_in_parts(parts, self.tokens)
         dtype, spread = precision(model), max(float(theirs.std(-1).mean()), 1e-9)
-        error = _rms(our_logits(model, self.tokens) - theirs) / spread
+        error = _rms(ours - theirs) / spread
         limit = FULL_PRECISION if dtype.itemsize > 2 else HALF_PRECISION
         if not error <= limit:  # Some models magnify rounding, in transformers too.
             rounding = their_rounding(reload(), self.tokens, theirs, model)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from selfspec.description import Description, Linear
 
+Samples = list[tuple[Tensor, float]]  # Values, each with an offset to add to them.
+
 
 @torch.no_grad()
 def fingerprints(
@@ -21,19 +23,32 @@ def fingerprints(
     """
     # Adding this offset changes nothing, not even a zero's sign.
     samples = [(_eight_rows(linear, tensors), -0.0) for linear in description.linears()]
-    for _, _, norm, _ in description.branches():
-        samples.append((torch.cat([tensors[name].float() for name in norm.weights]), norm.offset))
-
-    def digest(loaded: torch.dtype) -> str:
-        hashed = hashlib.sha256()
-        for sample, offset in samples:
-            x = sample.cpu().to(loaded).float() + offset
-            hashed.update(x.bfloat16().half().view(torch.int16).numpy().tobytes())
-        return hashed.hexdigest()[:32]
-
+    samples += _norms(description, tensors)
     own = getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
     dtypes = dict.fromkeys([own, torch.float32, torch.bfloat16, torch.float16])
-    return list(dict.fromkeys(map(digest, dtypes)))
+    return list(dict.fromkeys(_digest(samples, loaded) for loaded in dtypes))
+
+
+@torch.no_grad()
+def loose_fingerprint(description: Description, tensors: Mapping[str, Tensor]) -> str:
+    """A hash of what quantising leaves alone: the matrices' heights, and the norms."""
+    heights = [linear.outputs for linear in description.linears()]
+    return _digest(_norms(description, tensors), torch.float32, repr(heights).encode())
+
+
+def _norms(description: Description, tensors: Mapping[str, Tensor]) -> Samples:
+    return [
+        (torch.cat([tensors[name].float() for name in norm.weights]), norm.offset)
+        for _, _, norm, _ in description.branches()
+    ]
+
+
+def _digest(samples: Samples, loaded: torch.dtype, prefix: bytes = b"") -> str:
+    hashed = hashlib.sha256(prefix)
+    for sample, offset in samples:
+        x = sample.cpu().to(loaded).float() + offset
+        hashed.update(x.bfloat16().half().view(torch.int16).numpy().tobytes())
+    return hashed.hexdigest()[:32]
 
 
 def _eight_rows(linear: Linear, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from selfspec.files import model_location
 from selfspec.loading import prepared
 from selfspec.loading.target import Target
+from selfspec.precision import FULL, Precision
 from selfspec.prompts import PromptFormat
 from selfspec.system import may_have_gpu
 
@@ -25,22 +26,26 @@ class NamedSource(Source, Protocol):
         """A hash of the files beside the weights that shape a reply."""
 
 
-def open_model(model: Any, device: Any = "auto", device_map: Any = None) -> Source:
+def open_model(
+    model: Any, device: Any = "auto", device_map: Any = None, precision: Precision = FULL
+) -> Source:
     """`model` is a Hub name, a path, or a transformers model, which runs where it is."""
     if isinstance(model, str | Path):
-        return open_checkpoint(model, device, device_map)
+        return open_checkpoint(model, device, device_map, precision)
     from selfspec.loading.preparing import InMemory
 
-    return InMemory(model)
+    return InMemory(model, precision)
 
 
-def open_checkpoint(name: str | Path, device: Any = "auto", device_map: Any = None) -> NamedSource:
-    location = model_location(name)
-    if device_map is None and _means_cpu(str(device)) and (found := prepared.find(location)):
+def open_checkpoint(
+    name: str | Path, device: Any = "auto", device_map: Any = None, precision: Precision = FULL
+) -> NamedSource:
+    location, device = model_location(name), precision.device(str(device))
+    if device_map is None and _means_cpu(device) and (found := prepared.find(location, precision)):
         return found
     from selfspec.loading.preparing import Unprepared
 
-    return Unprepared(name, str(device), device_map)
+    return Unprepared(name, device, device_map, precision)
 
 
 def _means_cpu(device: str) -> bool:

@@ -24,7 +24,8 @@ from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.gguf.location import parts
 from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, full_tokenizer
 from selfspec.loading.stored_weights import Place, StoredWeights
-from selfspec.loading.target import Facts, Target, load_model
+from selfspec.loading.target import Facts, Target, check_precision, load_target
+from selfspec.precision import FULL, Precision
 from selfspec.prompts import PromptFormat
 
 FORMAT_VERSION = 1
@@ -53,7 +54,8 @@ class _File(Data, frozen=True):
 
 
 class Prepared:
-    def __init__(self, name: str, record: Record) -> None:
+    def __init__(self, name: str, record: Record, precision: Precision) -> None:
+        self.precision = precision
         self.name, self.record, self.layers = name, record, len(record.description.layers)
         saved = record.tokenizer
         where = os.path.abspath(name) if os.path.exists(name) else name  # It may be read later.
@@ -65,18 +67,19 @@ class Prepared:
 
     def load(self, threads: int | None = None) -> Target:
         weights = StoredWeights(self.record.places, CpuBackend(threads))
-        facts = replace(self.record.facts, name=self.name)
-        return Target(load_model(self.record.description, weights), facts)
+        description, facts = self.record.description, replace(self.record.facts, name=self.name)
+        check_precision(self.precision, description, weights)
+        return load_target(description, weights, facts, self.precision)
 
 
-def find(name: str) -> Prepared | None:
+def find(name: str, precision: Precision = FULL) -> Prepared | None:
     with suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
         file = msgspec.json.decode(path_for(name).read_bytes(), type=_File)
         if (file.format_version, file.sha256) == (FORMAT_VERSION, _sha256(file.record)):
             record = msgspec.json.decode(file.record, type=Record)
             fresh = (record.code, record.stamp) == (code_version(), stamp(record.watched))
             if fresh and (record.checked or skips_check()):
-                return Prepared(name, record)
+                return Prepared(name, record, precision)
     return None
 
 

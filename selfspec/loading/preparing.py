@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from selfspec.adapters import describe
-from selfspec.blocks.build import Weights
+from selfspec.blocks.build import Weights, layer_by_layer
 from selfspec.description import Description
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
@@ -18,19 +19,20 @@ from selfspec.loading.audit import Audit
 from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.devices import choose_device
 from selfspec.loading.formats import read_checkpoint
-from selfspec.loading.identity import fingerprints
+from selfspec.loading.identity import fingerprints, loose_fingerprint
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.stored_weights import StoredWeights
-from selfspec.loading.target import Facts, Target, load_model
+from selfspec.loading.target import Facts, Target, check_precision, load_target
 from selfspec.loading.tokenizer_export import export
+from selfspec.precision import FULL, Precision
 from selfspec.prompts import PromptFormat
 
 
 class InMemory:
     """A model that the user has loaded. We change nothing in it, and note nothing down."""
 
-    def __init__(self, module: Any) -> None:
-        self.module, self.description = module, describe(module)
+    def __init__(self, module: Any, precision: Precision = FULL) -> None:
+        self.module, self.description, self.precision = module, describe(module), precision
         self.name, self.layers = str(module.config.name_or_path), len(self.description.layers)
         vocabulary = self.description.lm_head.outputs
         self.prompts = PromptFormat(None, self.description.max_positions, vocabulary)
@@ -38,17 +40,19 @@ class InMemory:
     def load(self, threads: int | None = None) -> Target:
         weights = ModuleWeights(self.module, threads)
         facts = _facts(self.module, self.description)
-        audit = _audit(self.module, self.description, facts, weights)
-        model = load_model(self.description, weights)
-        audit.check(model, lambda: self.module)
-        return Target(model, facts, borrowed=True)
+        audit = _audit(self.module, self.description, facts, weights, self.precision)
+        target = load_target(self.description, weights, facts, self.precision, borrowed=True)
+        audit.check([target.model], lambda: self.module)
+        return target
 
 
 class Unprepared:
     """A checkpoint that is new to us, has changed, or is to run on a GPU."""
 
-    def __init__(self, name: str | Path, device: str, device_map: Any) -> None:
-        self._opened = prepared.own_stamp(model_location(name))
+    def __init__(
+        self, name: str | Path, device: str, device_map: Any, precision: Precision
+    ) -> None:
+        self._opened, self.precision = prepared.own_stamp(model_location(name)), precision
         self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
         self.place, self.device_map = choose_device(device), device_map
@@ -77,25 +81,26 @@ class Unprepared:
         if direct:
             weights = StoredWeights(stored, own.backend(description.lm_head.slices[0].weight))
         watched = checkpoint.watched()
-        stamp, audit = prepared.stamp(watched), _audit(module, description, facts, weights)
+        stamp = prepared.stamp(watched)
+        audit = _audit(module, description, facts, weights, self.precision)
         del module, own
         gc.collect()
-        model = load_model(description, weights)
-        audit.check(model, self._module)
+        target = load_target(description, weights, facts, self.precision)
+        audit.check([target.model], self._module)
         if direct and prepared.own_stamp(self.name) == self._opened:
             record = prepared.Record(
                 code_version(), watched, stamp, not skips_check(), description, stored, facts,
                 export(self.prompts.tokenizer), self.prompts.vocabulary, self.settings_digest(),
             )  # fmt: skip
             prepared.save(self.name, record)
-        return Target(model, facts)
+        return target
 
     def _module(self) -> Any:
         return self.checkpoint.module(device_map=self.device_map)
 
 
 def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) -> Facts:
-    settings = module.generation_config
+    settings, tensors = module.generation_config, dict(module.named_parameters())
     if names := ", ".join(generation_config.unapplied(settings)):
         warnings = [
             *warnings,
@@ -103,15 +108,23 @@ def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) 
         ]
     return Facts(
         str(module.config.name_or_path),
-        tuple(fingerprints(description, dict(module.named_parameters()), module.config.dtype)),
+        tuple(fingerprints(description, tensors, module.config.dtype)),
         sum(x.numel() for x in module.parameters()),
         generation_config.sampling(settings),
         tuple(sorted(generation_config.ends(settings))),
         tuple(warnings),
+        loose_fingerprint(description, tensors),
     )
 
 
-def _audit(module: Any, description: Description, facts: Facts, weights: Weights) -> Audit:
+def _audit(
+    module: Any, description: Description, facts: Facts, weights: Weights, precision: Precision
+) -> Audit:
+    """A coarser model would blur the check, so then it is made now, on the checkpoint as it is."""
+    check_precision(precision, description, weights)
     backend = weights.backend(description.lm_head.slices[0].weight)
     how = type(weights).__name__, backend.device.partition(":")[0], backend.precision
-    return Audit(module, weights, facts.fingerprints[0], *how)
+    audit = Audit(module, weights, facts.fingerprints[0], *how)
+    if precision != FULL:
+        audit.check(layer_by_layer(description, copy(weights)), lambda: module)
+    return audit

@@ -1,22 +1,29 @@
 """Logits from our model and from transformers', to compare."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
+from selfspec.blocks.attention import Attention
 from selfspec.blocks.build import Weights
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
+from selfspec.blocks.tree import Tree
 from selfspec.kernels.torch.reference import quantized
 from selfspec.loading.checkpoint import quiet
 from selfspec.loading.deferred import Deferred
+from selfspec.loading.widening import widened
 
 MARGIN = 3  # Our rounding may move the logits this many times as far as transformers' own does.
 SAMPLED_OUTPUTS = 64
+LINEAR = nn.Linear, Conv1D
 
 
 def precision(model: Model) -> torch.dtype:
@@ -34,6 +41,21 @@ def our_logits(model: Model, tokens: list[int]) -> Tensor:
     return torch.from_numpy(np.concatenate(chunks))
 
 
+def logits_in_parts(parts: Iterable[Model], tokens: list[int]) -> tuple[Tensor, Model]:
+    """For one chunk, through each part's layers in turn. It keeps, and returns, only the last."""
+    residual = None
+    for model in parts:
+        runner = Runner(model)
+        batch = runner.run_lower([Tree.chain(runner.new_state(), tokens)])
+        at_cut = runner.hidden.early.of(batch[0].memory)
+        if residual is not None:
+            at_cut[:] = residual
+        runner.run_onward(model.route, batch)
+        residual = at_cut
+    runner.run_upper((), batch)
+    return torch.from_numpy(runner.logits(batch)[0]), model
+
+
 def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """With products in `dtype`, whatever the weights' own, and whatever autocast the caller set.
 
@@ -43,7 +65,7 @@ def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.floa
     products = torch.autocast(
         module.device.type, dtype if half else None, half, cache_enabled=False
     )
-    with torch.no_grad(), quiet(), products, _widened(module, torch.float32 if half else dtype):
+    with torch.no_grad(), quiet(), products, widened(module, torch.float32 if half else dtype):
         output = module(torch.tensor([tokens], device=module.device), use_cache=False)
     logits: Tensor = output.logits[0].float().cpu()
     return logits
@@ -52,12 +74,16 @@ def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.floa
 def their_rounding(module: Any, tokens: list[int], logits: Tensor, model: Model) -> Tensor:
     """How far computing as our `model` does moves transformers' own logits, given those in fp32.
 
-    That is in its precision, or, where the CPU has quantised weights, with their inputs rounded.
+    That is in its precision, or with what it rounds besides: the inputs of the CPU's quantised
+    products, and a cache in fp16.
     """
-    dtype, linears = precision(model), (x for x in module.modules() if isinstance(x, nn.Linear))
-    integer = [x for x in linears if isinstance(x.weight, Deferred)]
-    if integer and model.backend.device == "cpu":
-        with ExitStack() as stack:
+    dtype, linears = precision(model), (x for x in module.modules() if isinstance(x, LINEAR))
+    integer = [
+        x for x in linears if isinstance(x.weight, Deferred) and model.backend.device == "cpu"
+    ]
+    half_cache = any(isinstance(x.block, Attention) and x.block.half_cache for x in model.route)
+    if integer or (half_cache and dtype.itemsize > 2):
+        with ExitStack() as stack, _HalfCache() if half_cache else nullcontext():
             for linear in integer:
                 stack.enter_context(linear.register_forward_pre_hook(_round_input))
             return their_logits(module, tokens) - logits
@@ -86,31 +112,8 @@ def _round_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return quantized(inputs[0].flatten(0, -2)).view_as(inputs[0])
 
 
-@contextmanager
-def _widened(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Computes in `dtype` while the weights stay in their own, but for the layer in use."""
-    saved: dict[nn.Parameter, Tensor] = {}
-
-    def widen(unit: nn.Module, *_: Any) -> None:
-        for parameter in unit.parameters():
-            saved[parameter], parameter.data = parameter.data, parameter[...].to(dtype)
-
-    def restore(*_: Any) -> None:
-        while saved:
-            parameter, data = saved.popitem()
-            parameter.data = data
-
-    def units(parent: nn.Module) -> Iterator[nn.Module]:
-        for child in parent.children():
-            whole = isinstance(parent, nn.ModuleList) or not any(True for _ in child.children())
-            yield from [child] if whole else units(child)
-
-    with ExitStack() as stack:
-        stack.callback(restore)
-        if module.training:
-            stack.callback(module.train)
-            module.eval()
-        for unit in units(module):
-            stack.enter_context(unit.register_forward_pre_hook(widen))
-            stack.enter_context(unit.register_forward_hook(restore))
-        yield
+class _HalfCache(TorchFunctionMode):
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            args = args[0], *(x.half().to(x.dtype) for x in args[1:3]), *args[3:]
+        return func(*args, **kwargs or {})

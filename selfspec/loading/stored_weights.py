@@ -98,6 +98,9 @@ class StoredWeights(Weights):
     def backend(self, name: str) -> Backend:
         return self._backend
 
+    def is_quantized(self, name: str) -> bool:
+        return self._places[name].dtype in GGUF_FORMATS
+
     def read(self, name: str) -> np.ndarray | Quantized:
         place = self._places[name]
-        return place.read_blocks() if place.dtype in GGUF_FORMATS else place.read()
+        return place.read_blocks() if self.is_quantized(name) else place.read()

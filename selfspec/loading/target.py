@@ -1,13 +1,18 @@
 """The target: the full model, whose output we must give, with what else a checkpoint tells."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from selfspec.blocks.build import Weights, build
 from selfspec.blocks.model import Model
 from selfspec.description import Data, Description
+from selfspec.errors import SelfspecError
+from selfspec.precision import FULL, Precision
 
 
 class Facts(Data, frozen=True):
@@ -17,7 +22,21 @@ class Facts(Data, frozen=True):
     sampling: dict[str, int | float]  # Only what the checkpoint sets.
     ends: tuple[int, ...]
     warnings: tuple[str, ...]
-    form: str = ""  # Tells apart files that share a fingerprint. Safetensors have none.
+    loose_fingerprint: str = ""
+    form: str = ""  # How its weights were converted or quantised, if they were.
+
+    def at(self, precision: Precision) -> "Facts":
+        """A coarser model has a fingerprint of its own, and those of its source after that."""
+        if precision == FULL:
+            return self
+        own = hashlib.sha256(f"{self.fingerprints[0]} {precision.words}".encode()).hexdigest()[:32]
+        warning = f"The output is that of the model with {precision.words}, not the original's."
+        return replace(
+            self,
+            fingerprints=(own, *self.fingerprints),
+            warnings=(*self.warnings, warning),
+            form=precision.quantize or self.form,
+        )
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,7 @@ class Target:
     model: Model
     facts: Facts
     borrowed: bool = False  # Whether a program gave us the model in memory.
+    precision: Precision = FULL
 
     @property
     def fingerprint(self) -> str:
@@ -47,7 +67,18 @@ def progress_bar(name: str, total: int, unit: str) -> Iterator[Callable[[], obje
         yield bar.update
 
 
-def load_model(description: Description, weights: Weights) -> Model:
-    blocks = sum(1 for _ in description.branches())
-    with progress_bar("Packing weights", blocks, " blocks") as advance:
-        return build(description, weights, advance)
+def load_target(
+    description: Description, weights: Weights, facts: Facts, precision: Precision,
+    borrowed: bool = False,
+) -> Target:  # fmt: skip
+    with progress_bar("Packing weights", len(description.layers), " layers") as advance:
+        model = build(description, weights, precision, advance)
+    return Target(model, facts.at(precision), borrowed, precision)
+
+
+def check_precision(precision: Precision, description: Description, weights: Weights) -> None:
+    names = [x.weight for linear in precision.bits(description) for x in linear.slices]
+    if any(weights.backend(name).device != "cpu" for name in names):
+        raise SelfspecError("quantize needs the model on the CPU")
+    if any(map(weights.is_quantized, names)):
+        raise SelfspecError("this file is quantised already, so leave quantize out")

@@ -17,6 +17,7 @@ from selfspec.files import cache_folder, check_writable
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 from selfspec.pipeline import Pipeline
+from selfspec.precision import FULL, Precision
 from selfspec.prompts import Prompt
 from selfspec.training.network import choose_shape
 from selfspec.training.objective import Objective, token_mass
@@ -37,6 +38,7 @@ def finetune(
     device: str = "auto",
     threads: int | None = None,
     start: HeadFile | None = None,
+    precision: Precision = FULL,
 ) -> tuple[Pipeline, HeadFile, Path] | None:
     """Returns a pipeline with the new head, the head and its folder, in the main process only."""
     if start and (start.exit_layer != recipe.exit_layer or not recipe.exit_state):
@@ -46,12 +48,12 @@ def finetune(
         raise SelfspecError("a head trained with --no-exit-state cannot be started from")
     if out:
         _check_destination(out, overwrite)
-    place = choose_device(device)
+    place = choose_device(precision.device(device))
     # We place the head and choose its precision. `accelerate config` may ask for fp16, whose loss
     # scaling our optimiser would not undo.
     accelerator = Accelerator(device_placement=False, mixed_precision="no", cpu=place.type == "cpu")
     place = place if place.index is not None else accelerator.device
-    source = open_checkpoint(model, place)
+    source = open_checkpoint(model, place, precision=precision)
     check_exit_layer(recipe.exit_layer, source.layers)
     pipeline = Pipeline.open(source, UNDRAFTED, start or "none", threads)  # Checks that it fits.
     target = pipeline.target
@@ -88,12 +90,13 @@ def finetune(
             tensors[name][shape.width : 2 * shape.width] = 0
     head = HeadFile(
         source.name, target.fingerprint, recipe.exit_layer, shape, tensors,
-        asdict(recipe) | facts, trainer.metrics(),
+        asdict(recipe) | facts, trainer.metrics(), loose_fingerprint=target.facts.loose_fingerprint,
     )  # fmt: skip
     if accelerator.is_main_process:
         head.save(out)
         if recipe.exit_state:
             head_search.remember(target.fingerprint, out)
+            head_search.link(target.facts, target.fingerprint)
     run.finish()
     accelerator.end_training()
     if not accelerator.is_main_process:

@@ -1,4 +1,4 @@
-"""Products with weights of 4 and 8 bits."""
+"""Products with weights of 4, 6 and 8 bits."""
 
 import numba
 import numpy as np
@@ -91,7 +91,7 @@ def test_zeros_give_zeros_and_a_nan_spoils_only_its_row(bits):
     assert not y[0].any() and not np.isfinite(y[1:3]).any() and np.isfinite(y[3]).all()
 
 
-@pytest.mark.parametrize(("bits", "size", "error"), [(4, 5, 0.1), (8, 9, 0.01)])
+@pytest.mark.parametrize(("bits", "size", "error"), [(4, 5, 0.1), (6, 7, 0.03), (8, 9, 0.01)])
 def test_in_a_program_with_a_scale_and_a_bias(bits, size, error):
     backend, weight = CpuBackend(), normal(64, 256)
     matrix = rounded(backend, weight, bits)

@@ -21,6 +21,7 @@ def rows_of(subject: Subject, choice: Choice, samples: Sequence[Sample]) -> Iter
     model, draft = subject.target.model, subject.drafts[choice.name]
     drafter = draft.drafter or draft.rounded
     found = subject.usual.drafts.skips.best(None) if choice.options.skip == "auto" else None
+    quantized = f" --quantize {x}" if (x := subject.settings.quantize) else ""
     for k, temperature, key in subject.cells(choice):
         tallies = [sample[key] for sample in samples]
         row: Row = {
@@ -35,7 +36,7 @@ def rows_of(subject: Subject, choice: Choice, samples: Sequence[Sample]) -> Iter
             "head": bool(draft.head),
             "prompts": len(tallies),
             "timed_prompts": sum("speedup" in one for one in tallies),
-            "flags": choice.flags,
+            "flags": choice.flags + quantized,
         } | _estimates(tallies, k)
         known = choice.name != "lookup" and None not in (row["acceptance"], row["draft_cost"])
         yield row | {

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from selfspec.errors import SelfspecError
 from selfspec.options import DRAFTS, MOST_DRAFT_TOKENS, check_number
+from selfspec.precision import Precision
 
 PROTOCOLS = ("running", "paper")
 TIMED_BY_PAPER = 5  # That protocol generates no text, but to time it.
@@ -28,8 +29,10 @@ class Settings:
     raw: bool = False
     seed: int = 0
     timed_prompts: int | None = None
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
+        Precision(self.quantize)
         for name in "drafts", "exit_layers", "skips", "k", "temperatures":
             given = getattr(self, name)
             values = [given] if isinstance(given, str | int | float) else given

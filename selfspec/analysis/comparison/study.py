@@ -20,6 +20,7 @@ from selfspec.files import MATCHED, user_path
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 from selfspec.options import check_number
+from selfspec.precision import Precision
 from selfspec.prompt_file import read_prompts
 from selfspec.prompts import Prompt
 
@@ -66,7 +67,7 @@ def compare(
     rows, last, skipped = list[Row](), list[Row](), {}
     for name in names:
         try:
-            source = open_checkpoint(name, device)
+            source = open_checkpoint(name, device, precision=Precision(settings.quantize))
             subject = Subject(source.load(threads), source.prompts.tokenizer, settings, files)
             for warning in subject.target.facts.warnings:
                 log.warning("%s", warning)

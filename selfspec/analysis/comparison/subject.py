@@ -14,6 +14,7 @@ from selfspec.analysis.comparison.tally import Tally
 from selfspec.analysis.turns import race
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling
+from selfspec.drafting import head_search
 from selfspec.drafting.head_file import DESCRIPTION, HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.loading.target import Target
@@ -117,7 +118,7 @@ class Subject:
 
 
 def _fitting(heads: Mapping[str, HeadFile], target: Target) -> dict[str, HeadFile]:
-    fitting = {name: x for name, x in heads.items() if x.fingerprint in target.facts.fingerprints}
+    fitting = {name: x for name, x in heads.items() if x.fits(head_search.keys(target.facts))}
     if heads and not fitting:
         raise SelfspecError("every head given was trained for another model")
     for name in (name for name in heads if name not in fitting):

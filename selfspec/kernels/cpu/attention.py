@@ -7,27 +7,73 @@ adding zero changes no bits, so it sums the same terms in the same order as it w
 
 from typing import Any
 
+from llvmlite import ir
+from numba import types
 from numpy import float32, int64
 
 from selfspec.kernels.cpu.dense import total
-from selfspec.kernels.cpu.machine import PANEL, TILE, exp, floats, integers, kernel, larger, row_of
-from selfspec.kernels.cpu.tile import lone_tile
+from selfspec.kernels.cpu.machine import (
+    F32,
+    PANEL,
+    READS_FP16,
+    TILE,
+    exp,
+    floats,
+    instruction,
+    integers,
+    kernel,
+    larger,
+    row_of,
+)
+from selfspec.kernels.cpu.moves import read_fp16
+from selfspec.kernels.cpu.rounding import LARGEST_FP16
+from selfspec.kernels.cpu.tile import FP16, SIZES, lone_tile
 from selfspec.kernels.cpu.tree import trace
 from selfspec.kernels.rows import MAX_ROWS
+
+
+@instruction(types.void(types.int64, types.float32))
+def _write_fp16(b: Any, address: Any, x: Any) -> None:
+    """Too large a value becomes the largest. Without the instruction there is no such cache."""
+    for order, limit in (">", F32(LARGEST_FP16)), ("<", F32(-LARGEST_FP16)):
+        x = b.select(b.fcmp_ordered(order, x, limit), limit, x)
+    if READS_FP16:
+        b.store(b.fptrunc(x, ir.HalfType()), b.inttoptr(address, ir.HalfType().as_pointer()))
+
+
+@kernel
+def _write(kind: int, x: Any, target: int, count: int, stride: int) -> None:
+    if kind == FP16:
+        for i in range(count):
+            _write_fp16(target + 2 * i * stride, x[i])
+    else:
+        for i in range(count):
+            floats(target)[i * stride] = x[i]
+
+
+@kernel
+def _move(kind: int, source: int, target: int, count: int, stride: int) -> None:
+    for at in range(0, count * stride, stride):
+        if kind == FP16:
+            _write_fp16(target + 2 * at, read_fp16(source + 2 * at))
+        else:
+            floats(target)[at] = floats(source)[at]
 
 
 @kernel
 def _key(op: Any, head: int, slot: int) -> int:
     """The address of a key, whose elements lie PANEL apart."""
     panel = slot // PANEL * op.keys.width * PANEL
-    return int(op.keys.at + 4 * (head * op.keys.stride + panel + slot % PANEL))
+    return int(op.keys.at + SIZES[op.keys.kind] * (head * op.keys.stride + panel + slot % PANEL))
 
 
 @kernel
 def _value(op: Any, head: int, slot: int, column: int) -> int:
     """The address of PANEL elements of a value; `column` is a multiple of PANEL."""
     panel = column * op.values.width
-    return int(op.values.at + 4 * (head * op.values.stride + panel + slot * PANEL))
+    return int(
+        op.values.at + SIZES[op.keys.kind] * (head * op.values.stride + panel + slot * PANEL)
+    )
 
 
 @kernel
@@ -35,14 +81,11 @@ def store(op: Any, rows: Any, head: int) -> None:
     key_width, value_width = op.k.width // op.heads, op.v.width // op.heads
     for row in range(rows.count):
         slot = rows.base + rows.first + row
-        k, key = row_of(op.k, row, head * key_width), floats(_key(op, head, slot))
-        for i in range(key_width):
-            key[i * PANEL] = k[i]
+        k = row_of(op.k, row, head * key_width)
+        _write(op.keys.kind, k, _key(op, head, slot), key_width, int64(PANEL))
         for column in range(0, value_width, PANEL):
-            v = row_of(op.v, row, head * value_width + column)
-            value = floats(_value(op, head, slot, column))
-            for i in range(min(PANEL, value_width - column)):
-                value[i] = v[i]
+            v, count = row_of(op.v, row, head * value_width + column), value_width - column
+            _write(op.keys.kind, v, _value(op, head, slot, column), min(PANEL, count), int64(1))
 
 
 @kernel
@@ -52,14 +95,10 @@ def keep_cache(op: Any, rows: Any, head: int, scratch: int) -> None:
         old, new = rows.base + path[place], rows.base + place
         if old == new:
             continue
-        source, target = floats(_key(op, head, old)), floats(_key(op, head, new))
-        for i in range(op.keys.width):
-            target[i * PANEL] = source[i * PANEL]
+        _move(op.keys.kind, _key(op, head, old), _key(op, head, new), op.keys.width, int64(PANEL))
         for column in range(0, op.values.stride // op.values.width, PANEL):
-            source = floats(_value(op, head, old, column))
-            target = floats(_value(op, head, new, column))
-            for i in range(PANEL):
-                target[i] = source[i]
+            source, target = _value(op, head, old, column), _value(op, head, new, column)
+            _move(op.keys.kind, source, target, int64(PANEL), int64(1))
 
 
 @kernel
@@ -118,7 +157,7 @@ def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch:
     key_width, value_width = op.keys.width, op.out.width // (op.heads * op.group)
     high = rows.base + rows.first + (start + count - 1) // op.group + 1
     low = max(0, rows.base + 1 - op.window) // PANEL * PANEL if op.window else 0
-    stride = (high // PANEL + 1) * PANEL + 16
+    kind, stride = op.keys.kind, (high // PANEL + 1) * PANEL + 16
 
     path, divisors = integers(scratch), floats(scratch + 8 * MAX_ROWS)
     sums = scratch + 8 * MAX_ROWS + 64
@@ -132,13 +171,13 @@ def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch:
             query[i] = q[i] * op.factor
     for slot in range(low, high, PANEL):
         keys = _key(op, head, slot)
-        lone_tile(count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
+        lone_tile(kind, count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
     for j in range(count):
         row = rows.first + (start + j) // op.group
         divisors[j] = _weigh(op, rows, row, scores + 4 * j * stride, low, high, path)
     for column in range(0, value_width, PANEL):
         values = _value(op, head, low, column)
-        lone_tile(count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
+        lone_tile(kind, count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
         for j in range(count):
             row, member = divmod(start + j, op.group)
             out = row_of(op.out, row, (head * op.group + member) * value_width + column)

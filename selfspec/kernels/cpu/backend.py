@@ -15,13 +15,14 @@ import numba
 import numpy as np
 from numba.core import event
 
+from selfspec.errors import SelfspecError
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
 from selfspec.kernels.cpu.interpreter import interpret
 from selfspec.kernels.cpu.lowering import Stack, lowered
-from selfspec.kernels.cpu.machine import PANEL, TILE
+from selfspec.kernels.cpu.machine import PANEL, READS_FP16, TILE
 from selfspec.kernels.ops import Embed, Op, Round
 from selfspec.kernels.quantized import FORMATS, ROUNDED, Quantized
 from selfspec.kernels.rows import Batch, Memory, Rows, chain
@@ -79,10 +80,15 @@ class CpuBackend(Backend):
         self._run_once([Embed(out, matrix.packed, 1.0, format=matrix.format)], len(out), outputs)
         return out
 
-    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Any, Any]:
+    def cache(
+        self, heads: int, key: int, value: int, capacity: int, half: bool = False
+    ) -> tuple[Any, Any]:
+        if half and not READS_FP16:
+            raise SelfspecError("this processor has no instructions for a cache in fp16")
+        dtype, last = (np.float16, PANEL // 2) if half else (np.float32, PANEL)
         return (
-            self.zeros(heads, -(-capacity // PANEL), key, PANEL),
-            self.zeros(heads, -(-value // PANEL), capacity, PANEL),
+            self.zeros(heads, -(-capacity // PANEL), key, last).view(dtype),
+            self.zeros(heads, -(-value // PANEL), capacity, last).view(dtype),
         )
 
     def compile(self, steps: Sequence[Op]) -> Program:

@@ -89,15 +89,15 @@ class Reader:
         return self._six_bits() if self.format.bits == 6 else [self._large()]
 
     def _small(self) -> Run:
-        """A byte has the low bits of codes i and 16 + i. Fifth bits come first: see `packing`."""
+        """A byte has the low four bits of codes i and 16 + i. Any higher bits come first."""
         bits, scale = self.format.bits, self._field(0)
         minimum = self._field(1) if self.format.fields == 2 else self._centring(scale)
         codes = [self._word(i) for i in range(self.format.words)]
         if bits < 8:
-            fifth = codes[0]
-            codes = [self._bits(x, I32(shift), 4) for shift in (0, 4) for x in codes[-4:]]
-            if bits == 5:
-                codes = [self._topped(x, fifth, I32(i), 1) for i, x in enumerate(codes)]
+            words, more = codes, bits - 4
+            codes = [self._bits(x, I32(shift), 4) for shift in (0, 4) for x in words[more:]]
+            for i in range(CODE_WORDS) if more else ():
+                codes[i] = self._topped(codes[i], words[i * more // 8], I32(i * more % 8), more)
         return Run(codes, scale, minimum)
 
     def _large(self) -> Run:

@@ -25,13 +25,13 @@ from selfspec.kernels.rounded import GROUP
 
 
 @instruction(types.float32(types.int64))
-def _bf16(b: Any, address: Any) -> Any:
+def _read_bf16(b: Any, address: Any) -> Any:
     bits = b.load(b.inttoptr(address, ir.IntType(16).as_pointer()))
     return b.bitcast(b.shl(b.zext(bits, I32), I32(16)), F32)
 
 
 @instruction(types.float32(types.int64))
-def _fp16(b: Any, address: Any) -> Any:
+def read_fp16(b: Any, address: Any) -> Any:
     return b.fpext(b.load(b.inttoptr(address, ir.HalfType().as_pointer())), F32)
 
 
@@ -51,9 +51,9 @@ def embed(op: Any, rows: Any, row: int, scratch: int) -> None:
                 dequantize_group(op.format, panel, i // GROUP, scratch)
             value = floats(scratch)[i % GROUP * PANEL + lane]
         elif op.weight.kind == BF16:
-            value = _bf16(op.weight.at + 2 * at)
+            value = _read_bf16(op.weight.at + 2 * at)
         elif op.weight.kind == FP16:
-            value = _fp16(op.weight.at + 2 * at)
+            value = read_fp16(op.weight.at + 2 * at)
         else:
             value = floats(op.weight.at)[at]
         out[i] = value * op.factor + (out[i] if op.by_position else float32(0))

@@ -10,6 +10,8 @@ from numba import types
 from numba.core import cgutils
 
 from selfspec.kernels.cpu.codes import (
+    CODE_WORDS,
+    EACH_BYTE,
     HALVES,
     REBIAS,
     dequantize_group,
@@ -66,17 +68,35 @@ def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -
         store(minimum, I64(field_at(half, 1)))
         ranges.append((from_fp16(b, minimum), b.fdiv(FLOATS([1.0] * LANES), from_fp16(b, scale))))
 
-    with cgutils.for_range(b, I64(bits)) as loop:
+    codes = [cgutils.alloca_once(b, INTS, CODE_WORDS) for _ in range(2)]
+    with cgutils.for_range(b, I64(CODE_WORDS)) as loop:
         words = [INTS(None), INTS(None)]
-        for byte, plane in product(range(4), range(8 // bits)):
-            inputs = weights(b.add(b.mul(loop.index, I64(4)), I64(byte + plane * GROUP // 2)))
+        for byte in range(4):
+            inputs = weights(b.add(b.mul(loop.index, I64(4)), I64(byte)))
             for half, (x, (minimum, inverse)) in enumerate(zip(inputs, ranges, strict=True)):
                 level = _clamp(b, b.fmul(b.fsub(x, minimum), inverse), 0.0, top)
                 code = b.fptosi(b.fadd(level, FLOATS([0.5] * LANES)), INTS)
-                words[half] = b.or_(words[half], b.shl(code, ints(8 * byte + 4 * plane)))
-        for half, word in enumerate(words):
-            first = word_at(ROUNDED[bits], half, 0)
-            store(word, b.add(b.mul(loop.index, I64(4 * LANES)), I64(first)))
+                words[half] = b.or_(words[half], b.shl(code, ints(8 * byte)))
+        for word, kept in zip(words, codes, strict=True):
+            b.store(word, b.gep(kept, [loop.index]))
+    for half, kept in enumerate(codes):
+        words = [b.load(b.gep(kept, [I64(i)])) for i in range(CODE_WORDS)]
+        for i, word in enumerate(_squeezed(b, bits, words)):
+            store(word, I64(word_at(ROUNDED[bits], half, i)))
+
+
+def _squeezed(b: Any, bits: int, codes: list[Any]) -> list[Any]:
+    """From a code in each byte to the words that `codes.Reader` takes apart."""
+    if bits == 8:
+        return codes
+    more, words = bits - 4, [INTS(None)] * bits
+    for i, word in enumerate(codes):
+        low = b.and_(word, ints(0x0F * EACH_BYTE))
+        words[more + i % 4] = b.or_(words[more + i % 4], b.shl(low, ints(i // 4 * 4)))
+        if more:
+            at, shift = divmod(i * more, 8)
+            words[at] = b.or_(words[at], b.shl(b.lshr(b.xor(word, low), ints(4)), ints(shift)))
+    return words
 
 
 @instruction(types.void(*[types.int64] * 5))

@@ -115,7 +115,7 @@ def tile(
 
 @kernel
 def lone_tile(
-    rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int
+    kind: int, rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int
 ) -> None:
-    """A tile that has an fp32 panel to itself."""
-    tile(int64(FP32), rows, panel, inputs, x, x_stride, y, y_stride, int64(0), int64(1))
+    """A tile that has a panel to itself."""
+    tile(kind, rows, panel, inputs, x, x_stride, y, y_stride, int64(0), int64(1))

@@ -46,8 +46,11 @@ class TorchBackend(Backend):
         return self.host(matrix.packed[list(outputs)].float())
 
     @torch.inference_mode(False)
-    def cache(self, heads: int, key: int, value: int, capacity: int) -> tuple[Tensor, Tensor]:
-        zeros = partial(torch.zeros, capacity, dtype=self.dtype, device=self.place)
+    def cache(
+        self, heads: int, key: int, value: int, capacity: int, half: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        dtype = torch.float16 if half and self.dtype.itemsize > 2 else self.dtype
+        zeros = partial(torch.zeros, capacity, dtype=dtype, device=self.place)
         return zeros(heads * key), zeros(heads * value)
 
     def compile(self, steps: Sequence[ops.Op]) -> Program:

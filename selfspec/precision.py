@@ -1,0 +1,50 @@
+"""The two ways in which a user may trade the model's precision for memory and speed."""
+
+from dataclasses import dataclass
+
+from selfspec.description import Description, Linear
+from selfspec.errors import SelfspecError
+
+QUANTIZE = {"int8": 8, "int4": 4}
+KV_CACHE_DTYPES = "auto", "fp16"
+LEAST_LM_HEAD_BITS = 6  # No later layer averages its errors away.
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Either setting changes the target itself, and so the output."""
+
+    quantize: str | None = None
+    kv_cache_dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.quantize not in (None, *QUANTIZE):
+            raise SelfspecError(f"quantize is {self.quantize!r}; choose from {', '.join(QUANTIZE)}")
+        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
+            choices = ", ".join(KV_CACHE_DTYPES)
+            raise SelfspecError(f"kv-cache-dtype is {self.kv_cache_dtype!r}; choose from {choices}")
+
+    @property
+    def half_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp16"
+
+    @property
+    def words(self) -> str:
+        """What it changes. Stored runs and samples are named after this, so keep the wording."""
+        weights = f"{self.quantize} weights" if self.quantize else ""
+        return " and ".join(filter(None, [weights, "an fp16 cache" * self.half_cache]))
+
+    def device(self, asked: str) -> str:
+        """Only the CPU has kernels for integers."""
+        return "cpu" if self.quantize and asked == "auto" else asked
+
+    def bits(self, description: Description) -> dict[Linear, int]:
+        """Of each matrix that is to be rounded."""
+        if not self.quantize:
+            return {}
+        bits = QUANTIZE[self.quantize]
+        lm_head = {description.lm_head: max(bits, LEAST_LM_HEAD_BITS)}
+        return dict.fromkeys(description.linears(), bits) | lm_head
+
+
+FULL = Precision()
