@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from engines import ENGINES, Terms
-from modes import Mode, Settings, all_modes
+from modes import Mode, Settings, all_modes, file_modes
 from prompts import encode, varied
 from report import rate
+from to_gguf import suits_llama_cpp, write_gguf
 from tqdm import tqdm
 from transformers import GenerationConfig
 from worker import Worker
@@ -25,6 +26,8 @@ from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder, check_writable, read_versioned, shipped_folder, write_json
 from selfspec.loading import generation_config
 from selfspec.loading.checkpoint import Checkpoint
+from selfspec.loading.formats import read_checkpoint
+from selfspec.loading.gguf.checkpoint import GgufCheckpoint
 from selfspec.prompt_file import read_prompts
 
 FORMAT_VERSION = 1
@@ -36,8 +39,8 @@ class Contest:
         self.args, self.workers = args, dict[str, Worker]()
         check_writable(args.out.parent)
         entries = read_prompts(args.prompts)
-        self.checkpoint = checkpoint = Checkpoint(args.model)
-        _check_models(checkpoint, args)
+        self.checkpoint = checkpoint = read_checkpoint(args.model)
+        self.modes = [mode for mode in _modes(checkpoint, args) if mode.engine in args.engines]
         used = entries[: args.limit]
         self.prompts = [
             encode(checkpoint.prompts, entries, i, args.context) for i in range(len(used))
@@ -46,8 +49,6 @@ class Contest:
         context = max(map(len, self.prompts)) + args.max_new_tokens
         if context > checkpoint.prompts.max_positions:
             raise SelfspecError(f"a prompt and its reply take {context} tokens, too many to fit")
-        modes = all_modes(checkpoint.layers, args.assistant)
-        self.modes = [mode for mode in modes if mode.engine in args.engines]
         self.record = self._open_record()
         folder = cache_folder() / "peers" / _digest([str(args.out.resolve()).encode()])
         shutil.rmtree(folder, ignore_errors=True)  # What a killed run left.
@@ -102,8 +103,7 @@ class Contest:
         key = json.dumps([mode.engine, load])
         if key not in self.workers:
             if "weights" in load and not (path := self.terms.gguf(load["weights"])).exists():
-                from to_gguf import write_gguf  # Only llama.cpp needs the gguf package.
-
+                assert isinstance(self.checkpoint, Checkpoint)
                 write_gguf(self.checkpoint, load["weights"], path)
             self.workers[key] = Worker(ENGINES[mode.engine], self.terms, load)
         return self.workers[key]
@@ -116,7 +116,7 @@ class Contest:
         args = self.args
         ours = [*Path(selfspec.__file__).parent.rglob("*.py")]
         ours += [*shipped_folder().rglob("head.json"), *cache_folder().glob("heads/**/*.json")]
-        names = "model", "assistant", "threads", "max_new_tokens", "slow_every"
+        names = "model", "assistant", "draft_models", "threads", "max_new_tokens", "slow_every"
         terms = {name: getattr(args, name) for name in names} | {
             "prompts": _digest([json.dumps(self.prompts).encode()]),
             "code_and_heads": _digest(path.read_bytes() for path in sorted(ours)),
@@ -139,21 +139,24 @@ class Contest:
         return record
 
 
-def suits_llama_cpp(checkpoint: Checkpoint) -> bool:
-    config = checkpoint.config
-    return bool(config.model_type == "llama" and config.rope_parameters["rope_type"] == "default")
-
-
-def _check_models(checkpoint: Checkpoint, args: Namespace) -> None:
+def _modes(checkpoint: Checkpoint | GgufCheckpoint, args: Namespace) -> list[Mode]:
+    if isinstance(checkpoint, GgufCheckpoint):
+        for name in args.draft_models:
+            if GgufCheckpoint(name).prompts.vocabulary != checkpoint.prompts.vocabulary:
+                raise SelfspecError(f"the draft model {name} has another vocabulary")
+        return file_modes(args.draft_models)
+    if args.draft_models:
+        raise SelfspecError("--draft-models goes with a GGUF file as --model")
     if "llama.cpp" in args.engines and not suits_llama_cpp(checkpoint):
         raise SelfspecError("llama.cpp needs a Llama model with unscaled RoPE; set --engines")
     if "transformers" in args.engines and (
         Checkpoint(args.assistant).prompts.vocabulary != checkpoint.prompts.vocabulary
     ):
         raise SelfspecError(f"{args.assistant} has another vocabulary; set --assistant")
+    return all_modes(checkpoint.layers, args.assistant)
 
 
-def end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+def end_tokens(checkpoint: Checkpoint | GgufCheckpoint) -> frozenset[int]:
     config = checkpoint.generation_config or GenerationConfig.from_model_config(checkpoint.config)
     return frozenset(generation_config.ends(config) | checkpoint.prompts.ends)
 

@@ -84,10 +84,18 @@ class Transformers(Engine):
 
 
 class LlamaCpp(Engine):
-    def __init__(self, terms: Terms, weights: str, flash: bool) -> None:
-        from llama_loop import Loop
+    def __init__(
+        self, terms: Terms, flash: bool, weights: str | None = None, draft_model: str | None = None,
+        **settings: Any,
+    ) -> None:  # fmt: skip
+        """Without `weights`, the model is a GGUF file."""
+        from llama_loop import Context, Loop
 
-        self.loop = Loop(terms.gguf(weights), terms.threads, terms.context, flash)
+        def context(path: str | Path) -> Context:
+            return Context(str(path), terms.threads, terms.context, flash, **settings)
+
+        target = context(terms.gguf(weights) if weights else terms.model)
+        self.loop = Loop(target, context(draft_model) if draft_model else None)
         self.ends = terms.ends
 
     def reply(self, prompt: list[int], most: int, **settings: Any) -> Reply:

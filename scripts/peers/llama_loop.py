@@ -1,7 +1,6 @@
 """llama.cpp through its C interface, which leaves out the cost of the Python binding's loop."""
 
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -9,61 +8,88 @@ import numpy as np
 from selfspec.drafting.lookup import Lookup
 
 BATCH = 512
+TOP_K = 10  # llama.cpp judges a draft model's confidence among this many tokens.
+
+
+class Context:
+    """One model, and the text that its cache holds. A pass takes up to `chunk` rows."""
+
+    def __init__(self, path: str, threads: int, size: int, flash: bool, chunk: int = BATCH) -> None:
+        self.llama = llama_cpp.Llama(
+            path, n_ctx=size, n_batch=BATCH, n_ubatch=chunk, n_threads=threads,
+            n_threads_batch=threads, flash_attn=flash, verbose=False,
+        )  # fmt: skip
+        self.batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
+        self.text: list[int] = []
+
+    def logits(self, text: list[int], scored: int = 1) -> np.ndarray:
+        """After each of the last `scored` tokens. It reads only what its cache lacks."""
+        kept = min(len(self.text), len(text) - scored)
+        if self.text[:kept] != text[:kept]:
+            kept = next(i for i in range(kept) if self.text[i] != text[i])
+        context, batch, self.text = self.llama.ctx, self.batch, text.copy()
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, kept, -1)
+        for start in range(kept, len(text), BATCH):
+            batch.n_tokens = min(BATCH, len(text) - start)
+            for i, at in enumerate(range(start, start + batch.n_tokens)):
+                batch.token[i], batch.pos[i] = text[at], at
+                batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+                batch.logits[i] = at >= len(text) - scored
+            if status := llama_cpp.llama_decode(context, batch):
+                raise RuntimeError(f"llama_decode failed with status {status}")
+        logits = llama_cpp.llama_get_logits(context)
+        return np.ctypeslib.as_array(logits, (scored, self.llama.n_vocab()))
 
 
 class Loop:
-    def __init__(self, path: Path, threads: int, context: int, flash: bool) -> None:
-        self.llama = llama_cpp.Llama(
-            str(path), n_ctx=context, n_batch=BATCH, n_threads=threads, n_threads_batch=threads,
-            flash_attn=flash, verbose=False,
-        )  # fmt: skip
-        self.batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
-        self.prompt: list[int] = []  # The beginning of what the cache holds.
+    """Greedy decoding. Guesses come from the `drafter`, or else from lookup."""
+
+    def __init__(self, target: Context, drafter: Context | None) -> None:
+        self.target, self.drafter = target, drafter
 
     def forget(self) -> None:
-        self.prompt = []
+        for context in filter(None, [self.target, self.drafter]):
+            context.text = []
 
     def tokens(
         self, prompt: list[int], most: int, ends: Collection[int], guesses: int = 0,
-        least_match: int = 0,
+        least_match: int = 0, least_probability: float = 0,
     ) -> Iterator[int]:  # fmt: skip
-        """Greedy decoding. After a match of `least_match` tokens, a pass checks `guesses` more."""
-        cached, self.prompt = len(prompt) - 1 if prompt == self.prompt else 0, prompt
-        for start in range(cached, len(prompt), BATCH):
-            chosen = self._run(prompt[start : start + BATCH], start, scored=1)
-        length, limit, draft = len(prompt), len(prompt) + most, list[int]()
-        lookup = Lookup(text := prompt.copy() if guesses else [])
+        """A pass checks up to `guesses`, while their match or probability is high enough."""
+        text, limit, draft = prompt.copy(), len(prompt) + most, list[int]()
+        lookup = Lookup(text) if guesses and not self.drafter else None
+        if self.drafter:
+            self.drafter.logits(text)  # Now, so that it does not count as decoding.
         while True:
+            chosen = self.target.logits(text + draft, 1 + len(draft)).argmax(1).tolist()
             for token, guess in zip(chosen, [*draft, None], strict=True):
-                length += 1
+                text.append(token)
                 yield token
-                if token in ends or length == limit:
+                if token in ends or len(text) == limit:
                     return
-                if guesses:
-                    text.append(token)
+                if lookup:
                     lookup.update()
                 if token != guess:
                     break
-            draft = _guess(lookup, min(guesses, limit - length - 1), least_match)
-            chosen = self._run([token, *draft], length - 1, scored=1 + len(draft))
-
-    def _run(self, tokens: list[int], position: int, scored: int) -> list[int]:
-        """Puts `tokens` at `position`, and returns the likeliest token after the last `scored`."""
-        context, batch, first = self.llama.ctx, self.batch, len(tokens) - scored
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, position, -1)
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, position + i, i >= first
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
-        if status := llama_cpp.llama_decode(context, batch):
-            raise RuntimeError(f"llama_decode failed with status {status}")
-        logits = llama_cpp.llama_get_logits(context)
-        return list(
-            np.ctypeslib.as_array(logits, (scored, self.llama.n_vocab())).argmax(1).tolist()
-        )
+            room = min(guesses, limit - len(text) - 1)
+            if self.drafter:
+                draft = _drafted(self.drafter, text, room, least_probability)
+            elif lookup:
+                draft = _looked_up(lookup, room, least_match)
 
 
-def _guess(lookup: Lookup, most: int, least_match: int) -> list[int]:
+def _drafted(drafter: Context, text: list[int], most: int, least_probability: float) -> list[int]:
+    draft = list[int]()
+    while len(draft) < most:
+        (logits,) = drafter.logits(text + draft)
+        best, top = int(logits.argmax()), np.partition(logits, -TOP_K)[-TOP_K:]
+        if 1 / np.exp(top - logits[best]).sum() < least_probability:
+            break
+        draft.append(best)
+    return draft
+
+
+def _looked_up(lookup: Lookup, most: int, least_match: int) -> list[int]:
     draft, matches = list[int](), lookup.matches
     while len(draft) < most and (best := lookup.guesses(matches)) and best[0][1] >= least_match:
         draft.append(best[0][0])

@@ -34,14 +34,20 @@ def parse() -> argparse.Namespace:
     other.add_argument("other", type=user_path, metavar="DIR")
     command("agreement", "how often each precision and skip set is accepted, beside its cost")
     command("operations", "how many the torch backend issues, beside transformers")
+    other = command("divergence", "how far quantised forms are from the model", prompts=True)
+    other.add_argument("files", nargs="*", metavar="GGUF")
+    meaning = "512 tokens of a prompt, beside llama.cpp on the same files"
+    prefill = commands.add_parser("prefill", help=meaning, description=meaning)
+    prefill.add_argument("files", nargs="+", metavar="GGUF")
+    prefill.add_argument("--turns", type=int, default=5, metavar="N", help="default: %(default)s")
     return parser.parse_args()
 
 
 if __name__ == "__main__":
     args = parse()
     try:
-        check_number("turns", args.turns, 1)
-        check_number("max_new_tokens", args.max_new_tokens, 2)
+        for name, least in ("turns", 1), ("max_new_tokens", 2):
+            check_number(name, getattr(args, name, None), least)
         import_module(f"measure_{args.what}").main(args)
     except SelfspecError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -9,9 +9,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from contest import end_tokens, suits_llama_cpp
+from contest import end_tokens
 from engines import LlamaCppBatch, Selfspec, Terms
 from ratios import ratio
+from to_gguf import suits_llama_cpp, write_gguf
 from worker import Worker
 
 from selfspec.analysis.turns import race
@@ -37,8 +38,6 @@ def main(args: Namespace) -> None:
             "selfspec none, together": (ours, {"batch_size": COUNT, "draft": "none"}),
         }
         if find_spec("llama_cpp") and suits_llama_cpp(checkpoint):
-            from to_gguf import write_gguf
-
             write_gguf(checkpoint, "f16", terms.gguf("f16"))
             for flash, unified in (False, False), (False, True), (True, False), (True, True):
                 load = {"weights": "f16", "flash": flash, "unified": unified, "texts": len(prompts)}

@@ -15,6 +15,7 @@ from selfspec.analysis.turns import race
 from selfspec.cli import output
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
+from selfspec.loading.gguf.location import is_gguf, locate, parts
 
 PROMPT = "Why is the sky blue?"
 TRANSFORMERS = """
@@ -37,21 +38,18 @@ def main(args: Namespace) -> None:
     _run(ours)  # Downloads, compiles and prepares.
     with tempfile.TemporaryDirectory() as empty:
         first = _run(ours, SELFSPEC_CACHE=empty)
-    runs = race(
-        {
-            "selfspec": lambda _: _run(ours),
-            # Or it would ask the Hub for news of each file.
-            "transformers": lambda _: _run(["-c", TRANSFORMERS, model, PROMPT], HF_HUB_OFFLINE="1"),
-        },
-        range(args.turns),
-        progress=True,
-    )
+    contenders = {"selfspec": lambda _: _run(ours)}
+    if not is_gguf(model):
+        script = ["-c", TRANSFORMERS, model, PROMPT]
+        # Or it would ask the Hub for news of each file.
+        contenders["transformers"] = lambda _: _run(script, HF_HUB_OFFLINE="1")
+    runs = race(contenders, range(args.turns), progress=True)
     runs["selfspec, first load"] = [first] * args.turns
-    weights, theirs = _weights(model), [seconds for seconds, _ in runs["transformers"]]
+    weights, theirs = _weights(model), [seconds for seconds, _ in runs.get("transformers", ())]
     rows = [("process", "first token, s", "of transformers'", "peak MB", "of the weights")]
     for name, outcomes in runs.items():
         seconds, peaks = zip(*outcomes, strict=True)
-        timing = f"{median(seconds):.2f}", ratio(seconds, theirs)
+        timing = f"{median(seconds):.2f}", ratio(seconds, theirs) if theirs else "-"
         rows.append((name, *timing, f"{max(peaks) / 1e6:.0f}", f"{max(peaks) / weights:.2f}x"))
     output.table(rows)
 
@@ -79,4 +77,5 @@ def _run(arguments: list[str], **variables: str) -> tuple[float, int]:
 def _weights(model: str) -> int:
     from selfspec.loading.checkpoint import Checkpoint
 
-    return sum(Path(file).stat().st_size for file in Checkpoint(model).weights[1])
+    files = parts(locate(model)) if is_gguf(model) else Checkpoint(model).weights[1]
+    return sum(Path(file).stat().st_size for file in files)

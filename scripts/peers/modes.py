@@ -48,3 +48,16 @@ def all_modes(layers: int, assistant: str) -> list[Mode]:
         ),
         Mode("llama.cpp", "q8_0 (lossy)", grid(weights=["q8_0"], flash=both)),
     ]
+
+
+def file_modes(draft_models: list[str]) -> list[Mode]:
+    """For a GGUF file, which both engines run as it is."""
+    both, lookups = [False, True], grid(guesses=[3, 7], least_match=[3, 2, 6])
+    drafts = grid(guesses=[3, 7, 1], least_probability=[0.5, 0.75, 0.0])
+    modes = [
+        *(Mode("selfspec", draft, [{}], [{"draft": draft}]) for draft in ("none", "auto")),
+        Mode("llama.cpp", "plain", grid(flash=both)),
+        Mode("llama.cpp", "prompt lookup", grid(flash=both), lookups),
+        Mode("llama.cpp", "draft model", grid(flash=both, draft_model=draft_models), drafts),
+    ]
+    return [mode for mode in modes if mode.loads]

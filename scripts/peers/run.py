@@ -22,7 +22,8 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("prompts", metavar="FILE", help="prompts, in the formats of `selfspec generate`")
     add("--out", type=user_path, required=True, metavar="FILE", help="JSON, saved as it goes")
-    add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    add("--model", default=DEFAULT_MODEL, help="a checkpoint or GGUF file (default: %(default)s)")
+    add("--draft-models", nargs="+", default=[], metavar="GGUF", help="for llama.cpp to try")
     add("--assistant", default=ASSISTANT, help="transformers' second model (default: %(default)s)")
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: all")
     add("--limit", type=int, metavar="N", help="use only the first N prompts")
@@ -41,7 +42,7 @@ def main(args: argparse.Namespace) -> None:
         raise SelfspecError("peak memory is read from /proc, so this needs Linux")
     cores = len(os.sched_getaffinity(0))
     args.threads = min(args.threads or cores, cores)
-    if "llama.cpp" in args.engines and not (find_spec("llama_cpp") and find_spec("gguf")):
+    if "llama.cpp" in args.engines and not find_spec("llama_cpp"):
         raise SelfspecError("llama.cpp is missing: see docs/benchmarks.md, or set --engines")
     # Every worker imports this file, and llama.cpp's must not be charged for torch.
     from contest import Contest
