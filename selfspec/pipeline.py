@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,8 +41,10 @@ class Pipeline:
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
         self.drafts, self.engine = Drafts(target, head, self.prompts), Engine(self.model)
-        self.gpu = self.model.backend.device != "cpu"
-        self.costs = Costs(gpu=self.gpu)
+        self._new_costs = partial(
+            Costs, gpu=self.model.backend.device != "cpu", bits=self.model.bits
+        )
+        self.costs = self._new_costs()
         self.drafts.choose(defaults)
 
     @classmethod
@@ -116,7 +119,7 @@ class Pipeline:
         # Under this rule the text depends on the drafts, so a seeded run must heed neither the
         # clock nor the rest of its batch.
         repeat = isinstance(rule, Rejection) and options.seed is not None
-        costs = Costs(gpu=self.gpu, fixed=True) if repeat else self.costs
+        costs = self._new_costs(fixed=True) if repeat else self.costs
         if draft.rounded:
             return LadderPlanner(rule, draft.drafter, draft.lookup, costs, draft.rounded)
         return TreePlanner(rule, draft.drafter, draft.lookup, costs)

@@ -1,13 +1,19 @@
 """The two ways in which a user may trade the model's precision for memory and speed."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from selfspec.description import Description, Linear
+from selfspec.description import Description, Linear, Norm
 from selfspec.errors import SelfspecError
 
 QUANTIZE = {"int8": 8, "int4": 4}
 KV_CACHE_DTYPES = "auto", "fp16"
 LEAST_LM_HEAD_BITS = 6  # No later layer averages its errors away.
+
+
+class Rounding(NamedTuple):
+    bits: int
+    norm: Norm | None = None  # That gives the matrix its input.
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,14 @@ class Precision:
         """Only the CPU has kernels for integers."""
         return "cpu" if self.quantize and asked == "auto" else asked
 
-    def bits(self, description: Description) -> dict[Linear, int]:
-        """Of each matrix that is to be rounded."""
+    def roundings(self, description: Description) -> dict[Linear, Rounding]:
+        """For each matrix that is to be rounded."""
         if not self.quantize:
             return {}
         bits = QUANTIZE[self.quantize]
-        lm_head = {description.lm_head: max(bits, LEAST_LM_HEAD_BITS)}
-        return dict.fromkeys(description.linears(), bits) | lm_head
+        found = dict.fromkeys(description.linears(), Rounding(bits))
+        found |= {block.project: Rounding(bits, norm) for *_, norm, block in description.branches()}
+        return found | {description.lm_head: Rounding(max(bits, LEAST_LM_HEAD_BITS))}
 
 
 FULL = Precision()

@@ -45,7 +45,9 @@ class Contest:
         self.prompts = [
             encode(checkpoint.prompts, entries, i, args.context) for i in range(len(used))
         ]
-        self.samples = [self.prompts[i] for i in varied(used)][: 1 if args.context else None]
+        self.samples = [self.prompts[i] for i in varied(used)][
+            : 1 if args.context else args.audition
+        ]
         context = max(map(len, self.prompts)) + args.max_new_tokens
         if context > checkpoint.prompts.max_positions:
             raise SelfspecError(f"a prompt and its reply take {context} tokens, too many to fit")
@@ -84,12 +86,12 @@ class Contest:
             trials = self._try(mode, [(x, call) for x in mode.loads], prompts=4, tokens=24)
             load, tried = trials[0]["load"], trials
         if len(mode.calls) > 1:  # What a draft gains depends on the text, so this takes more.
-            trials = self._try(mode, [(load, x) for x in mode.calls], prompts=6, tokens=64)
+            trials = self._try(mode, [(load, x) for x in mode.calls], prompts=None, tokens=64)
             call, tried = trials[0]["call"], tried + trials
         return {"load": load, "call": call, "audition": tried}
 
     def _try(
-        self, mode: Mode, pairs: list[tuple[Settings, Settings]], prompts: int, tokens: int
+        self, mode: Mode, pairs: list[tuple[Settings, Settings]], prompts: int | None, tokens: int
     ) -> list[dict[str, Any]]:
         """The fastest first."""
         trials: list[dict[str, Any]] = [{"load": a, "call": b, "replies": []} for a, b in pairs]

@@ -53,7 +53,7 @@ def all_modes(layers: int, assistant: str) -> list[Mode]:
 def file_modes(draft_models: list[str]) -> list[Mode]:
     """For a GGUF file, which both engines run as it is."""
     both, lookups = [False, True], grid(guesses=[3, 7], least_match=[3, 2, 6])
-    drafts = grid(guesses=[3, 7, 1], least_probability=[0.5, 0.75, 0.0])
+    drafts = grid(guesses=[3, 7], least_probability=[0.75, 0.5])
     modes = [
         *(Mode("selfspec", draft, [{}], [{"draft": draft}]) for draft in ("none", "auto")),
         Mode("llama.cpp", "plain", grid(flash=both)),

@@ -30,12 +30,13 @@ def parse() -> argparse.Namespace:
     add("--context", type=int, metavar="N", help="lengthen each prompt to N tokens with the others")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
     add("--slow-every", type=int, default=1, metavar="N", help="slow modes get every Nth prompt")
+    add("--audition", type=int, default=6, metavar="N", help="prompts for choosing settings")
     add("--threads", type=int, metavar="N", help="default: all cores")
     return parser.parse_args()
 
 
 def main(args: argparse.Namespace) -> None:
-    for name in "limit", "context", "slow_every", "threads":
+    for name in "limit", "context", "slow_every", "audition", "threads":
         check_number(name, getattr(args, name), 1)
     check_number("max_new_tokens", args.max_new_tokens, 2)
     if sys.platform != "linux":

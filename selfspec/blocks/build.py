@@ -16,7 +16,7 @@ from selfspec.blocks.model import Branch, Embedding, Model
 from selfspec.blocks.recurrent import DeltaNet, Mamba2, Recurrent
 from selfspec.kernels.backend import Backend, Matrix
 from selfspec.kernels.rows import Array
-from selfspec.precision import FULL, Precision
+from selfspec.precision import FULL, Precision, Rounding
 
 
 class Weights(ABC):
@@ -29,6 +29,15 @@ class Weights(ABC):
     @abstractmethod
     def read(self, name: str) -> Array:
         """In its stored precision, as an array that its backend takes."""
+
+    def values(self, name: str) -> np.ndarray:
+        """A small weight, in fp32."""
+        backend = self.backend(name)
+        return backend.host(backend.vector(self.read(name)))
+
+    def gains(self, norm: spec.Norm) -> np.ndarray:
+        values = {name: self.values(name) for name in set(norm.weights)}
+        return np.concatenate([values[name] for name in norm.weights]) + norm.offset
 
     def is_quantized(self, name: str) -> bool:
         return False
@@ -55,7 +64,7 @@ def layer_by_layer(
     description: spec.Description, weights: Weights, precision: Precision = FULL
 ) -> Iterator[Model]:
     """For each layer, a model that has that one alone."""
-    builder = _Builder(weights, precision.bits(description), precision.half_cache)
+    builder = _Builder(weights, precision.roundings(description), precision.half_cache)
     # These are the largest matrices, so they are read while memory is still empty.
     embedding = builder.embedding(description.embedding, description.embedding_scale)
     tied = description.lm_head == description.embedding
@@ -68,28 +77,33 @@ def layer_by_layer(
         yield Model(embedding, positions, route, norm, lm_head, description.max_positions)
 
 
+def quantize(parts: list[Array], how: Rounding, weights: Weights, backend: Backend) -> Matrix:
+    """An input's error counts by its square, of which a norm's gain is a guess with no data."""
+    exact = backend.pack(parts, lasting=False)
+    squares = weights.gains(how.norm) ** 2 if how.norm else np.ones(exact.inputs)
+    return backend.round(exact, how.bits, backend.vector(squares + squares.mean() / 100))
+
+
 class _Builder:
-    def __init__(self, weights: Weights, bits: dict[spec.Linear, int], half_cache: bool) -> None:
-        self.weights, self.bits, self.half_cache = weights, bits, half_cache
+    def __init__(
+        self, weights: Weights, roundings: dict[spec.Linear, Rounding], half_cache: bool
+    ) -> None:
+        self.weights, self.roundings, self.half_cache = weights, roundings, half_cache
+        self.values = weights.values
         self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
 
     def backend(self, linear: spec.Linear) -> Backend:
         return self.weights.backend(linear.slices[0].weight)
-
-    def values(self, name: str) -> np.ndarray:
-        """A small weight, in fp32."""
-        backend = self.weights.backend(name)
-        return backend.host(backend.vector(self.weights.read(name)))
 
     def matrix(self, linear: spec.Linear) -> Matrix:
         backend, slices = self.backend(linear), linear.slices
         stored = {name: self.weights.read(name) for name in {x.weight for x in slices}}
         wholes = (stored[x.weight].T if x.transposed else stored[x.weight] for x in slices)
         parts = [whole[x.start : x.stop] for whole, x in zip(wholes, slices, strict=True)]
-        if bits := self.bits.get(linear):
-            matrix = backend.round(backend.pack(parts, lasting=False), bits)
-        else:
-            matrix = backend.pack(parts)
+        rounding = self.roundings.get(linear)
+        matrix = (
+            quantize(parts, rounding, self.weights, backend) if rounding else backend.pack(parts)
+        )
         for name in stored if len(slices) > 1 else ():
             self.weights.release(name)
 
@@ -108,10 +122,10 @@ class _Builder:
         return Embedding(self.backend(linear), self.matrix(linear), factor)
 
     def norm(self, norm: spec.Norm, backend: Backend) -> Norm:
-        values = {name: self.values(name) for name in set(norm.weights)}
-        weight = np.concatenate([values[name] for name in norm.weights]) + norm.offset
         bias = backend.vector(self.values(norm.bias)) if norm.bias else None
-        return Norm(backend.vector(weight), norm.eps, bias, norm.centre, norm.group)
+        return Norm(
+            backend.vector(self.weights.gains(norm)), norm.eps, bias, norm.centre, norm.group
+        )
 
     def rope(self, rope: spec.Rope, backend: Backend) -> Rope:
         if (rope, backend) not in self.ropes:

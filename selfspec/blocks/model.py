@@ -74,6 +74,14 @@ class Model:
         """The weights that a pass over `route` and the LM head reads."""
         return int(self.lm_head.matrix.packed.nbytes) + sum(x.block.bytes for x in route)
 
+    @property
+    def bits(self) -> float:
+        """Of a weight in its blocks, on average."""
+        matrices = [m for x in self.route for m in (x.block.project, x.block.out)]
+        return (
+            8 * sum(x.block.bytes for x in self.route) / sum(m.outputs * m.inputs for m in matrices)
+        )
+
     def check(self, tokens: Sequence[int], length: int) -> None:
         """Raises unless it can read `tokens`, in a text of `length`. The kernels check nothing."""
         if self.positions and length > self.max_positions:

@@ -36,7 +36,8 @@ def run(args: Namespace) -> int:
     for name in drafts.keys() - {"auto"}:  # A fixed length puts even a poor drafter to work.
         drafts[name]["num_draft_tokens"] = options.num_draft_tokens or 3
     module, failures = read_checkpoint(args.model).module(), 0
-    defer_rounded(module, pipeline.target.precision.bits(describe(module)))
+    if roundings := pipeline.target.precision.roundings(describe(module)):
+        defer_rounded(module, roundings)
     for number, entry in enumerate(entries, 1):
         ids = checkpoint.prompts.encode(entry.prompt, options.but(**entry.options))
         for finding in check(pipeline, module, ids, drafts):

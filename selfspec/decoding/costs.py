@@ -37,12 +37,15 @@ class Costs:
     alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
     """
 
-    def __init__(self, *, gpu: bool = False, fixed: bool = False) -> None:
+    def __init__(self, *, gpu: bool = False, fixed: bool = False, bits: float = 16) -> None:
+        """`bits` is the mean size of a weight. Under 16, the weights are integers."""
         self.share = 1.0  # Of the target's weights, that these passes read.
         self._copies: dict[float, Costs] = {}
         self.fixed, self.most_rows = fixed, MOST_GPU_ROWS if gpu else MOST_ROWS
         read, *others = Terms()
         self.table = [read, *(term / GPU_ARITHMETIC if gpu else term for term in others)]
+        if bits < 16:
+            self.table = _on_integers(self.table, bits / 16)
         self.terms = self.table.copy()
         self.unit = 0.0  # Seconds.
         self.overheads: dict[float, float] = {}
@@ -53,8 +56,7 @@ class Costs:
         """Those of a rounded copy's passes, in readings of its own weights."""
         if share not in self._copies:
             self._copies[share] = copy = Costs(fixed=self.fixed)
-            read, _, *others = self.table
-            copy.table = [read, ROUNDED_MULTIPLY, *(term / share for term in others)]
+            copy.table = _on_integers(self.table, share)
             copy.terms, copy.share, copy.most_rows = copy.table.copy(), share, MOST_ROUNDED_ROWS
         return self._copies[share]
 
@@ -110,6 +112,12 @@ class Costs:
             self._usual[i] += LOAD_PACE * unusual
             moved = self.terms[i] + self._pace * error * unusual * listed
             self.terms[i] = min(max(moved, LEAST_FACTOR * listed), MOST_FACTOR * listed)
+
+
+def _on_integers(table: Sequence[float], share: float) -> list[float]:
+    """Such weights are read in a `share` of the time, so all else is dearer beside them."""
+    read, _, *others = table
+    return [read, ROUNDED_MULTIPLY, *(term / share for term in others)]
 
 
 def _cost(values: Sequence[float], sizes: Sizes) -> float:

@@ -51,7 +51,8 @@ class Drafts:
         self._runner = lru_cache(MOST_CUTS)(partial(Runner, target.model))
         self._head_drafter = lru_cache(MOST_CUTS)(HeadDrafter)
         self._layer_skip = lru_cache(MOST_CUTS)(self._new_layer_skip)
-        self.copies, self.skips = Copies(target.model, target.borrowed), Skips(target, prompts)
+        self.copies = Copies(target.model, target.borrowed, bool(self.heads.default))
+        self.skips = Skips(target, prompts)
 
     def names(self, draft_bits: int | str | None = None) -> list[str]:
         """The drafts that apply to this model, and that `draft_bits` allows."""

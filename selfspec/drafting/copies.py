@@ -10,7 +10,8 @@ from selfspec.options import Options
 USUAL_BITS = 4
 LEAST_BYTES = 64 << 20  # A smaller model's pass is not limited by reading its weights.
 # Of the model's bytes, the most that a copy may read: to be made unasked, and to be worth a try.
-PAYING_SHARE, PROMISING_SHARE = 0.5, 0.75
+PAYING_SHARE, PROMISING_SHARE = 0.6, 0.75
+PAYING_SHARE_WITH_HEAD = 0.5  # Under an 8-bit target, a head alone does as well.
 MEMORY_SHARE = 0.5  # Of the free memory, the most that a copy takes unasked. Texts need the rest.
 log = logging.getLogger(__name__)
 
@@ -18,10 +19,11 @@ log = logging.getLogger(__name__)
 class Copies:
     """A model that is `borrowed` from a program's own memory is copied only on request."""
 
-    def __init__(self, model: Model, borrowed: bool) -> None:
+    def __init__(self, model: Model, borrowed: bool, has_head: bool) -> None:
         self._model = model
         share, large = RoundedCopy(model, USUAL_BITS).share, model.bytes(model.route) >= LEAST_BYTES
-        self._suits = not borrowed and large and share <= PAYING_SHARE
+        pays = share <= (PAYING_SHARE_WITH_HEAD if has_head else PAYING_SHARE)
+        self._suits = not borrowed and large and pays
         self._made: dict[int, RoundedCopy] = {}
         self._declined = share > PROMISING_SHARE
         # On a GPU, we have no kernel that would make a rounded step cheaper.

@@ -16,13 +16,17 @@ from selfspec.kernels import ops
 from selfspec.kernels.ops import Buffer
 from selfspec.kernels.rows import MAX_ROWS
 
+# Of the head, and of its share of the LM head. It must be cheap beside a quantised target too.
+FINE_BITS, COARSE_BITS = (8, 8), (4, 6)
+
 
 class ExitHead(Stateful):
     def __init__(self, model: Model, file: HeadFile) -> None:
         super().__init__("head", backend := model.backend)
         self.exit_layer, self.shape, self.folder = file.exit_layer, file.shape, file.folder
+        bits, scorer_bits = COARSE_BITS if model.bits < 16 else FINE_BITS
         self.fuse, self.project, self.out, up, down = matrices = [
-            backend.pack_draft(file.tensors[name])
+            backend.pack_draft(file.tensors[name], bits)
             for name in ("fuse", "project", "attention_out", "up", "down")
         ]
         self.mlp = Mlp("head.mlp", backend, up, down, Activation.SILU)
@@ -41,7 +45,7 @@ class ExitHead(Stateful):
         self.ones = backend.vector(np.ones(self.shape.recall_width))
         self.ids = file.tensors["vocabulary"].astype(np.int64)
         self.known = set(self.ids.tolist())
-        self.scorer = backend.pack_draft(model.lm_head[self.ids.tolist()])
+        self.scorer = backend.pack_draft(model.lm_head[self.ids.tolist()], scorer_bits)
         self.bytes = sum(matrix.packed.nbytes for matrix in (*matrices, self.scorer))
 
     def cache(self, capacity: int) -> Arrays:

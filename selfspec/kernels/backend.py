@@ -50,12 +50,12 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def round(self, matrix: Matrix, bits: int) -> Matrix:
+    def round(self, matrix: Matrix, bits: int, importance: np.ndarray | None = None) -> Matrix:
         """A copy in integers, as `rounded` describes. What has no more bits is not copied."""
 
     @abstractmethod
-    def pack_draft(self, weight: np.ndarray) -> Matrix:
-        """As `pack`, but free to round: only drafts will use it."""
+    def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
+        """As `pack`, but free to round to `bits`: only drafts will use it."""
 
     @abstractmethod
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:

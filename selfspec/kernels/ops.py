@@ -117,6 +117,7 @@ class Round:
     inputs: int
     out: Array
     bits: int
+    importance: Array | None
 
 
 @dataclass

@@ -50,7 +50,9 @@ class Checkpoint:
         with reading("configuration", self.name):
             family = PreTrainedConfig.get_config_dict(self.name)[0].get("model_type")
             if not family and self.name.lower().endswith("-gguf"):
-                raise SelfspecError(f"say which of the repository's files to use, as in {name}:F16")
+                raise SelfspecError(
+                    f"say which of the repository's files to use, as in {name}:Q4_K_M"
+                )
             check_family(family)
             self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         check_config(self.config)

@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from selfspec.description import Linear
-from selfspec.kernels.torch.reference import rounded
+from selfspec.blocks.build import quantize
+from selfspec.description import Linear, Slice
+from selfspec.loading.module_weights import ModuleWeights
+from selfspec.precision import Rounding
 
 
 class Deferred(nn.Parameter):
@@ -29,16 +32,16 @@ def defer(module: Any, name: str, read: Callable[[Any], Tensor]) -> None:
             layer.weight = new
 
 
-def defer_rounded(module: Any, bits: Mapping[Linear, int]) -> None:
+def defer_rounded(module: Any, roundings: Mapping[Linear, Rounding]) -> None:
     """Makes `module` stand for the model that we get by rounding these matrices."""
+    weights = ModuleWeights(module)
 
-    def read(weight: Tensor, bits: int, transposed: bool, rows: Any) -> Tensor:
-        if transposed:
-            return rounded(weight.T, bits).T[rows]
-        return rounded(weight[rows].reshape(-1, weight.shape[1]), bits).view_as(weight[rows])
+    def read(part: Slice, how: Rounding, rows: Any) -> Tensor:
+        backend, whole = weights.backend(part.weight), weights.read(part.weight)
+        matrix = quantize([whole.T if part.transposed else whole[rows]], how, weights, backend)
+        values = torch.from_numpy(backend.unpack(matrix, range(matrix.outputs)))
+        return values.T[rows] if part.transposed else values
 
-    slices = {
-        x.weight: (count, x.transposed) for linear, count in bits.items() for x in linear.slices
-    }
-    for name, how in slices.items():
-        defer(module, name, partial(read, module.get_parameter(name).detach(), *how))
+    for linear, how in roundings.items():
+        for part in linear.slices:
+            defer(module, part.weight, partial(read, part, how))

@@ -77,7 +77,7 @@ def load_target(
 
 
 def check_precision(precision: Precision, description: Description, weights: Weights) -> None:
-    names = [x.weight for linear in precision.bits(description) for x in linear.slices]
+    names = [x.weight for linear in precision.roundings(description) for x in linear.slices]
     if any(weights.backend(name).device != "cpu" for name in names):
         raise SelfspecError("quantize needs the model on the CPU")
     if any(map(weights.is_quantized, names)):

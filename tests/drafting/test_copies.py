@@ -9,7 +9,10 @@ import selfspec
 from selfspec import system
 from selfspec.drafting import copies
 from selfspec.kernels.quantized import FORMATS
+from selfspec.loading.opening import open_model
 from selfspec.options import Options
+from selfspec.pipeline import Pipeline
+from selfspec.precision import Precision
 
 
 @pytest.fixture
@@ -79,3 +82,10 @@ def test_its_stated_size_is_true_and_about_a_third(smol):
 def test_bad_options(options, message):
     with pytest.raises(selfspec.SelfspecError, match=message):
         tiny.decoder().generate("Hi", **options)
+
+
+def test_an_8_bit_target_gets_one_only_if_it_has_no_head(tmp_path, any_size):
+    model = tiny.save(tmp_path, hidden_size=64, intermediate_size=128, head_dim=16)
+    target = open_model(model, "cpu", precision=Precision("int8")).load()
+    assert bits(Pipeline(target, head="none")) == 4
+    assert not bits(Pipeline(target, head=tiny.untrained_head(target)))

@@ -21,7 +21,7 @@ from selfspec.training.network import HeadNetwork, choose_shape
 def test_drafts_match_the_training_network_at_every_depth(backend, rounded, tolerance, monkeypatch):
     model, shape = tiny.model("falcon_h1", backend), choose_shape(40, 1)
     if not rounded:
-        monkeypatch.setattr(model.backend, "pack_draft", lambda x: model.backend.pack([x]))
+        monkeypatch.setattr(model.backend, "pack_draft", lambda x, _: model.backend.pack([x]))
     moments = 0.5 + torch.rand(2, 4, 40, generator=torch.Generator().manual_seed(0))
     network = tiny.randomise(HeadNetwork(shape, moments)).requires_grad_(False)
     network.w["sink"].fill_(0.4)

@@ -102,3 +102,27 @@ def test_in_a_program_with_a_scale_and_a_bias(bits, size, error):
     exact = x[:5] @ weight.T * matrix.scale
     assert np.linalg.norm(out[:5] - 7 - matrix.bias - exact) < error * np.linalg.norm(exact)
     assert matrix.packed.nbytes == rounded_bytes(64, 256, bits) == size * weight.size / 8
+
+
+@each_precision
+@given(st.integers(1, 70), st.integers(1, 200), st.integers(0, 3))
+def test_fitting_never_adds_to_a_rows_weighted_error(bits, outputs, inputs, power):
+    weight, backend = 0.05 * normal(outputs, inputs) ** 3, CpuBackend()
+    weight[0], importance = 0.25, abs(normal(inputs, seed=1)) ** power + 0.01
+    matrices = (backend.round(backend.pack([weight]), bits, x) for x in (None, importance))
+    errors = (backend.unpack(matrix, range(outputs)) - weight for matrix in matrices)
+    spanned, fitted = (error**2 @ importance for error in errors)
+    assert (fitted**0.5 <= spanned**0.5 + 1e-3 * np.linalg.norm(weight, axis=1)).all()  # fp16's.
+
+
+def test_fitting_spends_its_precision_on_the_important_inputs():
+    weight, backend, importance = normal(64, 256), CpuBackend(), np.ones(256, np.float32)
+
+    def errors(importance):
+        matrix = backend.round(backend.pack([weight]), 4, importance)
+        return ((backend.unpack(matrix, range(64)) - weight) ** 2).mean(0)
+
+    even = errors(importance)
+    assert even.mean() < 0.92 * errors(None).mean()
+    importance[::16] = 100
+    assert errors(importance)[::16].mean() < 0.3 * even[::16].mean()

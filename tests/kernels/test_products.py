@@ -33,7 +33,7 @@ def test_products_of_any_shape_are_right_and_row_invariant(rows, inputs, outputs
 
 def test_draft_weights_have_8_bits_and_are_close():
     backend, x, weight = CpuBackend(), torch.randn(3, 200).numpy(), torch.randn(64, 200).numpy()
-    matrix, exact = backend.pack_draft(weight), x @ weight.T
+    matrix, exact = backend.pack_draft(weight, 8), x @ weight.T
     assert matrix.packed.nbytes == 64 * 7 * 36  # Seven groups, each with a scale and a minimum.
     assert np.linalg.norm(backend.multiply(matrix, x) - exact) < 0.02 * np.linalg.norm(exact)
 

@@ -59,18 +59,23 @@ class CpuBackend(Backend):
         packing.fill(panels, parts)
         return Matrix(panels, outputs, inputs)
 
-    def round(self, matrix: Matrix, bits: int) -> Matrix:
+    def round(self, matrix: Matrix, bits: int, importance: np.ndarray | None = None) -> Matrix:
         if isinstance(matrix.packed, Stack):
-            return replace(matrix, packed=Stack(self.round(x, bits) for x in matrix.packed))
+            return replace(
+                matrix, packed=Stack(self.round(x, bits, importance) for x in matrix.packed)
+            )
         if matrix.format and FORMATS[matrix.format - 1].bits <= bits:
             return matrix
         shape = packing.integer_shape(matrix.outputs, matrix.inputs, ROUNDED[bits])
         panels = self._slabs.zeros(shape, np.uint32)
-        self._run_once([Round(matrix.packed, matrix.format, matrix.inputs, panels, bits)], 0)
+        self._run_once(
+            [Round(matrix.packed, matrix.format, matrix.inputs, panels, bits, importance)], 0
+        )
         return replace(matrix, packed=panels, format=ROUNDED[bits].number)
 
-    def pack_draft(self, weight: np.ndarray) -> Matrix:
-        return self.round(self.pack([weight], lasting=False), 8)
+    def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
+        even = np.ones(weight.shape[1], np.float32)
+        return self.round(self.pack([weight], lasting=False), bits, even)
 
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
         if not matrix.format:

@@ -13,6 +13,7 @@ from numba.core import cgutils
 
 from selfspec.kernels.cpu.codes import CODE_WORDS, Reader, Run, for_each_format, ints, load
 from selfspec.kernels.cpu.machine import (
+    EARLY_ZEN,
     F32,
     FEATURES,
     I8,
@@ -20,7 +21,6 @@ from selfspec.kernels.cpu.machine import (
     I64,
     LANES,
     PANEL,
-    ZEN,
     call,
     instruction,
     kernel,
@@ -85,7 +85,7 @@ elif LANES >= 8 and {"+avx2" if LANES == 8 else "+avx512bw"} <= FEATURES:
     dot = _avx
 else:
     dot = _neon if "+dotprod" in FEATURES else _portable
-LIGHT_ROWS = 1 if ZEN and dot is _vnni else 0  # Up to these, Zen's own prefetcher is the faster.
+LIGHT_ROWS = 1 if EARLY_ZEN and dot is _vnni else 0  # Up to these, a loop is light.
 
 
 def _planes(b: Any, bits: int, codes: Words) -> list[Words]:

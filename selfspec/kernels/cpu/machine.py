@@ -26,7 +26,8 @@ else:
     LANES, TILE = 4, 12 if "+neon" in FEATURES else 6
 PANEL = 2 * LANES
 READS_FP16 = bool({"+f16c", "+neon"} & FEATURES)
-ZEN = "+clzero" in FEATURES  # An instruction that only AMD's Zen cores have.
+# Before Zen 5, AMD's own prefetcher beats ours in a light loop. Instructions tell the cores apart.
+EARLY_ZEN = "+clzero" in FEATURES and "+avx512vp2intersect" not in FEATURES
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 

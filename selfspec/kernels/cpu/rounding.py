@@ -20,17 +20,33 @@ from selfspec.kernels.cpu.codes import (
     ints,
     word_at,
 )
-from selfspec.kernels.cpu.machine import I8, I64, LANES, PANEL, instruction, kernel, prefetch
+from selfspec.kernels.cpu.machine import (
+    F32,
+    I8,
+    I64,
+    LANES,
+    PANEL,
+    instruction,
+    kernel,
+    prefetch,
+    spread,
+)
 from selfspec.kernels.cpu.tile import FLOATS, FP32, INTS, SIZES, widen
 from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rounded import BITS, GROUP
 
 LARGEST_FP16 = 65504.0
+REFITS = 4
+LEAST_VARIANCE = 1e-4  # Of a group's codes, over their range squared. Less fixes no line.
+
+
+def _floats(value: float) -> Any:
+    return FLOATS([float(value)] * LANES)
 
 
 def _to_fp16(b: Any, x: Any) -> Any:
     x = _clamp(b, x, -LARGEST_FP16, LARGEST_FP16)
-    bits = b.bitcast(b.fmul(x, FLOATS([1 / REBIAS] * LANES)), INTS)
+    bits = b.bitcast(b.fmul(x, _floats(1 / REBIAS)), INTS)
     even = b.add(b.add(bits, ints(0xFFF)), b.and_(b.lshr(bits, ints(13)), ints(1)))
     sign = b.and_(b.lshr(bits, ints(16)), ints(0x8000))
     return b.trunc(b.or_(sign, b.and_(b.lshr(even, ints(13)), ints(0x7FFF))), HALVES)
@@ -42,47 +58,84 @@ def _pick(b: Any, order: str, x: Any, other: Any) -> Any:
 
 
 def _clamp(b: Any, x: Any, least: float, most: float) -> Any:
-    return _pick(b, "<", _pick(b, ">", x, FLOATS([least] * LANES)), FLOATS([most] * LANES))
+    return _pick(b, "<", _pick(b, ">", x, _floats(least)), _floats(most))
 
 
-def _round(b: Any, kind: int, bits: int, source: Any, count: Any, target: Any) -> None:
-    def weights(index: Any) -> list[Any]:
+class _Group:
+    """`count` inputs of a panel of floats, for one `half` of its outputs."""
+
+    def __init__(self, b: Any, kind: int, bits: int, source: Any, count: Any, half: int) -> None:
+        self.b, self.kind, self.source, self.count, self.half = b, kind, source, count, half
+        self.top = 2.0**bits - 1
+
+    def weights(self, index: Any) -> Any:
         """Padding repeats the last, and so does not stretch the group's range."""
-        index = b.select(b.icmp_signed("<", index, count), index, b.sub(count, I64(1)))
-        return widen(b, kind, b.gep(source, [b.mul(index, I64(PANEL * SIZES[kind]))]))
+        b = self.b
+        index = b.select(b.icmp_signed("<", index, self.count), index, b.sub(self.count, I64(1)))
+        at = b.mul(index, I64(PANEL * SIZES[self.kind]))
+        return widen(b, self.kind, b.gep(self.source, [at]))[self.half]
 
-    def store(value: Any, at: Any) -> None:
-        b.store(value, b.bitcast(b.gep(target, [at]), value.type.as_pointer()), align=2)
+    def codes(self, x: Any, inverse: Any, minimum: Any) -> Any:
+        """The nearest, given the `inverse` of the scale."""
+        b = self.b
+        level = _clamp(b, b.fmul(b.fsub(x, minimum), inverse), 0.0, self.top)
+        return b.fptosi(b.fadd(level, _floats(0.5)), INTS)
 
-    lows, highs = ([cgutils.alloca_once_value(b, x) for x in weights(I64(0))] for _ in range(2))
-    with cgutils.for_range(b, I64(GROUP)) as loop:
-        for x, low, high in zip(weights(loop.index), lows, highs, strict=True):
+    def span(self) -> tuple[Any, Any]:
+        """The scale and the minimum whose codes just reach every weight."""
+        b = self.b
+        low, high = (cgutils.alloca_once_value(b, self.weights(I64(0))) for _ in range(2))
+        with cgutils.for_range(b, I64(GROUP)) as loop:
+            x = self.weights(loop.index)
             b.store(_pick(b, "<", x, b.load(low)), low)
             b.store(_pick(b, ">", x, b.load(high)), high)
+        return b.fdiv(b.fsub(b.load(high), b.load(low)), _floats(self.top)), b.load(low)
 
-    top, ranges = 2.0**bits - 1, []
-    for half, (low, high) in enumerate(zip(map(b.load, lows), map(b.load, highs), strict=True)):
-        scale = _to_fp16(b, b.fdiv(b.fsub(high, low), FLOATS([top] * LANES)))
-        minimum = _to_fp16(b, low)
-        store(scale, I64(field_at(half, 0)))
-        store(minimum, I64(field_at(half, 1)))
-        ranges.append((from_fp16(b, minimum), b.fdiv(FLOATS([1.0] * LANES), from_fp16(b, scale))))
+    def refitted(self, scale: Any, minimum: Any, importance: Any) -> tuple[Any, Any]:
+        """The line from the present codes to the weights, by weighted least squares."""
+        b = self.b
+        inverse = b.fdiv(_floats(1), scale)
+        sums = [cgutils.alloca_once_value(b, _floats(0)) for _ in range(5)]
+        with cgutils.for_range(b, self.count) as loop:
+            w = spread(b, b.load(b.gep(importance, [loop.index])), LANES)
+            x = self.weights(loop.index)
+            q, x = b.sitofp(self.codes(x, inverse, minimum), FLOATS), b.fsub(x, minimum)
+            wq = b.fmul(w, q)
+            terms = w, wq, b.fmul(w, x), b.fmul(wq, q), b.fmul(wq, x)
+            for total, term in zip(sums, terms, strict=True):
+                b.store(b.fadd(b.load(total), term), total)
+        q, x, qq, qx = (b.fdiv(b.load(total), b.load(sums[0])) for total in sums[1:])
+        variance = b.fsub(qq, b.fmul(q, q))
+        slope = b.fdiv(b.fsub(qx, b.fmul(q, x)), variance)
+        start = b.fadd(minimum, b.fsub(x, b.fmul(slope, q)))
+        sound = b.fcmp_ordered(">", variance, _floats(LEAST_VARIANCE * self.top**2))
+        return b.select(sound, slope, scale), b.select(sound, start, minimum)
 
-    codes = [cgutils.alloca_once(b, INTS, CODE_WORDS) for _ in range(2)]
+
+def _round(b: Any, group: _Group, bits: int, importance: Any, target: Any) -> None:
+    def store(value: Any, at: int) -> None:
+        b.store(value, b.bitcast(b.gep(target, [I64(at)]), value.type.as_pointer()), align=2)
+
+    line = [cgutils.alloca_once_value(b, x) for x in group.span()]
+    with cgutils.for_range(b, b.select(cgutils.is_null(b, importance), I64(0), I64(REFITS))):
+        scale, minimum = map(b.load, line)
+        for value, kept in zip(group.refitted(scale, minimum, importance), line, strict=True):
+            b.store(value, kept)
+    fields = [_to_fp16(b, b.load(x)) for x in line]
+    for i, field in enumerate(fields):
+        store(field, field_at(group.half, i))
+
+    inverse, minimum = b.fdiv(_floats(1), from_fp16(b, fields[0])), from_fp16(b, fields[1])
+    codes = cgutils.alloca_once(b, INTS, CODE_WORDS)
     with cgutils.for_range(b, I64(CODE_WORDS)) as loop:
-        words = [INTS(None), INTS(None)]
+        word = INTS(None)
         for byte in range(4):
-            inputs = weights(b.add(b.mul(loop.index, I64(4)), I64(byte)))
-            for half, (x, (minimum, inverse)) in enumerate(zip(inputs, ranges, strict=True)):
-                level = _clamp(b, b.fmul(b.fsub(x, minimum), inverse), 0.0, top)
-                code = b.fptosi(b.fadd(level, FLOATS([0.5] * LANES)), INTS)
-                words[half] = b.or_(words[half], b.shl(code, ints(8 * byte)))
-        for word, kept in zip(words, codes, strict=True):
-            b.store(word, b.gep(kept, [loop.index]))
-    for half, kept in enumerate(codes):
-        words = [b.load(b.gep(kept, [I64(i)])) for i in range(CODE_WORDS)]
-        for i, word in enumerate(_squeezed(b, bits, words)):
-            store(word, I64(word_at(ROUNDED[bits], half, i)))
+            x = group.weights(b.add(b.mul(loop.index, I64(4)), I64(byte)))
+            word = b.or_(word, b.shl(group.codes(x, inverse, minimum), ints(8 * byte)))
+        b.store(word, b.gep(codes, [loop.index]))
+    words = _squeezed(b, bits, [b.load(b.gep(codes, [I64(i)])) for i in range(CODE_WORDS)])
+    for i, word in enumerate(words):
+        store(word, word_at(ROUNDED[bits], group.half, i))
 
 
 def _squeezed(b: Any, bits: int, codes: list[Any]) -> list[Any]:
@@ -99,8 +152,11 @@ def _squeezed(b: Any, bits: int, codes: list[Any]) -> list[Any]:
     return words
 
 
-@instruction(types.void(*[types.int64] * 5))
-def _round_group(b: Any, kind: Any, bits: Any, source: Any, count: Any, target: Any) -> None:
+@instruction(types.void(*[types.int64] * 6))
+def _round_group(
+    b: Any, kind: Any, bits: Any, source: Any, count: Any, importance: Any, target: Any
+) -> None:
+    importance = b.inttoptr(importance, F32.as_pointer())
     source, target = (b.inttoptr(address, I8.as_pointer()) for address in (source, target))
     for known in product(range(len(SIZES)), BITS):
         matches = (b.icmp_signed("==", x, I64(y)) for x, y in zip((kind, bits), known, strict=True))
@@ -108,7 +164,8 @@ def _round_group(b: Any, kind: Any, bits: Any, source: Any, count: Any, target: 
             step = GROUP * PANEL * SIZES[known[0]]
             for line in range(4 * step, 5 * step, 64):
                 prefetch(b, b.gep(source, [I64(line)]))
-            _round(b, *known, source, count, target)
+            for half in range(2):
+                _round(b, _Group(b, *known, source, count, half), known[1], importance, target)
 
 
 @kernel
@@ -119,5 +176,6 @@ def round_panel(op: Any, panel: int, scratch: int) -> None:
         if op.format:
             dequantize_group(op.format, weights, start // GROUP, scratch)
         source = scratch if op.format else weights + start * PANEL * SIZES[kind]
-        _round_group(kind, op.bits, source, op.inputs - start, target)
-        target += 4 * (op.bits + 1) * PANEL
+        importance = op.importance.at and op.importance.at + 4 * start
+        _round_group(kind, op.bits, source, min(op.inputs - start, GROUP), importance, target)
+        target += 4 * op.out.width

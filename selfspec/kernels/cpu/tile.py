@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numpy import int64
 
 from selfspec.kernels.cpu.machine import (
+    EARLY_ZEN,
     F32,
     I8,
     I32,
@@ -19,7 +20,6 @@ from selfspec.kernels.cpu.machine import (
     LANES,
     PANEL,
     TILE,
-    ZEN,
     call,
     instruction,
     kernel,
@@ -30,7 +30,7 @@ from selfspec.kernels.cpu.machine import (
 FP32, BF16, FP16 = range(3)
 SIZES = (4, 2, 2)
 AHEAD = 16384  # Bytes between a load and the prefetch, into L2, that goes with it.
-LIGHT = 1  # Up to this many multiply-adds a byte, Zen's own prefetcher is faster than ours.
+LIGHT = 1  # Up to this many multiply-adds a byte, a loop is light: see `EARLY_ZEN`.
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -71,7 +71,7 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             for weight, total in zip(weights, sums[row], strict=True):
                 fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
                 b.store(fused, total)
-        for line in () if ZEN and rows * PANEL / step <= LIGHT else range(0, step, 64):
+        for line in () if EARLY_ZEN and rows * PANEL / step <= LIGHT else range(0, step, 64):
             prefetch(b, b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))]))
     for row in range(rows):
         for half, total in enumerate(sums[row]):

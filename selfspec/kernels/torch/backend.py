@@ -34,12 +34,13 @@ class TorchBackend(Backend):
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return Matrix(weight, *weight.shape)
 
-    def round(self, matrix: Matrix, bits: int) -> Matrix:
+    def round(self, matrix: Matrix, bits: int, importance: np.ndarray | None = None) -> Matrix:
         """As a reference only: the copy is in fp32, and so saves neither memory nor time."""
+        assert importance is None, "only the CPU runs a quantised target"
         packed = reference.rounded(matrix.packed, bits)
         return replace(matrix, packed=packed, format=ROUNDED[bits].number)
 
-    def pack_draft(self, weight: np.ndarray) -> Matrix:
+    def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
         return self.pack([weight])
 
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
