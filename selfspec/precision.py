@@ -44,6 +44,10 @@ class Precision:
         """Only the CPU has kernels for integers."""
         return "cpu" if self.quantize and asked == "auto" else asked
 
+    def check_device(self, device: str) -> None:
+        if self.words and device != "cpu":
+            raise SelfspecError(f"a model with {self.words} runs only on the CPU, not on {device}")
+
     def roundings(self, description: Description) -> dict[Linear, Rounding]:
         """For each matrix that is to be rounded."""
         if not self.quantize:

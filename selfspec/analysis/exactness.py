@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from selfspec.loading.reference import MARGIN, our_logits, precision, their_logits, their_rounding
+from selfspec.loading.reference import (
+    MARGIN,
+    our_logits,
+    product_dtype,
+    their_logits,
+    their_rounding,
+)
 from selfspec.pipeline import Pipeline
 
 TOLERANCE = 1e-3
@@ -18,7 +24,7 @@ def check(
     pipeline: Pipeline, module: Any, prompt: list[int], drafts: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """One finding for each comparison. `gap` is between the two tokens' logits."""
-    model, dtype = pipeline.model, precision(pipeline.model)
+    model, dtype = pipeline.model, product_dtype(pipeline.model)
 
     def finding(name: str, expected: list[int], got: list[int], tie: float) -> dict[str, Any]:
         """Rounding may swap two tokens whose logits are closer than `tie`."""

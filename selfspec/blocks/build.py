@@ -89,7 +89,6 @@ class _Builder:
         self, weights: Weights, roundings: dict[spec.Linear, Rounding], half_cache: bool
     ) -> None:
         self.weights, self.roundings, self.half_cache = weights, roundings, half_cache
-        self.values = weights.values
         self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
 
     def backend(self, linear: spec.Linear) -> Backend:
@@ -112,7 +111,9 @@ class _Builder:
             matrix.scale = backend.vector(scale * linear.input_scale)
         if any(x.bias for x in slices):
             biases = [
-                self.values(x.bias)[x.start : x.stop] if x.bias else np.zeros(x.stop - x.start)
+                self.weights.values(x.bias)[x.start : x.stop]
+                if x.bias
+                else np.zeros(x.stop - x.start)
                 for x in slices
             ]
             matrix.bias = backend.vector(np.concatenate(biases) * scale)
@@ -122,7 +123,7 @@ class _Builder:
         return Embedding(self.backend(linear), self.matrix(linear), factor)
 
     def norm(self, norm: spec.Norm, backend: Backend) -> Norm:
-        bias = backend.vector(self.values(norm.bias)) if norm.bias else None
+        bias = backend.vector(self.weights.values(norm.bias)) if norm.bias else None
         return Norm(
             backend.vector(self.weights.gains(norm)), norm.eps, bias, norm.centre, norm.group
         )
@@ -152,18 +153,18 @@ class _Builder:
 
         block: Recurrent = (Mamba2 if isinstance(x, spec.Mamba2) else DeltaNet)(
             *common,
-            taps=backend.vector(self.values(x.taps)[:, 0].T),
-            tap_bias=backend.vector(self.values(x.tap_bias)) if x.tap_bias else None,
+            taps=backend.vector(self.weights.values(x.taps)[:, 0].T),
+            tap_bias=backend.vector(self.weights.values(x.tap_bias)) if x.tap_bias else None,
             activation=x.activation,
-            step_bias=backend.vector(self.values(x.step_bias)),
-            rate=backend.vector(-np.exp(self.values(x.log_rate))),
+            step_bias=backend.vector(self.weights.values(x.step_bias)),
+            rate=backend.vector(-np.exp(self.weights.values(x.log_rate))),
             key_heads=x.key_heads,
             key_width=x.key_width,
             norm=norm,
             norm_before_gate=x.norm_before_gate,
         )
         if isinstance(x, spec.Mamba2):
-            block.skip = backend.vector(self.values(x.skip))
+            block.skip = backend.vector(self.weights.values(x.skip))
             block.step_limits = x.least_step, math.inf if x.most_step is None else x.most_step
         else:  # Unit length is an RMS norm scaled by 1/sqrt(width); queries take that factor twice.
             scales = np.repeat([1 / x.key_width, x.key_width**-0.5], x.key_heads * x.key_width)

@@ -10,6 +10,7 @@ from selfspec.cli import flags, output
 from selfspec.errors import SelfspecError
 from selfspec.files import check_writable, user_path
 from selfspec.options import Options, check_number
+from selfspec.precision import Precision
 from selfspec.prompt_file import Entry, read_prompts
 
 if TYPE_CHECKING:
@@ -82,6 +83,11 @@ def run(args: Namespace) -> None:
     return _race(args, options, pipeline, baseline, entries)
 
 
+def _about(args: Namespace) -> dict[str, str]:
+    words = Precision(args.quantize, args.kv_cache_dtype).words
+    return {"model": args.model} | ({"precision": words} if words else {})
+
+
 def _race(
     args: Namespace, options: Options, pipeline: "Pipeline",
     baseline: "Baseline | None", entries: list[Entry],
@@ -100,13 +106,15 @@ def _race(
     if baseline:
         theirs = partial(baseline.run, options, pipeline.sampling(options))
         contenders[baseline.name] = theirs
-        drop_in = partial(speculate, head=args.head)
-        contenders["drop-in"] = partial(theirs, custom_generate=drop_in)
+        # It runs on transformers' floats, which need not be what a converted model's head fits.
+        if not pipeline.target.facts.form:
+            drop_in = partial(speculate, head=args.head)
+            contenders["drop-in"] = partial(theirs, custom_generate=drop_in)
     trials = race(contenders, entries, progress=True)
     rows = {name: summarise(runs, trials[plain.get(name, first)]) for name, runs in trials.items()}
     if args.json:
         for name, row in rows.items():
-            output.json_line({"model": args.model, "draft": name} | row)
+            output.json_line(_about(args) | {"draft": name} | row)
         return
     header = (
         "draft",
@@ -144,12 +152,12 @@ def _sweep(args: Namespace, pipeline: "Pipeline", entries: list[Entry]) -> None:
     rows = sweep(pipeline, entries, exits, progress=True)
     if args.json:
         for row in rows:
-            output.json_line({"model": args.model} | row)
+            output.json_line(_about(args) | row)
     else:
         cells = [f"{row['speedup']:.2f}x ({row['predicted_speedup']:.2f}x)" for row in rows]
         header = ["draft tokens", *(f"{exit_name(x)} (predicted)" for x in rows[:: len(LENGTHS)])]
         output.table([header, *([k, *cells[i :: len(LENGTHS)]] for i, k in enumerate(LENGTHS))])
-    plots.save(plots.sweep(args.model, rows), args.plot)
+    plots.save(plots.sweep(" with ".join(_about(args).values()), rows), args.plot)
     output.note(f"{advice(rows)} Plot: {args.plot}")
 
 
@@ -161,7 +169,7 @@ def _passes(args: Namespace, pipeline: "Pipeline", baseline: "Baseline | None") 
         rows.append(measure_against(pipeline, baseline))
     for row in rows:
         if args.json:
-            output.json_line({"model": args.model} | row)
+            output.json_line(_about(args) | row)
             continue
         flat = {k: v for k, v in row.items() if not isinstance(v, dict)}
         flat |= {f"{k} {i}": x for k, v in row.items() if isinstance(v, dict) for i, x in v.items()}

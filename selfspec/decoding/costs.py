@@ -115,7 +115,10 @@ class Costs:
 
 
 def _on_integers(table: Sequence[float], share: float) -> list[float]:
-    """Such weights are read in a `share` of the time, so all else is dearer beside them."""
+    """Such weights are read in a `share` of the time, so all else is dearer beside them.
+
+    Their products are quicker too, and `ROUNDED_MULTIPLY` lies between what VNNI and AVX2 take.
+    """
     read, _, *others = table
     return [read, ROUNDED_MULTIPLY, *(term / share for term in others)]
 

@@ -70,7 +70,7 @@ class HeadFile:
     loose_fingerprint: str | None = None  # The first release's heads have none.
 
     def fits(self, keys: Collection[str]) -> bool:
-        """`keys` are a model's, from `head_search.keys`."""
+        """`keys` are a model's, from `head_search.keys_for`."""
         return self.fingerprint in keys or self.loose_fingerprint in keys
 
     def save(self, folder: Path) -> None:

@@ -33,7 +33,7 @@ def link(facts: Facts, fingerprint: str) -> None:
             write_json(_note(facts.loose_fingerprint, "links"), note)
 
 
-def keys(facts: Facts) -> list[str]:
+def keys_for(facts: Facts) -> list[str]:
     """A head fits if it has one of these. A model's own weights must match exactly."""
     loose = [*_linked(facts), facts.loose_fingerprint] if facts.form else []
     return list(dict.fromkeys([*facts.fingerprints, *loose]))

@@ -1,6 +1,7 @@
 """Which exit head a model drafts with, at each exit layer."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from selfspec.drafting import head_search
@@ -17,10 +18,10 @@ class Heads:
     def __init__(self, target: Target, given: HeadFile | str | Path | None) -> None:
         """With None `given`, heads that fit are looked for. "none" goes without."""
         self._model, self._facts, self._searches = target.model, target.facts, given is None
-        self._keys = head_search.keys(target.facts)
+        self._keys = head_search.keys_for(target.facts)
         self._others: dict[int, ExitHead | None] = {}
         if given is None:
-            given = head_search.find(self._keys, self._model.layers)
+            given = self._find(None)
         elif not isinstance(given, HeadFile):
             given = None if given == "none" else HeadFile.open(given)
         self.default = self._prepared(given)
@@ -31,12 +32,17 @@ class Heads:
         if exit_layer not in self._others:
             found = None
             if self._searches:
-                found = head_search.find(self._keys, self._model.layers, exit_layer)
+                found = self._find(exit_layer)
             else:
                 message = "The head is for exit layer %d, so exit layer %d drafts without it."
                 log.warning(message, self.default.exit_layer, exit_layer)
             self._others[exit_layer] = self._prepared(found)
         return self._others[exit_layer]
+
+    def _find(self, exit_layer: int | None) -> HeadFile | None:
+        """A head for these very weights comes before one that fits only loosely."""
+        find = partial(head_search.find, layers=self._model.layers, exit_layer=exit_layer)
+        return find(self._facts.fingerprints) or (find(self._keys) if self._facts.form else None)
 
     def _prepared(self, file: HeadFile | None) -> ExitHead | None:
         if file is None:
@@ -47,7 +53,7 @@ class Heads:
                 "not match these weights; train one with `selfspec finetune`"
             )
         check_exit_layer(file.exit_layer, self._model.layers)
-        if not file.loose_fingerprint:
+        if file.fingerprint in self._facts.fingerprints:
             head_search.link(self._facts, file.fingerprint)
         with self._model.lock:
             return ExitHead(self._model, file)

@@ -67,7 +67,7 @@ class Backend(ABC):
     ) -> tuple[Array, Array]:
         """Zeroed keys and values. A smaller cache is the leading corner of a larger one.
 
-        If `half`, they are in fp16, unless they would be as small anyway.
+        If `half`, which only the CPU offers, they are in fp16.
         """
 
     @abstractmethod

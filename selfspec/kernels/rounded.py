@@ -1,9 +1,9 @@
 """How weights are rounded to integers of 4, 6 or 8 bits. It needs no data.
 
 Each GROUP of an output's weights has a scale and a minimum, both in fp16, and a weight becomes the
-nearest scale * code + minimum. A last group that is not full is padded. For drafts, the codes span
-the group. For a target, the two are then fitted to the codes by least squares, a few times over,
-with an *importance* for each input's error.
+nearest scale * code + minimum. A last group that is not full is padded. In the rounded copy, the
+codes span the group. For a target or an exit head, the two are then fitted to the codes by least
+squares, a few times over, with an *importance* for each input's error.
 
 A product rounds each group of its activations to int8 too. So the sum over a group is an exact
 integer, and since groups are added in order, a row's result does not depend on the other rows.

@@ -17,7 +17,7 @@ from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
 from selfspec.loading.reference import (
     MARGIN,
     logits_in_parts,
-    precision,
+    product_dtype,
     product_errors,
     their_logits,
     their_rounding,
@@ -57,13 +57,12 @@ class Audit:
     def check(self, parts: Iterable[Model], reload: Callable[[], Any]) -> None:
         """Raises on a mismatch. In a doubtful case it needs transformers' model again.
 
-        `parts` are our model, whole or a layer at a time. Only the first call checks anything.
+        `parts` are our model, whole or a layer at a time.
         """
-        theirs, self.theirs = self.theirs, None
-        if theirs is None:
+        if (theirs := self.theirs) is None:
             return
         ours, model = logits_in_parts(parts, self.tokens)
-        dtype, spread = precision(model), max(float(theirs.std(-1).mean()), 1e-9)
+        dtype, spread = product_dtype(model), max(float(theirs.std(-1).mean()), 1e-9)
         error = _rms(ours - theirs) / spread
         limit = FULL_PRECISION if dtype.itemsize > 2 else HALF_PRECISION
         if not error <= limit:  # Some models magnify rounding, in transformers too.

@@ -29,5 +29,4 @@ class ModuleWeights(Weights):
         return tensor if isinstance(self.backend(name), TorchBackend) else as_array(tensor)
 
     def release(self, name: str) -> None:
-        """It leaves the old dictionary whole, for any copy of this object."""
-        self.tensors = {key: x for key, x in self.tensors.items() if key != name}
+        del self.tensors[name]

@@ -24,7 +24,7 @@ from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.gguf.location import parts
 from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, full_tokenizer
 from selfspec.loading.stored_weights import Place, StoredWeights
-from selfspec.loading.target import Facts, Target, check_precision, load_target
+from selfspec.loading.target import Facts, Target, load_target
 from selfspec.precision import FULL, Precision
 from selfspec.prompts import PromptFormat
 
@@ -68,7 +68,6 @@ class Prepared:
     def load(self, threads: int | None = None) -> Target:
         weights = StoredWeights(self.record.places, CpuBackend(threads))
         description, facts = self.record.description, replace(self.record.facts, name=self.name)
-        check_precision(self.precision, description, weights)
         return load_target(description, weights, facts, self.precision)
 
 

@@ -1,8 +1,7 @@
 """The slow ways in: transformers loads a model, and we describe it, check it and note it down."""
 
 import gc
-from collections.abc import Sequence
-from copy import copy
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from selfspec.adapters import describe
 from selfspec.blocks.build import Weights, layer_by_layer
+from selfspec.blocks.model import Model
 from selfspec.description import Description
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
@@ -22,7 +22,7 @@ from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.identity import fingerprints, loose_fingerprint
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.stored_weights import StoredWeights
-from selfspec.loading.target import Facts, Target, check_precision, load_target
+from selfspec.loading.target import Facts, Target, load_target
 from selfspec.loading.tokenizer_export import export
 from selfspec.precision import FULL, Precision
 from selfspec.prompts import PromptFormat
@@ -40,9 +40,10 @@ class InMemory:
     def load(self, threads: int | None = None) -> Target:
         weights = ModuleWeights(self.module, threads)
         facts = _facts(self.module, self.description)
-        audit = _audit(self.module, self.description, facts, weights, self.precision)
+        audit = _audit(self.module, self.description, facts, weights)
         target = load_target(self.description, weights, facts, self.precision, borrowed=True)
-        audit.check([target.model], lambda: self.module)
+        parts = _to_check(target, self.description, lambda: ModuleWeights(self.module, threads))
+        audit.check(parts, lambda: self.module)
         return target
 
 
@@ -58,6 +59,7 @@ class Unprepared:
         self.place, self.device_map = choose_device(device), device_map
         if device_map is None and self.place.type != "cpu":
             self.device_map = {"": self.place}
+        precision.check_device(self.place.type)
 
     def settings_digest(self) -> str:
         return self.checkpoint.settings_digest()
@@ -81,12 +83,15 @@ class Unprepared:
         if direct:
             weights = StoredWeights(stored, own.backend(description.lm_head.slices[0].weight))
         watched = checkpoint.watched()
-        stamp = prepared.stamp(watched)
-        audit = _audit(module, description, facts, weights, self.precision)
+        stamp, audit = prepared.stamp(watched), _audit(module, description, facts, weights)
         del module, own
         gc.collect()
         target = load_target(description, weights, facts, self.precision)
-        audit.check([target.model], self._module)
+
+        def reopen() -> Weights:
+            return weights if direct else ModuleWeights(self._module(), threads)
+
+        audit.check(_to_check(target, description, reopen), self._module)
         if direct and prepared.own_stamp(self.name) == self._opened:
             record = prepared.Record(
                 code_version(), watched, stamp, not skips_check(), description, stored, facts,
@@ -117,14 +122,17 @@ def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) 
     )
 
 
-def _audit(
-    module: Any, description: Description, facts: Facts, weights: Weights, precision: Precision
-) -> Audit:
-    """A coarser model would blur the check, so then it is made now, on the checkpoint as it is."""
-    check_precision(precision, description, weights)
+def _audit(module: Any, description: Description, facts: Facts, weights: Weights) -> Audit:
     backend = weights.backend(description.lm_head.slices[0].weight)
     how = type(weights).__name__, backend.device.partition(":")[0], backend.precision
-    audit = Audit(module, weights, facts.fingerprints[0], *how)
-    if precision != FULL:
-        audit.check(layer_by_layer(description, copy(weights)), lambda: module)
-    return audit
+    return Audit(module, weights, facts.fingerprints[0], *how)
+
+
+def _to_check(
+    target: Target, description: Description, reopen: Callable[[], Weights]
+) -> Iterator[Model]:
+    """A coarser model would blur the check, so its weights are read again, as they are."""
+    if target.precision == FULL:
+        yield target.model
+    else:
+        yield from layer_by_layer(description, reopen())

@@ -26,7 +26,7 @@ SAMPLED_OUTPUTS = 64
 LINEAR = nn.Linear, Conv1D
 
 
-def precision(model: Model) -> torch.dtype:
+def product_dtype(model: Model) -> torch.dtype:
     """What our products round to."""
     dtypes: set[torch.dtype] = {
         getattr(torch, branch.block.backend.precision) for branch in model.route
@@ -77,12 +77,12 @@ def their_rounding(module: Any, tokens: list[int], logits: Tensor, model: Model)
     That is in its precision, or with what it rounds besides: the inputs of the CPU's quantised
     products, and a cache in fp16.
     """
-    dtype, linears = precision(model), (x for x in module.modules() if isinstance(x, LINEAR))
+    dtype, linears = product_dtype(model), (x for x in module.modules() if isinstance(x, LINEAR))
     integer = [
         x for x in linears if isinstance(x.weight, Deferred) and model.backend.device == "cpu"
     ]
     half_cache = any(isinstance(x.block, Attention) and x.block.half_cache for x in model.route)
-    if integer or (half_cache and dtype.itemsize > 2):
+    if integer or half_cache:
         with ExitStack() as stack, _HalfCache() if half_cache else nullcontext():
             for linear in integer:
                 stack.enter_context(linear.register_forward_pre_hook(_round_input))
@@ -113,6 +113,8 @@ def _round_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
 
 
 class _HalfCache(TorchFunctionMode):
+    """Rounds keys and values in transformers' default attention."""
+
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             args = args[0], *(x.half().to(x.dtype) for x in args[1:3]), *args[3:]

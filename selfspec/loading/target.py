@@ -22,7 +22,7 @@ class Facts(Data, frozen=True):
     sampling: dict[str, int | float]  # Only what the checkpoint sets.
     ends: tuple[int, ...]
     warnings: tuple[str, ...]
-    loose_fingerprint: str = ""
+    loose_fingerprint: str
     form: str = ""  # How its weights were converted or quantised, if they were.
 
     def at(self, precision: Precision) -> "Facts":
@@ -35,7 +35,7 @@ class Facts(Data, frozen=True):
             self,
             fingerprints=(own, *self.fingerprints),
             warnings=(*self.warnings, warning),
-            form=precision.quantize or self.form,
+            form=f"{self.form} {precision.quantize or ''}".strip(),
         )
 
 
@@ -71,14 +71,10 @@ def load_target(
     description: Description, weights: Weights, facts: Facts, precision: Precision,
     borrowed: bool = False,
 ) -> Target:  # fmt: skip
+    for name in (x.weight for linear in description.linears() for x in linear.slices):
+        precision.check_device(weights.backend(name).device)
+        if precision.quantize and weights.is_quantized(name):
+            raise SelfspecError("this file is quantised already, so leave quantize out")
     with progress_bar("Packing weights", len(description.layers), " layers") as advance:
         model = build(description, weights, precision, advance)
     return Target(model, facts.at(precision), borrowed, precision)
-
-
-def check_precision(precision: Precision, description: Description, weights: Weights) -> None:
-    names = [x.weight for linear in precision.roundings(description) for x in linear.slices]
-    if any(weights.backend(name).device != "cpu" for name in names):
-        raise SelfspecError("quantize needs the model on the CPU")
-    if any(map(weights.is_quantized, names)):
-        raise SelfspecError("this file is quantised already, so leave quantize out")

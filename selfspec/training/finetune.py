@@ -88,15 +88,15 @@ def finetune(
     if not recipe.exit_state:
         for name in "input_gain", "input_shift":
             tensors[name][shape.width : 2 * shape.width] = 0
+    about = f"{source.name} with {precision.words}" if precision.words else source.name
     head = HeadFile(
-        source.name, target.fingerprint, recipe.exit_layer, shape, tensors,
+        about, target.fingerprint, recipe.exit_layer, shape, tensors,
         asdict(recipe) | facts, trainer.metrics(), loose_fingerprint=target.facts.loose_fingerprint,
     )  # fmt: skip
     if accelerator.is_main_process:
         head.save(out)
         if recipe.exit_state:
             head_search.remember(target.fingerprint, out)
-            head_search.link(target.facts, target.fingerprint)
     run.finish()
     accelerator.end_training()
     if not accelerator.is_main_process:

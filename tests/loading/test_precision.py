@@ -1,6 +1,7 @@
 """Targets that the user has made coarser: `quantize` and `kv_cache_dtype`."""
 
 import json
+import weakref
 
 import converter
 import pytest
@@ -8,10 +9,14 @@ import tiny
 import torch
 
 import selfspec
+from selfspec.adapters import describe
+from selfspec.blocks.build import layer_by_layer
 from selfspec.blocks.runner import Runner
 from selfspec.drafting import head_search
-from selfspec.loading import prepared
+from selfspec.loading import prepared, preparing
+from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.opening import open_model
+from selfspec.loading.reference import logits_in_parts
 from selfspec.loading.stored_weights import StoredWeights
 from selfspec.pipeline import Pipeline
 from selfspec.precision import Precision
@@ -76,7 +81,7 @@ def test_the_first_load_is_checked_as_sharply_as_without(tmp_path, fresh_cache, 
         selfspec.load(tiny.save(tmp_path / "m"), quantize="int4")
 
 
-def test_what_cannot_be_quantised_is_refused(tmp_path, request):
+def test_what_cannot_be_quantised_is_refused(tmp_path):
     module = tiny.build("llama", hidden_size=64)
     with pytest.raises(selfspec.SelfspecError, match="choose from int8, int4"):
         selfspec.load(module, quantize=4)
@@ -120,9 +125,64 @@ def test_a_head_of_the_first_release_is_found_once_its_model_has_used_it(tmp_pat
     assert tiny.head_of(path).folder == folder
 
 
-def test_a_comparison_says_that_it_was_quantised(tmp_path, folder):
+def test_a_comparison_says_that_it_was_quantised(tmp_path, folder, caplog):
     settings = dict(drafts=["lookup"], k=[2], temperatures=[0], out=tmp_path)
     selfspec.compare([folder], ["Hi hi hi"], **settings)
     (row,) = selfspec.compare([folder], ["Hi hi hi"], quantize="int4", **settings)
     assert row["flags"].endswith("--quantize int4") and len([*tmp_path.glob("samples/*")]) == 2
     assert json.loads((tmp_path / "results.json").read_text())["settings"]["quantize"] == "int4"
+    assert caplog.text.count("with int4 weights") == 1
+
+
+def test_a_head_trained_on_one_quantised_form_serves_the_others(tmp_path, fresh_cache, capsys):
+    model = tiny.save(tmp_path / "m", hidden_size=64)
+    path = converter.write(tmp_path / "m.gguf", tiny.build("llama", hidden_size=64), "Q8_0")
+    recipe = "--tokens", 1500, "--length", 96, "--epochs", 1, "--out", tmp_path / "head"
+    assert tiny.cli(capsys, "finetune", "--model", model, "--quantize", "int4", *recipe)[0] == 0
+    assert tiny.head_of(path).folder == tmp_path / "head" and not tiny.head_of(model)
+    with pytest.raises(selfspec.SelfspecError, match="with int4 weights"):
+        tiny.load(model, head=tmp_path / "head")
+
+    flags = "--quantize", "int8", "--head", tmp_path / "head", "--limit", 1, "--max-new-tokens", 4
+    rows = tiny.records(tiny.cli(capsys, "bench", "--model", model, *flags, "--json")[1])
+    assert [row["precision"] for row in rows] == ["int8 weights"] * 3
+
+
+def test_a_head_for_the_very_weights_comes_before_a_relatives(tmp_path, fresh_cache, monkeypatch):
+    module, relative = tiny.build("llama"), tiny.build("llama")
+    relative.model.embed_tokens.weight.data *= 2
+    monkeypatch.setattr(head_search, "shipped_folder", lambda: tmp_path / "shipped")
+    tiny.untrained_head(tiny.load(module).target).save(tmp_path / "shipped")
+    tiny.untrained_head(other := tiny.load(relative).target).save(tmp_path / "relative")
+    head_search.remember(other.fingerprint, tmp_path / "relative")
+    assert tiny.head_of(relative).folder.name == "relative"
+    assert load(module, Precision("int8")).drafts.heads.default.folder.name == "shipped"
+
+
+def test_a_quantised_target_has_a_smaller_head_and_dearer_rows():
+    module = tiny.build("llama", hidden_size=64, intermediate_size=128, head_dim=16)
+    head = tiny.untrained_head(tiny.load(module).target)
+    exact, coarse = (load(module, Precision(x), head=head) for x in (None, "int4"))
+    assert coarse.drafts.heads.default.bytes < 0.7 * exact.drafts.heads.default.bytes
+    dear, cheap = (x.costs.verification(100) for x in (coarse, exact))
+    assert dear[4] / dear[1] > 1.1 * cheap[4] / cheap[1]
+
+
+def test_a_layer_is_freed_once_it_has_been_checked():
+    module, seen = tiny.build("llama", num_hidden_layers=6), []
+
+    def watched():
+        for model in layer_by_layer(describe(module), ModuleWeights(module)):
+            seen.append(weakref.ref(model.route[0].block.project.packed))
+            assert sum(x() is not None for x in seen) <= 2
+            yield model
+
+    logits, _ = logits_in_parts(watched(), TOKENS)
+    assert torch.equal(logits, tiny.logits(tiny.ours(module), TOKENS))
+
+
+@pytest.mark.parametrize("precision", [Precision("int8"), HALF_CACHE])
+def test_other_devices_are_refused_before_the_weights_are_read(folder, monkeypatch, precision):
+    monkeypatch.setattr(preparing, "choose_device", torch.device)
+    with pytest.raises(selfspec.SelfspecError, match="only on the CPU, not on cuda"):
+        open_model(folder, "cuda", None, precision)

@@ -118,7 +118,7 @@ class Subject:
 
 
 def _fitting(heads: Mapping[str, HeadFile], target: Target) -> dict[str, HeadFile]:
-    fitting = {name: x for name, x in heads.items() if x.fits(head_search.keys(target.facts))}
+    fitting = {name: x for name, x in heads.items() if x.fits(head_search.keys_for(target.facts))}
     if heads and not fitting:
         raise SelfspecError("every head given was trained for another model")
     for name in (name for name in heads if name not in fitting):

@@ -50,8 +50,8 @@ class TorchBackend(Backend):
     def cache(
         self, heads: int, key: int, value: int, capacity: int, half: bool = False
     ) -> tuple[Tensor, Tensor]:
-        dtype = torch.float16 if half and self.dtype.itemsize > 2 else self.dtype
-        zeros = partial(torch.zeros, capacity, dtype=dtype, device=self.place)
+        assert not half, "the cache has the dtype of the products"
+        zeros = partial(torch.zeros, capacity, dtype=self.dtype, device=self.place)
         return zeros(heads * key), zeros(heads * value)
 
     def compile(self, steps: Sequence[ops.Op]) -> Program:
