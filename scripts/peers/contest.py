@@ -24,10 +24,11 @@ import selfspec
 from selfspec.analysis.turns import rotated
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder, check_writable, read_versioned, shipped_folder, write_json
-from selfspec.loading import generation_config
+from selfspec.loading import generation_config, prepared
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.gguf.checkpoint import GgufCheckpoint
+from selfspec.loading.gguf.location import is_gguf, locate
 from selfspec.prompt_file import read_prompts
 
 FORMAT_VERSION = 1
@@ -116,11 +117,14 @@ class Contest:
 
     def _open_record(self) -> dict[str, Any]:
         args = self.args
-        ours = [*Path(selfspec.__file__).parent.rglob("*.py")]
+        ours = [*Path(selfspec.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")]
         ours += [*shipped_folder().rglob("head.json"), *cache_folder().glob("heads/**/*.json")]
         names = "model", "assistant", "draft_models", "threads", "max_new_tokens", "slow_every"
+        files = [x for x in (args.model, *args.draft_models) if is_gguf(x)]
         terms = {name: getattr(args, name) for name in names} | {
             "prompts": _digest([json.dumps(self.prompts).encode()]),
+            "audition": args.audition,
+            "files": prepared.stamp([locate(x) for x in files]),
             "code_and_heads": _digest(path.read_bytes() for path in sorted(ours)),
             "versions": {
                 name: version(PACKAGES.get(name, name)) for name in [*args.engines, "torch"]

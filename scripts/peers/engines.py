@@ -91,8 +91,11 @@ class LlamaCpp(Engine):
         """Without `weights`, the model is a GGUF file."""
         from llama_loop import Context, Loop
 
+        from selfspec.loading.gguf.location import locate
+
         def context(path: str | Path) -> Context:
-            return Context(str(path), terms.threads, terms.context, flash, **settings)
+            file = locate(str(path))
+            return Context(file, terms.threads, terms.context, flash, **settings)
 
         target = context(terms.gguf(weights) if weights else terms.model)
         self.loop = Loop(target, context(draft_model) if draft_model else None)

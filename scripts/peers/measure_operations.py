@@ -47,7 +47,7 @@ def operations(generate: Callable[[int], object], tokens: int) -> int:
 def main(args: Namespace) -> None:
     module = Checkpoint(args.model).module(torch.float32)
     model = build(describe(module), OnTorch(module))
-    pipeline = Pipeline(Target(model, Facts(args.model, ("",), 0, {}, (), ())), head="none")
+    pipeline = Pipeline(Target(model, Facts(args.model, ("",), 0, {}, (), (), "")), head="none")
     prompt = torch.randint(model.vocabulary, (min(PROMPT, model.max_positions - REPLY - 1),))
 
     def ours(tokens: int) -> None:

@@ -52,8 +52,12 @@ def all_modes(layers: int, assistant: str) -> list[Mode]:
 
 def file_modes(draft_models: list[str]) -> list[Mode]:
     """For a GGUF file, which both engines run as it is."""
-    both, lookups = [False, True], grid(guesses=[3, 7], least_match=[3, 2, 6])
-    drafts = grid(guesses=[3, 7], least_probability=[0.75, 0.5])
+    both = [False, True]
+    lookups = [*grid(guesses=[3, 7], least_match=[3, 2, 6]), {"guesses": 1, "least_match": 2}]
+    drafts = [
+        {"guesses": guesses, "least_probability": least}
+        for guesses, least in [(3, 0.5), (7, 0.75), (1, 0), (2, 0)]
+    ]
     modes = [
         *(Mode("selfspec", draft, [{}], [{"draft": draft}]) for draft in ("none", "auto")),
         Mode("llama.cpp", "plain", grid(flash=both)),
