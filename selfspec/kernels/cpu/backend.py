@@ -20,6 +20,7 @@ from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
+from selfspec.kernels.cpu.integer_tile import INTEGER_TILE
 from selfspec.kernels.cpu.interpreter import interpret
 from selfspec.kernels.cpu.lowering import Stack, lowered
 from selfspec.kernels.cpu.machine import PANEL, READS_FP16, TILE
@@ -124,7 +125,7 @@ class CpuBackend(Backend):
 
     def run(self, records: np.ndarray, batch: np.ndarray, texts: int, floats: int) -> None:
         """A task may use `floats` of workspace, beside the little that any task needs."""
-        floats += 2048 + 2 * TILE * PANEL
+        floats += 2048 + max(2 * TILE, INTEGER_TILE) * PANEL
         threads = 1 if _forked else self.threads
         with _LOCK, _using(threads) if 1 < threads < MOST_THREADS else nullcontext():
             if len(self._workspace) != threads or self._workspace.shape[1] < floats:

@@ -4,7 +4,7 @@ In the layout that `codes` reads, a vector has four bytes of codes for each of L
 A group's codes are unpacked once, and stay in registers while each row is multiplied by them.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -34,6 +34,7 @@ from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 # Words for a group of activations: its codes, its scale, its sum and the sum of its first half.
 QUANTIZED = CODE_WORDS + 3
 GROUP_BYTES = 0, *(PANEL * x.size * GROUP // x.weights for x in FORMATS)  # In a panel, by format.
+INTEGER_TILE = 24  # Rows that share one unpacking. Their sums are in memory, unlike `tile`'s.
 I16 = ir.IntType(16)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 Words = list[Any]  # A group's, as vectors: the weights' unsigned codes, or a row's signed ones.
@@ -88,27 +89,24 @@ else:
 LIGHT_ROWS = 1 if EARLY_ZEN and dot is _vnni else 0  # Up to these, a loop is light.
 
 
-def _planes(b: Any, bits: int, codes: Words) -> list[Words]:
-    """The codes as `dot` takes them. Only VNNI takes 8 bits; others do the two halves in turn."""
-    if bits < 8 or dot is _vnni:
-        return [codes]
-    return [[b.and_(b.lshr(word, ints(by)), ints(0x0F0F0F0F)) for word in codes] for by in (0, 4)]
+def _plane(b: Any, run: Run, *, high: bool) -> Run:
+    """Four bits of each of its 8-bit codes. The high and the low plane add up to the run."""
+    codes = [b.and_(b.lshr(word, ints(4 * high)), ints(0x0F0F0F0F)) for word in run.codes]
+    if high:
+        return Run(codes, b.fmul(run.scale, FLOATS([16.0] * LANES)), run.minimum)
+    return Run(codes, run.scale, minimum=None)
 
 
-def _sum(b: Any, bits: int, planes: list[Words], x: Words) -> Any:
+def _sum(b: Any, bits: int, codes: Words, x: Words) -> Any:
     """At 4 bits, a group's pairs of products fit in int16: 16 * 15 * 127. A bit more, half do."""
-    most = CODE_WORDS >> (bits // len(planes) - 4) if dot in (_avx, _portable) else CODE_WORDS
-    sums = [
-        b.shl(dot(b, plane[i : i + most], x[i : i + most]), ints(4 * level))
-        for level, plane in enumerate(planes)
-        for i in range(0, len(x), most)
-    ]
+    most = CODE_WORDS >> (bits - 4) if dot in (_avx, _portable) else CODE_WORDS
+    sums = [dot(b, codes[i : i + most], x[i : i + most]) for i in range(0, len(x), most)]
     return reduce(b.add, sums)
 
 
 def _add_runs(b: Any, bits: int, runs: list[Run], rows: Any, x: Any, x_stride: Any, y: Any) -> None:
     """Adds one group's share to half of each row's outputs."""
-    planes, length = [_planes(b, bits, run.codes) for run in runs], CODE_WORDS // len(runs)
+    length = CODE_WORDS // len(runs)
     with cgutils.for_range(b, rows) as loop:
         row = b.gep(x, [b.mul(loop.index, x_stride)])
         codes = [spread(b, load(b, row, 4 * i, I32), LANES) for i in range(CODE_WORDS)]
@@ -117,10 +115,15 @@ def _add_runs(b: Any, bits: int, runs: list[Run], rows: Any, x: Any, x_stride: A
         target = b.gep(y, [b.mul(loop.index, I64(2))])
         total = b.load(target, align=4)
         for i, (run, x_sum) in enumerate(zip(runs, x_sums, strict=True)):
-            products = b.sitofp(_sum(b, bits, planes[i], codes[i * length :][:length]), FLOATS)
-            for pair in (products, b.fmul(run.scale, x_scale)), (run.minimum, x_sum):
-                total = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *pair, total)
+            products = b.sitofp(_sum(b, bits, run.codes, codes[i * length :][:length]), FLOATS)
+            total = _multiply_add(b, products, b.fmul(run.scale, x_scale), total)
+            if run.minimum is not None:
+                total = _multiply_add(b, run.minimum, x_sum, total)
         b.store(total, target, align=4)
+
+
+def _multiply_add(b: Any, *terms: Any) -> Any:
+    return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *terms)
 
 
 class _Prefetcher:
@@ -147,8 +150,14 @@ def _loop(b: Any, format: Format, light: bool, rows: Any, *args: Any) -> None:
         reading = _Prefetcher(b, b.gep(ahead, [b.mul(loop.index, pace)]), 0 if light else step)
         inputs = b.gep(x, [b.mul(loop.index, I64(4 * QUANTIZED))])
         for half in range(2):
-            runs = Reader(b, format, panel, loop.index, half, reading).runs()
-            _add_runs(b, format.bits, runs, rows, inputs, x_stride, b.gep(y, [I64(half)]))
+            reader = partial(Reader, b, format, panel, loop.index, half)
+            runs = reader(reading).runs()
+            operands = rows, inputs, x_stride, b.gep(y, [I64(half)])
+            if format.bits < 8 or dot is _vnni:
+                _add_runs(b, format.bits, runs, *operands)
+            else:  # Only VNNI takes 8 bits. AVX2 has registers for one plane, so read twice.
+                _add_runs(b, 4, [_plane(b, x, high=True) for x in runs], *operands)
+                _add_runs(b, 4, [_plane(b, x, high=False) for x in reader().runs()], *operands)
 
 
 @instruction(types.void(*[types.int64] * 9))

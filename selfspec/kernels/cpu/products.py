@@ -3,7 +3,7 @@
 from typing import Any
 
 from selfspec.kernels.cpu.dense import emit
-from selfspec.kernels.cpu.integer_tile import QUANTIZED, integer_tile, quantize_group
+from selfspec.kernels.cpu.integer_tile import INTEGER_TILE, QUANTIZED, integer_tile, quantize_group
 from selfspec.kernels.cpu.machine import PANEL, TILE, floats, integers, kernel, row_of
 from selfspec.kernels.cpu.tile import FP32, SIZES, tile
 from selfspec.kernels.rounded import GROUP
@@ -16,7 +16,8 @@ def matmul(op: Any, rows: Any, panel: int, scratch: int) -> None:
     column = panel * PANEL
     width = min(PANEL, op.out.width - column)
     scale, bias = row_of(op.scale, 0, column), row_of(op.bias, 0, column)
-    turns = (rows.count + TILE - 1) // TILE
+    most = INTEGER_TILE if op.format else TILE
+    turns = (rows.count + most - 1) // most
     for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
         start = rows.count * turn // turns
         count, x = rows.count * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
