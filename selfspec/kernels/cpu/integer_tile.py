@@ -21,6 +21,7 @@ from selfspec.kernels.cpu.machine import (
     I64,
     LANES,
     PANEL,
+    align_stack,
     call,
     instruction,
     kernel,
@@ -34,7 +35,7 @@ from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 # Words for a group of activations: its codes, its scale, its sum and the sum of its first half.
 QUANTIZED = CODE_WORDS + 3
 GROUP_BYTES = 0, *(PANEL * x.size * GROUP // x.weights for x in FORMATS)  # In a panel, by format.
-INTEGER_TILE = 24  # Rows that share one unpacking. Their sums are in memory, unlike `tile`'s.
+INTEGER_TILE = 48  # Rows that share one unpacking. Their sums are in memory, unlike `tile`'s.
 I16 = ir.IntType(16)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 Words = list[Any]  # A group's, as vectors: the weights' unsigned codes, or a row's signed ones.
@@ -106,19 +107,20 @@ def _sum(b: Any, bits: int, codes: Words, x: Words) -> Any:
 
 def _add_runs(b: Any, bits: int, runs: list[Run], rows: Any, x: Any, x_stride: Any, y: Any) -> None:
     """Adds one group's share to half of each row's outputs."""
-    length = CODE_WORDS // len(runs)
+    length, last = CODE_WORDS // len(runs), runs[-1].minimum
+    # What multiplies the sum of a row's group, and that of its first half.
+    minimums = [] if last is None else [last, *(b.fsub(run.minimum, last) for run in runs[:-1])]
     with cgutils.for_range(b, rows) as loop:
         row = b.gep(x, [b.mul(loop.index, x_stride)])
         codes = [spread(b, load(b, row, 4 * i, I32), LANES) for i in range(CODE_WORDS)]
-        x_scale, whole, first = (spread(b, load(b, row, GROUP + i, F32), LANES) for i in (0, 4, 8))
-        x_sums = [whole] if len(runs) == 1 else [first, b.fsub(whole, first)]
+        x_scale, *x_sums = (spread(b, load(b, row, GROUP + i, F32), LANES) for i in (0, 4, 8))
         target = b.gep(y, [b.mul(loop.index, I64(2))])
         total = b.load(target, align=4)
-        for i, (run, x_sum) in enumerate(zip(runs, x_sums, strict=True)):
+        for pair in zip(minimums, x_sums, strict=False):  # First, as they wait for nothing.
+            total = _multiply_add(b, *pair, total)
+        for i, run in enumerate(runs):
             products = b.sitofp(_sum(b, bits, run.codes, codes[i * length :][:length]), FLOATS)
             total = _multiply_add(b, products, b.fmul(run.scale, x_scale), total)
-            if run.minimum is not None:
-                total = _multiply_add(b, run.minimum, x_sum, total)
         b.store(total, target, align=4)
 
 
@@ -162,6 +164,7 @@ def _loop(b: Any, format: Format, light: bool, rows: Any, *args: Any) -> None:
 
 @instruction(types.void(*[types.int64] * 9))
 def _accumulate(b: Any, number: Any, rows: Any, *args: Any) -> None:
+    align_stack(b)
     b.assume(b.icmp_signed(">", rows, I64(0)))
     for format in for_each_format(b, number):
         with b.if_else(b.icmp_signed("<=", rows, I64(LIGHT_ROWS))) as branches:

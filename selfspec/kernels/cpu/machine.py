@@ -83,6 +83,13 @@ def prefetch(builder: Any, pointer: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
+def align_stack(builder: Any) -> None:
+    """Vectors that spill are otherwise misaligned, which at times triples a loop's cost."""
+    slot = cgutils.alloca_once(builder, I8)
+    slot.align = 4 * LANES
+    builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], True)  # Keeps it.
+
+
 def spread(builder: Any, value: Any, lanes: int) -> Any:
     """A vector with `value` in every lane."""
     empty = ir.VectorType(value.type, lanes)(None)
