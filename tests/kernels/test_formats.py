@@ -36,7 +36,7 @@ def product(x, values):
 
 
 @each_format
-@given(st.integers(1, 30), st.integers(1, 3), st.integers(1, 100))
+@given(st.integers(1, 96), st.integers(1, 3), st.integers(1, 100))
 def test_values_are_the_files_and_products_are_row_invariant(kind, rows, blocks, outputs):
     weight, values = random(kind, outputs, blocks * GGUF_FORMATS[kind].weights)
     backend, x = CpuBackend(), normal(rows, values.shape[1])
@@ -64,6 +64,16 @@ def test_the_largest_codes_do_not_overflow(kind, sign):
     backend, x = CpuBackend(), np.full((2, 256), sign, np.float32)
     y = backend.multiply(backend.pack([weight]), x)
     np.testing.assert_allclose(y, x @ values.T, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_least_codes_of_q6_k_do_not_overflow(sign):
+    weight, _ = random("Q6_K", 3, 256)
+    weight.blocks["words"][..., :48] = 0  # The rest are scales.
+    weight, values = both("Q6_K", weight.blocks.view(np.uint8))
+    backend, x = CpuBackend(), np.full((2, 256), sign, np.float32)
+    y = backend.multiply(backend.pack([weight]), x)
+    np.testing.assert_allclose(y, x @ values.T, atol=2e-5, rtol=1e-4)
 
 
 def test_formats_and_floats_join_under_one_scale_and_bias():

@@ -1,5 +1,6 @@
 """Products with weights of 4, 6 and 8 bits."""
 
+import converter
 import numba
 import numpy as np
 import pytest
@@ -7,9 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfspec.kernels.cpu import integer_tile
+from selfspec.kernels.cpu import dots, integer_tile
+from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
 from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.cpu.codes import ints
 from selfspec.kernels.cpu.machine import PANEL
+from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
 from selfspec.kernels.rounded import BITS, rounded_bytes
 from selfspec.kernels.rows import Rows, chain
 from selfspec.kernels.torch.backend import TorchBackend, as_array
@@ -42,7 +46,7 @@ def test_any_shape_rounds_to_within_half_a_step(bits, outputs, inputs, dtype):
 
 
 @each_precision
-@given(st.integers(1, 30), st.integers(1, 300), st.integers(1, 200))
+@given(st.integers(1, 96), st.integers(1, 300), st.integers(1, 200))
 def test_products_are_the_references_and_row_invariant(bits, rows, inputs, outputs):
     x, weight = normal(rows, inputs, seed=1), normal(outputs, inputs)
     backend, reference = CpuBackend(), TorchBackend(torch.device("cpu"))
@@ -64,23 +68,40 @@ def test_the_largest_codes_do_not_overflow(bits, sign):
     assert (y == sign * 93 * 127 * (2**bits - 1)).all()
 
 
-def test_the_portable_dot_product_gives_the_hosts_bits(monkeypatch):
-    monkeypatch.setattr(integer_tile, "dot", integer_tile._portable)
-    quantize, accumulate = integer_tile.quantize_group, integer_tile._accumulate
+def in_int32(b, codes, x, start):
+    """What VNNI and NEON compute, for a host that has neither."""
+    for weights, row in zip(codes, x, strict=True):
+        for above in map(ints, (0, 8, 16, 24)):
+            code = b.lshr(b.shl(weights, above), ints(24))
+            start = b.add(start, b.mul(code, b.ashr(b.shl(row, above), ints(24))))
+    return start
+
+
+@pytest.mark.parametrize("dot", [dots._portable, in_int32])
+def test_other_dot_products_give_the_hosts_bits(monkeypatch, dot):
+    backend, weight = CpuBackend(), normal(PANEL, 256)
+    weight[0], weight[0, ::32] = 1, 0  # The largest codes.
+    blocks = converter.random_blocks("Q6_K", PANEL, 256).view(GGUF_FORMATS["Q6_K"].block)
+    matrices = [rounded(backend, weight, bits) for bits in BITS]
+    matrices.append(backend.pack([Quantized(blocks, GGUF_FORMATS["Q6_K"])]))
+    cases = [
+        (matrix, x, backend.multiply(matrix, x))
+        for matrix in matrices
+        for x in (normal(1, 256, seed=1), np.full((1, 256), -1, np.float32))
+    ]
+    monkeypatch.setattr(dots, "dot", dot)
+    accumulate = integer_tile._accumulate
 
     @numba.njit
     def product(format, panel, x, codes, y):
-        quantize(x, codes)
-        accumulate(format, 1, panel, 1, codes, 0, y, panel, 0)
+        for group in range(8):
+            quantize_group(x + 4 * 32 * group, codes + 4 * QUANTIZED * group)
+        accumulate(format, 1, panel, 8, codes, 0, y, panel, 0)
 
-    backend, weight = CpuBackend(), normal(PANEL, 32)
-    weight[0], weight[0, 0] = 1, 0  # The largest codes.
-    for bits in BITS:
-        matrix = rounded(backend, weight, bits)
-        for x in normal(1, 32, seed=1), np.full((1, 32), -1, np.float32):
-            codes, y = backend.zeros(integer_tile.QUANTIZED), backend.zeros(1, PANEL)
-            product(matrix.format, *(array.ctypes.data for array in (matrix.packed, x, codes, y)))
-            assert np.array_equal(y, backend.multiply(matrix, x))
+    for matrix, x, expected in cases:
+        codes, y = backend.zeros(8 * QUANTIZED), backend.zeros(1, PANEL)
+        product(matrix.format, *(array.ctypes.data for array in (matrix.packed, x, codes, y)))
+        assert np.array_equal(y, expected)
 
 
 @each_precision

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from selfspec.kernels.backend import Matrix
-from selfspec.kernels.cpu.integer_tile import QUANTIZED
+from selfspec.kernels.cpu.activations import QUANTIZED
 from selfspec.kernels.ops import Buffer, MatMul, Op, Quantize
 from selfspec.kernels.rounded import groups_in
 

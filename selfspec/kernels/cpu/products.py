@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
 from selfspec.kernels.cpu.dense import emit
-from selfspec.kernels.cpu.integer_tile import INTEGER_TILE, QUANTIZED, integer_tile, quantize_group
+from selfspec.kernels.cpu.integer_tile import INTEGER_TILE, integer_tile
 from selfspec.kernels.cpu.machine import PANEL, TILE, floats, integers, kernel, row_of
 from selfspec.kernels.cpu.tile import FP32, SIZES, tile
 from selfspec.kernels.rounded import GROUP
