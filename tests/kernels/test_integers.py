@@ -5,7 +5,7 @@ import numba
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from selfspec.kernels.cpu import dots, integer_tile
@@ -47,6 +47,8 @@ def test_any_shape_rounds_to_within_half_a_step(bits, outputs, inputs, dtype):
 
 @each_precision
 @given(st.integers(1, 96), st.integers(1, 300), st.integers(1, 200))
+@example(integer_tile.INTEGER_TILE, 70, 40)
+@example(integer_tile.INTEGER_TILE + 1, 70, 40)
 def test_products_are_the_references_and_row_invariant(bits, rows, inputs, outputs):
     x, weight = normal(rows, inputs, seed=1), normal(outputs, inputs)
     backend, reference = CpuBackend(), TorchBackend(torch.device("cpu"))
@@ -69,7 +71,7 @@ def test_the_largest_codes_do_not_overflow(bits, sign):
 
 
 def in_int32(b, codes, x, start):
-    """What VNNI and NEON compute, for a host that has neither."""
+    """What VNNI computes, for a host that lacks it."""
     for weights, row in zip(codes, x, strict=True):
         for above in map(ints, (0, 8, 16, 24)):
             code = b.lshr(b.shl(weights, above), ints(24))
@@ -90,6 +92,7 @@ def test_other_dot_products_give_the_hosts_bits(monkeypatch, dot):
         for x in (normal(1, 256, seed=1), np.full((1, 256), -1, np.float32))
     ]
     monkeypatch.setattr(dots, "dot", dot)
+    monkeypatch.setattr(dots, "has_vnni", lambda: dot is in_int32)
     accumulate = integer_tile._accumulate
 
     @numba.njit

@@ -6,11 +6,11 @@ from llvmlite import ir
 from numba import types
 
 from selfspec.kernels.cpu.codes import CODE_WORDS
-from selfspec.kernels.cpu.dots import centring
+from selfspec.kernels.cpu.dots import q6_k_start
 from selfspec.kernels.cpu.machine import F32, I8, I32, I64, call, instruction, spread
 from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 
-# Words for a group: its codes, its scale, its sum and each half's `centring`.
+# Words for a group: its codes, its scale, its scaled sum and each half's `q6_k_start`.
 QUANTIZED = CODE_WORDS + 4
 
 
@@ -28,6 +28,6 @@ def quantize_group(b: Any, source: Any, target: Any) -> None:
     scale = b.fdiv(top, F32(LARGEST_ACTIVATION))
     total = b.sitofp(call(b, f"llvm.vector.reduce.add.v{GROUP}i32", I32, codes), F32)
     results = [b.trunc(codes, ir.VectorType(I8, GROUP)), scale, b.fmul(scale, total)]
-    results += (centring(b, codes, half) for half in range(2))
+    results += (q6_k_start(b, codes, half) for half in range(2))
     for at, value in zip((0, *range(GROUP, 4 * QUANTIZED, 4)), results, strict=True):
         b.store(value, b.inttoptr(b.add(target, I64(at)), value.type.as_pointer()), align=4)

@@ -103,7 +103,7 @@ class CpuBackend(Backend):
     def multiply(self, matrix: Matrix, x: np.ndarray) -> np.ndarray:
         out = np.empty((len(x), matrix.outputs), np.float32)
         op = matrix.matmul(np.ascontiguousarray(x, np.float32), out)
-        self._run_once(lowered([op], partial(self.zeros, len(x))), len(x))
+        self._run_once(lowered([op], partial(self.buffer, rows=len(x))), len(x))
         return out
 
     def _run_once(self, steps: Sequence[Op], rows: int, tokens: Sequence[int] = ()) -> None:

@@ -24,7 +24,7 @@ def _vnni(b: Any, codes: Words, x: Words, start: Any) -> Any:
 
 
 def _avx(b: Any, codes: Words, x: Words, start: Any) -> Any:
-    """It adds in int16, so `group_sum` gives it no more than fits."""
+    """It adds in int16, so `group_sum` and `q6_k_start` keep its sums in range."""
     names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
     multiply, widen = names if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
     total = b.bitcast(start, SHORTS)
@@ -79,10 +79,10 @@ def group_sum(b: Any, bits: int, codes: Words, x: Words) -> Any:
     return reduce(b.add, sums)
 
 
-def centring(b: Any, codes: Any, half: int) -> Any:
+def q6_k_start(b: Any, codes: Any, half: int) -> Any:
     """Where `dot` starts on half a group of activations, to take 32 from each of Q6_K's codes.
 
-    Sums in int16 may then wrap on the way, but they end within 8 * 32 * 127.
+    Sums in int16 then stay within 8 * 32 * 127.
     """
     parts, count = (2, GROUP // 4) if _short_sums() else (1, GROUP // 2)
     word = ir.VectorType(ir.IntType(32 // parts), parts)(None)

@@ -38,11 +38,11 @@ INTEGER_TILE = 48  # Rows that share one unpacking. Their sums are in memory, un
 LIGHT_ROWS = 1 if EARLY_ZEN and dots.has_vnni() else 0  # Up to these, a loop is light.
 
 
-class _Rows(NamedTuple):
-    """One group of each row's activations, and half of its outputs."""
+class _RowLoop(NamedTuple):
+    """Goes over one group of each row's activations, and half of its outputs."""
 
     b: Any
-    number: Any
+    rows: Any
     x: Any
     x_stride: Any
     y: Any
@@ -50,16 +50,17 @@ class _Rows(NamedTuple):
     def add(self, bits: int, runs: list[Run], carried: Any = None) -> None:
         """Adds the group's share to the outputs. Each row's `carried` sums join its own."""
         b = self.b
-        with cgutils.for_range(b, self.number) as loop:
-            codes, (x_scale, x_sum, *starts) = self._read(loop.index)
+        with cgutils.for_range(b, self.rows) as loop:
+            x, (x_scale, x_sum, *starts) = self._read(loop.index)
             x_scale, x_sum = b.bitcast(x_scale, FLOATS), b.bitcast(x_sum, FLOATS)
             target = b.gep(self.y, [b.mul(loop.index, I64(2))])
             total = b.load(target, align=4)
             if len(runs) == 2:  # Q6_K, whose minimums are in the starts.
-                sums = [dots.dot(b, runs[i].codes, codes[4 * i :][:4], starts[i]) for i in range(2)]
+                halves = zip(runs, (x[:4], x[4:]), starts, strict=True)
+                sums = [dots.dot(b, run.codes, own, start) for run, own, start in halves]
             else:  # The minimum goes first, as it waits for nothing.
                 total = _multiply_add(b, runs[0].minimum, x_sum, total)
-                sums = [group_sum(b, bits, runs[0].codes, codes)]
+                sums = [group_sum(b, bits, runs[0].codes, x)]
             if carried is not None:
                 sums[0] = b.add(sums[0], b.load(b.gep(carried, [loop.index])))
             for run, products in zip(runs, sums, strict=True):
@@ -75,7 +76,7 @@ class _Rows(NamedTuple):
         b, mask = self.b, ints(0x0F0F0F0F)
         carried = cgutils.alloca_once(b, INTS, INTEGER_TILE)
         high = [b.and_(b.lshr(word, ints(4)), mask) for word in first.codes]
-        with cgutils.for_range(b, self.number) as loop:
+        with cgutils.for_range(b, self.rows) as loop:
             total = group_sum(b, 4, high, self._read(loop.index)[0])
             b.store(b.shl(total, ints(4)), b.gep(carried, [loop.index]))
         (run,) = again()
@@ -119,7 +120,7 @@ def _loop(b: Any, format: Format, light: bool, rows: Any, *args: Any) -> None:
         for half in range(2):
             reader = partial(Reader, b, format, panel, loop.index, half)
             runs = reader(reading).runs()
-            each = _Rows(b, rows, inputs, x_stride, b.gep(y, [I64(half)]))
+            each = _RowLoop(b, rows, inputs, x_stride, b.gep(y, [I64(half)]))
             if format.bits < 8 or dots.has_vnni():
                 each.add(format.bits, runs)
             else:
@@ -142,6 +143,9 @@ def integer_tile(
     format: int, rows: int, panel: int, groups: int, x: int, x_stride: int, y: int, turn: int,
     turns: int,
 ) -> None:  # fmt: skip
-    """y[:rows, :PANEL] += x[:rows] @ panel, where `quantize` wrote x. The rest is as in `tile`."""
+    """y[:rows, :PANEL] += x[:rows] @ panel, for up to INTEGER_TILE rows that `quantize` wrote.
+
+    The rest is as in `tile`.
+    """
     ahead, pace = lookahead(panel, groups, GROUP_BYTES[format], turn, turns)
     _accumulate(format, rows, panel, groups, x, 4 * x_stride, y, ahead, pace)
