@@ -37,7 +37,7 @@ def test_every_layout_trains_on_the_models_true_states(capsys, tmp_path, fresh_c
     torch.testing.assert_close(shard["final"][5].float(), final, atol=5e-3, rtol=2e-3)
     assert tiny.head_of(model)
     kinds = [item["kind"] for item in records(cli(capsys, "cache", "--json")[1])]
-    assert kinds == ["prepared", "checked", "heads", "heads", "runs"]
+    assert kinds == ["prepared", "checked", "heads", "heads", "links", "runs"]
 
 
 def test_a_bf16_checkpoint_is_written_with_its_own_states(capsys, tmp_path, fresh_cache):
