@@ -23,9 +23,9 @@ from selfspec.kernels.cpu.machine import (
     LANES,
     PANEL,
     align_stack,
-    call,
     instruction,
     kernel,
+    multiply_add,
     prefetch,
     spread,
 )
@@ -59,13 +59,13 @@ class _RowLoop(NamedTuple):
                 halves = zip(runs, (x[:4], x[4:]), starts, strict=True)
                 sums = [dots.dot(b, run.codes, own, start) for run, own, start in halves]
             else:  # The minimum goes first, as it waits for nothing.
-                total = _multiply_add(b, runs[0].minimum, x_sum, total)
+                total = multiply_add(b, runs[0].minimum, x_sum, total)
                 sums = [group_sum(b, bits, runs[0].codes, x)]
             if carried is not None:
                 sums[0] = b.add(sums[0], b.load(b.gep(carried, [loop.index])))
             for run, products in zip(runs, sums, strict=True):
                 scale = b.fmul(run.scale, x_scale)
-                total = _multiply_add(b, b.sitofp(products, FLOATS), scale, total)
+                total = multiply_add(b, b.sitofp(products, FLOATS), scale, total)
             b.store(total, target, align=4)
 
     def add_in_planes(self, first: Run, again: Callable[[], list[Run]]) -> None:
@@ -88,10 +88,6 @@ class _RowLoop(NamedTuple):
         row = b.gep(self.x, [b.mul(index, self.x_stride)])
         words = [spread(b, load(b, row, 4 * i, I32), LANES) for i in range(QUANTIZED)]
         return words[:CODE_WORDS], words[CODE_WORDS:]
-
-
-def _multiply_add(b: Any, *terms: Any) -> Any:
-    return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *terms)
 
 
 class _Prefetcher:

@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,12 @@ def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> An
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
 
 
+def multiply_add(builder: Any, x: Any, y: Any, total: Any) -> Any:
+    """x * y + total, for fp32 or vectors of it."""
+    lanes = f"v{x.type.count}" if isinstance(x.type, ir.VectorType) else ""
+    return call(builder, f"llvm.fmuladd.{lanes}f32", x.type, x, y, total)
+
+
 def prefetch(builder: Any, pointer: Any) -> None:
     """For reading, into L2."""
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
@@ -129,10 +136,7 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
 
 def _exp(builder: Any, x: Any) -> Any:
     """exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, branch-free so that loops vectorise."""
-
-    def fma(a: Any, b: Any, c: Any) -> Any:
-        return call(builder, "llvm.fmuladd.f32", F32, a, b, c)
-
+    fma = partial(multiply_add, builder)
     for order, limit in ("<", F32(-87.0)), (">", F32(88.0)):
         x = builder.select(builder.fcmp_ordered(order, x, limit), limit, x)
     n = call(builder, "llvm.rint.f32", F32, builder.fmul(x, F32(1.4426950408889634)))

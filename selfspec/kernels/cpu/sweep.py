@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfspec.kernels.cpu.machine import F32, I64, LANES, call, instruction, kernel, spread
+from selfspec.kernels.cpu.machine import F32, I64, LANES, instruction, kernel, multiply_add, spread
 
 
 def _strip(lanes: int, vectors: int) -> Any:
@@ -25,16 +25,13 @@ def _strip(lanes: int, vectors: int) -> Any:
             index = b.add(b.add(b.mul(row, width), column), I64(i * lanes))
             return b.bitcast(at(address, index), vector.as_pointer())
 
-        def fma(*terms: Any) -> Any:
-            return call(b, f"llvm.fmuladd.v{lanes}f32", vector, *terms)
-
         decay, gain = spread(b, decay, lanes), spread(b, gain, lanes)
         held, sums = ([cgutils.alloca_once_value(b, zero) for _ in range(vectors)] for _ in "ab")
         with b.if_then(b.icmp_signed("!=", delta, I64(0))), cgutils.for_range(b, height) as loop:
             key = spread(b, b.load(at(k, loop.index)), lanes)
             for i, total in enumerate(held):
                 old = b.load(part(source, loop.index, i), align=4)
-                b.store(fma(key, old, b.load(total)), total)
+                b.store(multiply_add(b, key, old, b.load(total)), total)
         updates = [
             b.fmul(gain, b.fsub(b.load(part(v, I64(0), i), align=4), b.fmul(decay, b.load(total))))
             for i, total in enumerate(held)
@@ -43,9 +40,9 @@ def _strip(lanes: int, vectors: int) -> Any:
             key, query = (spread(b, b.load(at(x, loop.index)), lanes) for x in (k, q))
             for i, total in enumerate(sums):
                 old = b.load(part(source, loop.index, i), align=4)
-                new = fma(key, updates[i], b.fmul(decay, old))
+                new = multiply_add(b, key, updates[i], b.fmul(decay, old))
                 b.store(new, part(target, loop.index, i), align=4)
-                b.store(fma(query, new, b.load(total)), total)
+                b.store(multiply_add(b, query, new, b.load(total)), total)
         for i, total in enumerate(sums):
             b.store(b.load(total), part(out, I64(0), i), align=4)
 

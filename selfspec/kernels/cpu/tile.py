@@ -20,9 +20,9 @@ from selfspec.kernels.cpu.machine import (
     LANES,
     PANEL,
     TILE,
-    call,
     instruction,
     kernel,
+    multiply_add,
     prefetch,
     spread,
 )
@@ -69,8 +69,7 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
                 trio = _opaque(b, b.gep(x, [b.add(b.mul(I64(row), x_stride), loop.index)]))
             value = spread(b, b.load(b.gep(trio, [b.mul(I64(row % 3), x_stride)])), LANES)
             for weight, total in zip(weights, sums[row], strict=True):
-                fused = call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, weight, value, b.load(total))
-                b.store(fused, total)
+                b.store(multiply_add(b, weight, value, b.load(total)), total)
         for line in () if EARLY_ZEN and rows * PANEL / step <= LIGHT else range(0, step, 64):
             prefetch(b, b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))]))
     for row in range(rows):
