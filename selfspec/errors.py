@@ -5,7 +5,11 @@ class SelfspecError(ValueError):
     """Bad input. The message names the cause and is fit to show to a user."""
 
 
-def first_line(error: BaseException) -> str:
+class PromptTooLong(SelfspecError):
+    """A client of the server may want to know, to drop old messages and try again."""
+
+
+def first_line(error: BaseException | str) -> str:
     """Another library's error, cut down to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -44,6 +45,9 @@ class Options:
     continue_final_message: bool = False
     batch_size: int = 16  # The most texts that share a pass, this one included.
     draft_bits: int | str | None = None  # None is auto with the drafts auto and low-bit, else none.
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    logits_processors: Sequence[Callable[..., Any]] | None = None
 
     def __post_init__(self) -> None:
         check_number("exit_layer", self.exit_layer, 1, whole=True)
@@ -75,12 +79,24 @@ class Options:
             raise SelfspecError("tools must be a list of JSON schemas")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise SelfspecError("chat_template_kwargs must map the template's variables to values")
+        self._check_constraints()
         if self.exit_layer is not None and self.skip is not None:
             raise SelfspecError("give an exit layer or a skip set, not both")
         if self.exit_layer is not None and self.draft not in ("auto", "early-exit", "low-bit"):
             raise SelfspecError(f"an exit layer goes with draft early-exit, not {self.draft}")
         if self.skip is not None and self.draft not in ("auto", "layer-skip", "low-bit"):
             raise SelfspecError(f"a skip set goes with draft layer-skip, not {self.draft}")
+
+    def _check_constraints(self) -> None:
+        if not isinstance(self.json_schema, Mapping | None):
+            raise SelfspecError('a JSON schema must be a dictionary, such as {"type": "object"}')
+        if not isinstance(self.regex, str | None) or re.search("[\ud800-\udfff]", self.regex or ""):
+            raise SelfspecError("a regex must be valid Unicode text")
+        if self.json_schema is not None and self.regex is not None:
+            raise SelfspecError("give a JSON schema or a regex, not both")
+        processors = self.logits_processors or ()
+        if not isinstance(processors, Sequence) or not all(map(callable, processors)):
+            raise SelfspecError("logits_processors must be a list of callables")
 
     @property
     def adaptive(self) -> bool:
@@ -95,6 +111,8 @@ class Options:
         changes = {name: value for name, value in changes.items() if value is not None}
         if changes.get("draft", self.draft) != self.draft:  # These two belong to the old draft.
             changes = {"exit_layer": None, "skip": None} | changes
+        if changes.keys() & {"json_schema", "regex"}:  # Either takes the place of both.
+            changes = {"json_schema": None, "regex": None} | changes
         variables = changes.get("chat_template_kwargs")
         if self.chat_template_kwargs and isinstance(variables, Mapping):
             changes["chat_template_kwargs"] = {**self.chat_template_kwargs, **variables}

@@ -1,22 +1,24 @@
 """Joins the parts that a request passes through: prompt format, drafts, engine and text."""
 
 import logging
-from collections.abc import Generator, Iterable
+from collections.abc import Collection, Generator, Iterable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from selfspec.decoding import streams
+from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.drafts import DraftConfig, Drafts
 from selfspec.decoding.engine import Engine
-from selfspec.decoding.generation import Generation
+from selfspec.decoding.generation import NO_EXTRAS, Extras, Generation
+from selfspec.decoding.grammars import Grammars, rule_of
 from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.planner import ChainPlanner, Planner
 from selfspec.decoding.results import Chunk, Result, result_of
 from selfspec.decoding.rules import Rejection, make_rule
-from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.sampling import Bias, Sampling
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.text import TextStream
 from selfspec.decoding.tree_planner import TreePlanner
@@ -45,7 +47,9 @@ class Pipeline:
             Costs, gpu=self.model.backend.device != "cpu", bits=self.model.bits
         )
         self.costs = self._new_costs()
-        self.drafts.choose(defaults)
+        self.grammars = Grammars(tokenizer, self.model.vocabulary)
+        self.drafts.choose(defaults)  # These two refuse bad defaults now.
+        self._constraint(defaults, self.ends)
 
     @classmethod
     def open(
@@ -90,13 +94,22 @@ class Pipeline:
     def request(self, prompt: Prompt, **options: Any) -> Generation:
         """Checks a request, and makes its sequence. The engine does not have it yet."""
         chosen = self.defaults.but(**options)
-        draft, tokenizer = self.drafts.choose(chosen), self.prompts.tokenizer
-        if chosen.stop and tokenizer is None:
-            raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
         ids = self.prompts.encode(prompt, chosen)
-        continued = ids if self.prompts.continues(prompt, chosen) else ()
-        text = TextStream(tokenizer, chosen.stop, continued)
-        return Generation(ids, chosen, draft, self._planner(chosen, draft), self.ends, text)
+        return self.generation(ids, self.prompts.continues(prompt, chosen), chosen)
+
+    def generation(
+        self, ids: list[int], continues: bool, options: Options, extras: Extras = NO_EXTRAS
+    ) -> Generation:
+        """`request`, for a prompt that is encoded. See `PromptFormat.continues`."""
+        draft, tokenizer = self.drafts.choose(options), self.prompts.tokenizer
+        if options.stop and tokenizer is None:
+            raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
+        ends = set() if extras.ignore_eos else self.ends
+        constraint = self._constraint(options, ends, extras.grammar)
+        planner = self._planner(options, draft, extras.bias)
+        planner.constraint = constraint and constraint.copy()
+        text = TextStream(tokenizer, options.stop, ids if continues else ())
+        return Generation(ids, options, draft, planner, ends, text, constraint, extras)
 
     def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
         """Gives the engine one of `batch` sequences whose tokens the caller will choose."""
@@ -104,13 +117,21 @@ class Pipeline:
         self.engine.add(added := Sequence(ids, limit, draft, self._planner(options, draft), batch))
         return added
 
-    def sampling(self, options: Options) -> Sampling:
+    def sampling(self, options: Options, bias: Bias | None = None) -> Sampling:
         given = {name: x for name in SAMPLING if (x := getattr(options, name)) is not None}
         settings: dict[str, Any] = self.target.facts.sampling | given
-        return Sampling(**settings)
+        return Sampling(**settings, bias=bias)
 
-    def _planner(self, options: Options, draft: DraftConfig) -> Planner:
-        rule = make_rule(options.rule, self.sampling(options), options.seed, self.model.vocabulary)
+    def _constraint(
+        self, options: Options, ends: Collection[int], grammar: str | None = None
+    ) -> Constraint | None:
+        if grammar is None and (rule := rule_of(options)):
+            grammar = f"start: {rule}"
+        return self.grammars.constraint(grammar, ends) if grammar else None
+
+    def _planner(self, options: Options, draft: DraftConfig, bias: Bias | None = None) -> Planner:
+        sampling = self.sampling(options, bias)
+        rule = make_rule(options.rule, sampling, options.seed, self.model.vocabulary)
         if not (draft.drafter or draft.rounded or draft.lookup):
             return Planner(rule)
         if options.num_draft_tokens:

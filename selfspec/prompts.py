@@ -7,7 +7,7 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-from selfspec.errors import SelfspecError, first_line
+from selfspec.errors import PromptTooLong, SelfspecError, first_line
 from selfspec.messages import Message, as_messages, for_template, with_system
 from selfspec.options import Options
 
@@ -26,8 +26,13 @@ class PromptFormat:
         self._warned_of_tools = False
 
     @property
+    def template(self) -> str:
+        """The source of the chat template, or of them all if there are several."""
+        return str(getattr(self.tokenizer, "chat_template", None) or "")
+
+    @property
     def chat(self) -> bool:
-        return bool(getattr(self.tokenizer, "chat_template", None))
+        return bool(self.template)
 
     @property
     def ends(self) -> set[int]:
@@ -38,6 +43,9 @@ class PromptFormat:
     def continues(self, prompt: Prompt, options: Options) -> bool:
         """Whether the new text carries on the prompt's own, or is a reply that begins afresh."""
         return not self._templated(options) or options.continue_final_message or _is_ids(prompt)
+
+    def reads_tools(self, options: Options) -> bool:
+        return self._templated(options) and "tool" in self.template
 
     def encode(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
         """Checked ids for text, chat messages or ready-made ids."""
@@ -51,7 +59,7 @@ class PromptFormat:
         if not ids:
             raise SelfspecError("the prompt is empty")
         if len(ids) >= self.max_positions:
-            raise SelfspecError(
+            raise PromptTooLong(
                 f"the prompt has {len(ids)} tokens but the model's context holds "
                 f"{self.max_positions}, reply included; shorten it"
             )
@@ -115,8 +123,7 @@ class PromptFormat:
             )
 
     def _warn_of_unseen_tools(self, options: Options) -> None:
-        seen = self._templated(options) and "tool" in str(self.tokenizer.chat_template)
-        if not seen and not self._warned_of_tools:
+        if not self.reads_tools(options) and not self._warned_of_tools:
             self._warned_of_tools = True
             log.warning("The model will not see the tools: no chat template of its reads them.")
 
@@ -126,7 +133,7 @@ class PromptFormat:
             return
         fewest = len(text) // max(map(len, self.tokenizer.get_vocab()))
         if fewest >= self.max_positions:
-            raise SelfspecError(
+            raise PromptTooLong(
                 f"the prompt has {len(text)} characters, at least {fewest} tokens, but the "
                 f"model's context holds {self.max_positions}; shorten it"
             )

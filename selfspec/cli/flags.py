@@ -13,9 +13,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from selfspec.errors import SelfspecError, first_line
+from selfspec.files import user_path
 from selfspec.options import DEFAULT_MODEL, DRAFT_BITS, DRAFTS, RULES, Options, check_number
 from selfspec.precision import KV_CACHE_DTYPES, QUANTIZE, Precision
-from selfspec.prompt_file import Entry
+from selfspec.prompt_file import Entry, read_text
 
 if TYPE_CHECKING:
     from selfspec.loading.opening import NamedSource
@@ -117,6 +118,24 @@ def add_sampling(parser: ArgumentParser, several: bool = False) -> None:
     else:
         add("--rule", choices=RULES, help="verification rule (default: coupled if seeded)")
         add("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
+
+
+def add_structure(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("structured output").add_argument
+    add("--json-schema", type=_schema, metavar="FILE_OR_JSON", help="reply in JSON of this shape")
+    add("--regex", metavar="PATTERN", help="reply with text that matches this, from start to end")
+
+
+def _schema(given: str) -> object:
+    if not given.lstrip().startswith("{"):
+        try:
+            with user_path(given).open("rb") as file:
+                given = read_text(file, given)
+        except (OSError, SelfspecError) as error:
+            raise ArgumentTypeError(first_line(error)) from error
+    if not isinstance(schema := _json(given), dict):
+        raise ArgumentTypeError('a schema is a JSON object, such as {"type": "object"}')
+    return schema
 
 
 def options(args: Namespace) -> Options:

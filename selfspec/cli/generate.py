@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_prompting(parser, Options.max_new_tokens)
     flags.add_drafting(parser)
     flags.add_sampling(parser)
+    flags.add_structure(parser)
 
 
 def run(args: Namespace) -> int:

@@ -41,11 +41,16 @@ class Guess:
     path_probability: float = 1.0  # That the text reaches this guess.
     bucket: Hashable = None  # Guesses in one bucket share a correction.
     looked_up: bool = False
-    rung: str = ""  # If a ladder has settled whose guess it is.
+    rung: str = ""  # If a ladder or a grammar has settled whose guess it is.
     depth: int = 0
     node: int | None = None  # Its place in the tree, once it has one.
     matches: Matches | None = None
     children: "list[Guess] | None" = field(default=None, repr=False)
+
+    @property
+    def path(self) -> list[int]:
+        """The guesses that lead from the text to this one, with its own."""
+        return [*self.parent.path, self.token] if self.parent else []
 
 
 class Calibrator:

@@ -96,15 +96,11 @@ def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, Tree]:
 
 
 def _verify(trees: dict[Sequence, Tree]) -> dict[Sequence, np.ndarray]:
-    """Runs the full model. Of a prompt, only the very last token needs logits."""
+    """Runs the full model."""
     logits: dict[Sequence, np.ndarray] = {}
     for runner, group in _by(lambda sequence: sequence.runner, trees):
         runner.run([trees[x] for x in group])
-        wanted = {
-            x: trees[x].rows(0 if x.decoding else len(trees[x]) - 1)
-            for x in group
-            if x.decoding or x.state.length + len(trees[x]) == len(x.tokens)
-        }
+        wanted = {x: rows for x in group if (rows := x.scored_rows(trees[x]))}
         logits.update(zip(wanted, runner.logits(list(wanted.values())), strict=True))
     return logits
 

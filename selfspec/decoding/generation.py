@@ -2,17 +2,37 @@
 
 from collections import deque
 from collections.abc import Collection
+from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
 
+from selfspec.blocks.tree import Tree
+from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.drafts import DraftConfig
+from selfspec.decoding.logprobs import Logprob, logprob
 from selfspec.decoding.planner import Planner
+from selfspec.decoding.processors import process
 from selfspec.decoding.results import Chunk, Result
+from selfspec.decoding.sampling import Bias
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.text import TextStream
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a client of the server can ask for, beyond the library's options."""
+
+    bias: Bias | None = None
+    grammar: str | None = None  # In Lark. It takes the place of the options' schema or regex.
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+
+
+NO_EXTRAS = Extras()
 
 
 class Generation(Sequence):
@@ -20,40 +40,58 @@ class Generation(Sequence):
 
     def __init__(
         self, prompt: list[int], options: Options, draft: DraftConfig, planner: Planner,
-        ends: Collection[int], text: TextStream,
+        ends: Collection[int], text: TextStream, constraint: Constraint | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> None:  # fmt: skip
         limit = min(len(prompt) + options.max_new_tokens, draft.runner.model.max_positions)
         super().__init__(prompt, limit, draft, planner, options.batch_size)
         self.chunks: deque[Chunk] = deque()
-        self.most_unread = limit
+        self.most_unread, self.scores_prompt = limit, extras.prompt_logprobs
+        self.logprobs: list[Logprob] = []  # Of the new tokens, if the options ask.
+        self.prompt_logprobs: list[Logprob] = []  # From its second token on.
         self._ends, self._text, self._pieces = ends, text, list[str]()
-        self._logprobs: list[float] | None = [] if options.logprobs else None
-        if options.max_new_tokens == 0:
-            self._finish(Chunk(), "length")
+        self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
+        if not self.scores_prompt:
+            self._finish_if_empty()
 
     @property
     def wants_pass(self) -> bool:
         return super().wants_pass and len(self.chunks) < self.most_unread
 
+    def read(self, chunk: Tree, logits: np.ndarray | None) -> None:
+        if self.scores_prompt and logits is not None:
+            scored = zip(logits, self.tokens[self.state.length + 1 :], strict=False)
+            self.prompt_logprobs += (logprob(_finite(row), x, self._top) for row, x in scored)
+        super().read(chunk, logits)
+        if self.decoding:
+            self._finish_if_empty()
+
     def advance(self) -> None:
         while self.logits is not None and not self.finished:
-            token = self._choose(self.logits)
+            token = self._choose(_finite(self.logits))
             self._emit(token, *self.push(token))
 
     def _choose(self, logits: np.ndarray) -> int:
-        if not np.isfinite(logits.max()):
-            raise SelfspecError("the model gave NaN or infinite logits; its weights may be damaged")
-        rule = self.planner.rule
-        penalised = rule.sampling.penalise(logits, self.tokens)
-        token = rule.choose(penalised, len(self.tokens), self.candidates())
-        if self._logprobs is not None:
-            shifted = logits - logits.max()
-            self._logprobs.append(float(shifted[token] - np.log(np.exp(shifted).sum())))
+        rule, processors = self.planner.rule, self._options.logits_processors
+        scores = rule.sampling.penalise(logits, self.tokens)
+        if processors:
+            scores = process(processors, self.tokens, scores)
+        if self._constraint:
+            scores = self._constraint.mask(scores)
+            self._constraint.check()
+        if (processors or self._constraint) and not np.isfinite(scores.max()):
+            raise SelfspecError("the grammar or the logits processors leave no token to choose")
+        token = rule.choose(scores, len(self.tokens), self.candidates())
+        if self._constraint:
+            self._constraint.push(token)
+        if self._options.logprobs:
+            self.logprobs.append(logprob(logits, token, self._top))
         return token
 
     def _emit(self, token: int, origin: str, rung: str | None) -> None:
         piece = "" if token in self._ends else self._text.push(token)
-        last = token in self._ends or self._text.stopped or len(self.tokens) == self.limit
+        stops = token in self._ends or (self._constraint is not None and self._constraint.complete)
+        last = stops or self._text.stopped or len(self.tokens) == self.limit
         self._pieces.append(piece + self._text.close() if last else piece)
 
         stats, elapsed = self.stats, perf_counter() - self.joined
@@ -62,12 +100,23 @@ class Generation(Sequence):
         chunk = Chunk(self._pieces[-1])
         chunk.token_ids, chunk.origin, chunk.rung = (token,), origin, rung
         if last:
-            self._finish(chunk, "stop" if token in self._ends or self._text.stopped else "length")
+            self._finish(chunk, "stop" if stops or self._text.stopped else "length")
         else:
             self.chunks.append(chunk)
 
+    def _finish_if_empty(self) -> None:
+        if self._options.max_new_tokens == 0:
+            self._finish(Chunk(), "length")
+
     def _finish(self, chunk: Chunk, reason: str) -> None:
         new = self.tokens[self.stats.num_prompt_tokens :]
-        chunk.result = Result("".join(self._pieces), new, reason, self.stats, self._logprobs)
+        logprobs = [x.value for x in self.logprobs] if self._options.logprobs else None
+        chunk.result = Result("".join(self._pieces), new, reason, self.stats, logprobs)
         self.chunks.append(chunk)
         self.finished = True
+
+
+def _finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits.max()):
+        raise SelfspecError("the model gave NaN or infinite logits; its weights may be damaged")
+    return logits

@@ -42,6 +42,7 @@ class LadderPlanner(TreePlanner):
     def start(self, tokens: list[int]) -> None:
         super().start(tokens)
         self.below.tokens, self.below.lookup = self.tokens, self.lookup
+        self.below.constraint = self.constraint
 
     def follow(self, token: int) -> None:
         if self.at not in self.scored:
@@ -80,7 +81,9 @@ class LadderPlanner(TreePlanner):
         most_rows, tokens = self.costs.most_rows, self.climb_tokens
         verifiable = tip.depth + 1 + self.below.costs.most_rows <= most_rows
         fits = len(tree) + 2 * most_rows <= MAX_ROWS  # This climb's nodes, and a last draft's.
-        if tip.depth >= room or not verifiable or not fits or self._known(tip) >= CERTAIN:
+        if tip.depth >= room or not verifiable or not fits:
+            return False
+        if self._known(self._forced_chain(tip, self.below.costs.cheap_rows)[-1]) >= CERTAIN:
             return False
         middle = (tokens + 1) / 2  # The climb's middle token stands for them all.
         gain = tip.path_probability * tokens * self.doubt.hit_rate**middle
@@ -94,16 +97,17 @@ class LadderPlanner(TreePlanner):
     ) -> Generator[Drafter, Scores, tuple[float, bool]]:
         """Extends `path`, whose last guess is the tree's last node, and returns the cost.
 
-        It also tells whether the logits were finite. If not, the path has stopped short.
+        It also tells whether each step had a token to choose. If not, the path has stopped short.
         """
         below, tip, first = self.below, path[-1], len(tree) - 1
-        start = Guess(tip.token, depth=tip.depth, node=first, matches=self._matches(tip))
+        start = Guess(tip.token, tip.parent, depth=tip.depth, node=first)
+        start.matches = self._matches(tip)
         spent = yield from below.plan_from(tree, start, room - 1, batch_rows)
         began = perf_counter()
         logits, ids = yield self.rounded
         rows, node = len(tree) - first, first
-        while node < first + rows and np.isfinite(logits[node - first].max()):
-            path.append(guess := self._choose(path, logits[node - first], ids))
+        while node < first + rows and (guess := self._choose(path[-1], logits[node - first], ids)):
+            path.append(guess)
             below.follow(guess.token)
             guessed = [x for x in tree.children(node) if tree.tokens[x] == guess.token]
             guess.node = node = guessed[0] if guessed else tree.add(node, guess.token, guess.rung)
@@ -119,11 +123,13 @@ class LadderPlanner(TreePlanner):
         self.climb_cost += (1 - DECAY) * (cost - self.climb_cost)
         return cost, node == first + rows
 
-    def _choose(self, path: list[Guess], logits: np.ndarray, ids: np.ndarray) -> Guess:
-        """Gives the last of `path` its children, and returns the rounded model's choice."""
-        parent, history = path[-1], [*self.tokens, *(guess.token for guess in path)]
-        sampling = self.rule.sampling
-        logits = sampling.penalise(logits, history, ids)
+    def _choose(self, parent: Guess, logits: np.ndarray, ids: np.ndarray) -> Guess | None:
+        """Gives `parent` its children, and returns the rounded model's choice."""
+        sampling, path = self.rule.sampling, parent.path
+        logits = sampling.penalise(logits, [*self.tokens, *path], ids)
+        logits = self.constraint.mask(logits, ids, path) if self.constraint else logits
+        if not np.isfinite(logits.max()):
+            return None
         # Any q is exact, and one over a few tokens is far quicker to draw from.
         near = (logits - logits.max()) * (1 / max(sampling.temperature, 1)) > -TAIL
         logits, ids = logits[near], ids[near]

@@ -3,7 +3,10 @@
 from collections.abc import Generator
 from typing import Any
 
+import numpy as np
+
 from selfspec.blocks.tree import Tree
+from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.rules import Candidate, Rule
 from selfspec.drafting.drafter import Drafter, Scores
@@ -13,6 +16,7 @@ from selfspec.drafting.lookup import Lookup
 # the steps of many plans together.
 Plan = Generator[Drafter, Scores, None]
 TRUSTED_MATCH = 4  # In a chain, lookup overrules the drafter after a match of this many tokens.
+FORCED = "grammar"  # The rung of a token that the grammar leaves no choice of.
 
 
 def resume(plan: Plan, scores: Any = None) -> Drafter | None:
@@ -28,6 +32,7 @@ class Planner:
 
     costs: Costs | None = None  # If it wants to hear how long passes take.
     resting = False  # Whether it has left this round alone, and so wants to hear nothing of it.
+    constraint: Constraint | None = None  # Its own copy of the text's.
 
     def __init__(self, rule: Rule, drafter: Drafter | None = None, lookup: bool = False) -> None:
         self.rule, self.drafter, self.looks_up = rule, drafter, lookup
@@ -44,6 +49,8 @@ class Planner:
     def push(self, token: int) -> None:
         """Hears that the text has grown by `token`."""
         self.lookup.update()
+        if self.constraint:
+            self.constraint.push(token)
 
 
 class ChainPlanner(Planner):
@@ -56,12 +63,20 @@ class ChainPlanner(Planner):
     def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
         self.drawn, matches = {}, self.lookup.matches
         for node in range(min(self.length, room)):
-            token, length, _ = (self.lookup.guesses(matches) or [(0, 0, 0.0)])[0]
+            constraint, path = self.constraint, tree.tokens[1:]
+            found = self.lookup.guesses(matches)
+            found = [x for x in found if not constraint or constraint.allows(path, x[0])]
+            token, length, _ = (found or [(0, 0, 0.0)])[0]
             candidate, rung = Candidate(token), "lookup"
-            if self.drafter:
+            if constraint and (forced := constraint.forced(path)) is not None:
+                candidate, rung = Candidate(forced), FORCED
+            elif self.drafter:
                 logits, ids = yield self.drafter
                 if length < TRUSTED_MATCH:
-                    row = self.rule.sampling.penalise(logits[0], [*self.tokens, *tree.tokens], ids)
+                    row = self.rule.sampling.penalise(logits[-1], [*self.tokens, *path], ids)
+                    row = constraint.mask(row, ids, path) if constraint else row
+                    if np.isneginf(row.max()):
+                        break
                     candidate = self.rule.propose(row, ids, len(self.tokens) + node)
                     rung = self.drafter.rung
             elif not length:

@@ -50,6 +50,8 @@ class Prefixes:
     def resume(self, sequence: Sequence, running: list[Sequence]) -> tuple[State, list[int]]:
         """A state that has read all it can of the prompt, and where to take snapshots of it."""
         prompt = sequence.tokens[:-1]  # The last token must run, to give logits.
+        if sequence.scores_prompt:
+            prompt = []
         others = (Text(x.runner, x.tokens, x.state) for x in running if not x.error)
         texts = [x for x in (*reversed(self.kept), *others) if x.runner is sequence.runner]
         shared = [_shared(prompt, x.tokens[: x.state.length]) for x in texts]

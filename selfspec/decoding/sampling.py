@@ -1,11 +1,35 @@
 """From logits to the distribution that the user asked for, in transformers' order of steps."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Bias:
+    """What OpenAI's API adds to logits. Its penalties count the reply's tokens alone."""
+
+    prompt_length: int
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+
+    def add(self, logits: np.ndarray, history: Sequence[int], ids: np.ndarray | None) -> np.ndarray:
+        offsets = dict(self.logit_bias)
+        for token, count in Counter(history[self.prompt_length :]).items():
+            penalty = self.presence_penalty + count * self.frequency_penalty
+            offsets[token] = offsets.get(token, 0) - penalty
+        places = tokens = list(offsets)
+        if ids is not None:
+            places = np.flatnonzero(np.isin(ids, tokens)).tolist()
+            tokens = ids[places].tolist()
+        logits = logits.copy()
+        logits[..., places] += np.array([offsets[token] for token in tokens], logits.dtype)
+        return logits
 
 
 @dataclass(frozen=True)
@@ -15,17 +39,17 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    bias: Bias | None = None
 
     def penalise(
         self, logits: np.ndarray, history: Sequence[int], ids: np.ndarray | None = None
     ) -> np.ndarray:
         """`ids` names the tokens of the last axis, if it is not the whole vocabulary."""
-        if self.repetition_penalty == 1:
-            return logits
-        seen = list(set(history)) if ids is None else np.flatnonzero(np.isin(ids, history))
-        logits, part, penalty = logits.copy(), logits[..., seen], self.repetition_penalty
-        logits[..., seen] = np.where(part < 0, part * penalty, part / penalty)
-        return logits
+        if self.repetition_penalty != 1:
+            seen = list(set(history)) if ids is None else np.flatnonzero(np.isin(ids, history))
+            logits, part, penalty = logits.copy(), logits[..., seen], self.repetition_penalty
+            logits[..., seen] = np.where(part < 0, part * penalty, part / penalty)
+        return self.bias.add(logits, history, ids) if self.bias else logits
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         p = softmax(logits, self.temperature)

@@ -28,8 +28,15 @@ class Scheduler:
     def memory_limit(self) -> int:
         return int(MEMORY_SHARE * self.model.backend.free_bytes())
 
+    @property
+    def reserved(self) -> int:
+        """The most memory that the running sequences can come to."""
+        return sum(x.runner.most_bytes(x.limit) for x in self.running.copy())
+
     def retire(self) -> None:
         """Lets go of the sequences that have finished, or were cancelled."""
+        for sequence in [x for x in self.waiting.copy() if x.finished]:
+            self.waiting.remove(sequence)
         for sequence in [x for x in self.running if x.finished]:
             self.running.remove(sequence)
             if not sequence.error:
@@ -75,8 +82,7 @@ class Scheduler:
         return None
 
     def _has_memory(self, sequence: Sequence) -> bool:
-        needed = sum(x.runner.most_bytes(x.limit) for x in (*self.running, sequence))
-        return needed <= self.memory_limit
+        return self.reserved + sequence.runner.most_bytes(sequence.limit) <= self.memory_limit
 
 
 def _has_place(batch: list[Sequence], sequence: Sequence) -> bool:

@@ -40,6 +40,8 @@ class Sequence:
         self.error: BaseException | None = None  # If it has one, its state is in doubt.
 
         self.decoding = False  # Until its prompt has been read.
+        self.scores_prompt = False  # Whether it wants logits after every token of that.
+        self.cached = 0  # Tokens of that which it did not have to read.
         self.snapshots_due: list[int] = []  # Places in the prompt, in order.
         self.draft_state: Any = None  # The drafter's own.
         self.tree: Tree | None = None  # Verified, and not yet committed.
@@ -59,6 +61,7 @@ class Sequence:
     def join(self, state: State, snapshots_due: list[int]) -> None:
         """`state` has read some of the tokens, but not all."""
         self.state, self.snapshots_due, self.joined = state, snapshots_due, perf_counter()
+        self.cached = state.length
 
     def leave(self) -> None:
         """Frees its caches. Its owner may hold on to it for long after."""
@@ -71,17 +74,24 @@ class Sequence:
         end = next((place for place in self.snapshots_due if place > start), len(self.tokens))
         return self.tokens[start : min(end, start + most)]
 
+    def scored_rows(self, tree: Tree) -> Rows | None:
+        """The rows of its pass that need logits. Of a prompt, that is usually the very last."""
+        if self.decoding or self.scores_prompt:
+            return tree.rows()
+        last = self.state.length + len(tree) == len(self.tokens)
+        return tree.rows(len(tree) - 1) if last else None
+
     def read(self, chunk: Tree, logits: np.ndarray | None) -> None:
-        """Commits a chunk of the prompt that has run. The last one comes with `logits`."""
+        """Commits a chunk of the prompt that has run, and hears the logits of `scored_rows`."""
         self.runner.commit([(chunk, len(chunk) - 1)])
         if self.state.length in self.snapshots_due:
             self.state.snapshot()
-        if logits is None:
+        if logits is None or self.state.length < len(self.tokens):
             return
         self.planner.start(self.tokens)
         if self.draft.drafter:
             self.draft_state = self.draft.drafter.start(self.state, self.tokens)
-        self.decoding, self.logits = True, logits[0]
+        self.decoding, self.logits = True, logits[-1]
 
     def verified(self, tree: Tree, logits: np.ndarray) -> None:
         """Hears the logits after each node of its round's tree."""

@@ -17,10 +17,11 @@ class Stats:
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0  # These two are parts of decode_seconds.
     verify_seconds: float = 0.0
-    num_lookup_tokens: int = 0  # These four share out the accepted tokens by `Chunk.rung`.
+    num_lookup_tokens: int = 0  # These five share out the accepted tokens by `Chunk.rung`.
     num_early_exit_tokens: int = 0
     num_layer_skip_tokens: int = 0
     num_low_bit_tokens: int = 0
+    num_grammar_tokens: int = 0
 
     @property
     def draft_acceptance_rate(self) -> float:

@@ -35,9 +35,12 @@ class TextStream:
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped = True
             return text[: min(found)]
-        end = len(text)
-        if not last:
-            open_ends = (i for i in range(end) if any(s.startswith(text[i:]) for s in self.stops))
-            end = next(open_ends, end)
+        end = len(text) if last else settled(text, self.stops)
         self._held = text[end:]
         return text[:end]
+
+
+def settled(text: str, marks: Sequence[str]) -> int:
+    """How much of `text` comes before an ending that may be the start of one of `marks`."""
+    places = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
+    return next((i for i in places if any(x.startswith(text[i:]) for x in marks)), len(text))

@@ -6,14 +6,14 @@ So it is taken only if it is expected to give more tokens than that.
 
 import heapq
 from collections.abc import Generator, Iterable
-from itertools import count
+from itertools import count, pairwise
 from time import perf_counter
 
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.backoff import Backoff
 from selfspec.decoding.calibration import Calibrator, Guess, likeliest
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import Plan, Planner
+from selfspec.decoding.planner import FORCED, Plan, Planner
 from selfspec.decoding.rules import Rule
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Matches
@@ -119,11 +119,15 @@ class TreePlanner(Planner):
         self, tree: Tree, root: Guess, room: int, batch_rows: int
     ) -> Generator[Drafter, Scores, float]:
         """Expands the likeliest guesses while that pays, and returns the cost."""
-        drafter, useful = self.drafter, root.depth < room and self._known(root) < SURE
+        *_, tip = chain = self._forced_chain(root, len(self.prices) - 2 - self._rows(tree))
+        drafter, useful = self.drafter, tip.depth < room and self._known(tip) < SURE
         affordable = self._alone(batch_rows) or self._row(2) < DEAR_ROW
         if not (drafter and useful and affordable and self.backoff.awake()):
             return 0.0
-        frontier, pool, spent = [root], list[Guess](), 0.0
+        for parent, forced in pairwise(chain):
+            self.drafted[parent] = {}
+            self._plant(tree, forced)
+        frontier, pool, spent = [tip], list[Guess](), 0.0
         while True:
             started = perf_counter()
             scores = yield drafter
@@ -146,6 +150,7 @@ class TreePlanner(Planner):
         ids, found = scores.ids, []
         logits = self.rule.sampling.penalise(scores.logits[-len(frontier) :], self.tokens, ids)
         for guess, row in zip(frontier, logits, strict=True):
+            row = self.constraint.mask(row, ids, guess.path) if self.constraint else row
             forecast = self.rule.forecast(row, ids, len(self.tokens) + guess.depth)
             self.drafted[guess] = drafted = likeliest(forecast, ids)
             guess.children = self.calibrator.children(guess, drafted, self._looked_up(guess))
@@ -188,12 +193,29 @@ class TreePlanner(Planner):
             offer(guess)
 
     def _children(self, guess: Guess) -> list[Guess]:
-        if guess.children is None:
+        if guess.children is not None:
+            return guess.children
+        if self.constraint and (token := self.constraint.forced(guess.path)) is not None:
+            reached, depth = guess.path_probability, guess.depth + 1
+            forced = Guess(token, guess, path_probability=reached, rung=FORCED, depth=depth)
+            guess.children = [forced]
+        else:
             guess.children = self.calibrator.children(guess, None, self._looked_up(guess))
         return guess.children
 
+    def _forced_chain(self, guess: Guess, most: int) -> list[Guess]:
+        """`guess`, and up to `most` that the grammar forces after it. They need no drafter."""
+        chain = [guess]
+        while self.constraint and len(chain) <= most:
+            children = self._children(chain[-1])
+            if not children or children[0].rung != FORCED:
+                break
+            chain += children
+        return chain
+
     def _looked_up(self, guess: Guess) -> list[tuple[int, int, float]]:
-        return self.lookup.guesses(self._matches(guess))
+        found, constraint = self.lookup.guesses(self._matches(guess)), self.constraint
+        return [x for x in found if constraint.allows(guess.path, x[0])] if constraint else found
 
     def _matches(self, guess: Guess) -> Matches:
         if guess.matches is None:

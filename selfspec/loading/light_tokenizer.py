@@ -29,22 +29,23 @@ class LightTokenizer:
     """It hands to transformers any conversation that it has not been shown to render alike."""
 
     def __init__(self, saved: SavedTokenizer, name: str) -> None:
-        self._saved, self._name, self._core = saved, name, Tokenizer.from_str(saved.core)
+        self._saved, self._name = saved, name
+        self.backend_tokenizer = Tokenizer.from_str(saved.core)
         self.eos_token_id, self.chat_template = saved.eos_token_id, saved.chat_template
         self.reserved_names = saved.reserved_names
 
     def __call__(self, text: str, add_special_tokens: bool, **_: Any) -> dict[str, list[int]]:
-        found = self._core.encode(text, add_special_tokens=add_special_tokens)
+        found = self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return {"input_ids": found.ids, "special_tokens_mask": found.special_tokens_mask}
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False, **_: Any) -> str:
-        return str(self._core.decode(ids, skip_special_tokens))
+        return str(self.backend_tokenizer.decode(ids, skip_special_tokens))
 
     def convert_ids_to_tokens(self, token: int) -> Any:
-        return self._core.id_to_token(token)
+        return self.backend_tokenizer.id_to_token(token)
 
     def get_vocab(self) -> Any:
-        return self._core.get_vocab()
+        return self.backend_tokenizer.get_vocab()
 
     def apply_chat_template(self, messages: Sequence[Any], **arguments: Any) -> str:
         if features(messages, arguments) <= set(self._saved.features):
