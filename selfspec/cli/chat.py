@@ -1,4 +1,4 @@
-"""Hold a conversation. Ctrl-C stops a reply; /reset starts afresh; /exit or Ctrl-D leaves."""
+"""Hold a conversation."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -13,6 +13,14 @@ from selfspec.messages import Message
 if TYPE_CHECKING:
     from selfspec.pipeline import Pipeline
 
+HELP = """\
+/system TEXT  set the system message, and keep the conversation
+/system       show it
+/reset        start afresh
+/help         show this
+/exit         leave, as Ctrl-D does
+Ctrl-C stops a reply. The arrow keys edit the line, and bring back earlier ones."""
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON line for each reply")
@@ -21,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_prompting(parser, 1024, file=False)
     flags.add_drafting(parser)
     flags.add_sampling(parser)
+    flags.add_structure(parser)
 
 
 def run(args: Namespace) -> None:
@@ -30,15 +39,21 @@ def run(args: Namespace) -> None:
         raise SelfspecError(f"{args.model} has no chat template; use `selfspec generate`")
     pipeline = flags.start(args, checkpoint, options)
     reply = partial(_reply, pipeline, pipeline.drafts.choose(options).source, args)
-    output.note(__doc__.partition(". ")[2])
-    messages: list[Message] = []
+    output.note("/help lists the commands; /exit or Ctrl-D leaves.")
+    messages, system = list[Message](), options.system
     while (line := _ask(args.json)) not in ("/exit", "/quit"):
+        command, _, text = line.partition(" ")
         if line == "/reset":
             messages = []
+        elif line == "/help":
+            output.note(HELP)
+        elif command == "/system":
+            system = text.strip() or system
+            output.note(f"System message: {system}" if system else "No system message is set.")
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": reply(asked)}]
+                messages = [*asked, {"role": "assistant", "content": reply(asked, system)}]
             except SelfspecError as error:
                 output.note(f"selfspec: {error} (/reset clears the conversation)")
 
@@ -56,9 +71,11 @@ def _ask(json: bool) -> str:
         return "/exit"
 
 
-def _reply(pipeline: "Pipeline", source: str, args: Namespace, messages: list[Message]) -> str:
+def _reply(
+    pipeline: "Pipeline", source: str, args: Namespace, messages: list[Message], system: str | None
+) -> str:
     text, result = "", None
-    with suppress(KeyboardInterrupt), closing(pipeline.stream(messages)) as stream:
+    with suppress(KeyboardInterrupt), closing(pipeline.stream(messages, system=system)) as stream:
         for chunk in stream:
             text, result = text + chunk.text, chunk.result
             if not args.json:

@@ -1,6 +1,9 @@
 """bench, check and chat."""
 
 import io
+import os
+import select
+import subprocess
 import sys
 
 import pytest
@@ -128,6 +131,32 @@ def test_chat_reuses_its_state_and_equals_a_cold_run(capsys, tmp_path, monkeypat
         [{"role": r, "content": c} for r, c in turns], max_new_tokens=8
     )
     assert replies[1]["token_ids"] == cold.token_ids
+
+
+def test_chat_takes_a_system_message_and_keeps_the_conversation(capsys, folder, monkeypatch):
+    lines = "/help", "/system", "one", "/system  Be brief.", "two", "/reset", "/systemd?"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    _, out, err = cli(capsys, "chat", "--model", folder, "--max-new-tokens", 8, "--json")
+    assert "/system TEXT" in err and "No system message" in err
+    first, second, third = records(out)
+    turns = ("user", "one"), ("assistant", first["text"]), ("user", "two")
+    decoder = selfspec.load(folder, max_new_tokens=8, system="Be brief.")
+    messages = [{"role": role, "content": text} for role, text in turns]
+    assert second["token_ids"] == decoder.generate(messages).token_ids
+    assert third["token_ids"] == decoder.generate("/systemd?").token_ids
+
+
+def test_chat_edits_the_line_and_brings_back_the_last(folder):
+    ours, theirs = os.openpty()
+    command = sys.executable, "-m", "selfspec", "chat", "--model", folder
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE) as chat:
+        for keys in b"/system ac\x1b[Db\r", b"\x1b[Ad\r", b"\x04":  # Left, and then up.
+            seen = b""
+            while not seen.endswith(b"> "):
+                assert select.select([ours], [], [], 120)[0]
+                seen += os.read(ours, 1024)
+            os.write(ours, keys)
+        assert b"message: abc\nSystem message: abcd\n" in chat.stderr.read()
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_chat(capsys, folder, monkeypatch):
