@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from selfspec.cli import bench, cache, chat, check, compare, finetune, generate, output
+from selfspec.cli import bench, cache, chat, check, compare, finetune, generate, output, serve
 from selfspec.errors import SelfspecError
 
-COMMANDS = generate, chat, finetune, compare, bench, check, cache
+COMMANDS = generate, chat, serve, finetune, compare, bench, check, cache
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,0 +1,94 @@
+"""Serve the OpenAI API."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from selfspec.cli import flags
+from selfspec.errors import SelfspecError
+from selfspec.options import Options, check_number
+from selfspec.serving.settings import Settings
+from selfspec.system import default_threads
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+KEY = "SELFSPEC_API_KEY"
+MAX_NEW_TOKENS = 2048  # Memory is set aside for a reply's limit, so the default is not the context.
+EXTRAS = {"serve": ("fastapi", "prometheus_client", "uvicorn"), "ray": ("fastapi", "ray")}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default=Settings.host, help="address to listen on (default: %(default)s)")
+    add("--port", type=int, default=Settings.port, help="default: %(default)s; 0 takes a free one")
+    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY})")
+    add(
+        "--served-model-name", metavar="NAME", help="what clients call the model (default: --model)"
+    )
+    add("--allow-host", action="append", metavar="NAME", help="another name for this machine")
+    add("--allow-origin", action="append", metavar="URL", help="a web site that may use the server")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"replies that run together (default: {Options.batch_size})",
+    )
+    add(
+        "--max-queue",
+        type=int,
+        default=Settings.capacity - Options.batch_size,
+        metavar="N",
+        help="replies that may wait for a place (default: %(default)s)",
+    )
+    add("--replicas", type=int, metavar="N", help="run this many servers on Ray, behind one port")
+    flags.add_model(parser)
+    flags.add_prompting(parser, MAX_NEW_TOKENS, file=False)
+    flags.add_drafting(parser)
+    flags.add_sampling(parser)
+    flags.add_structure(parser)
+
+
+def run(args: Namespace) -> None:
+    options = flags.options(args)
+    settings = _settings(args, options)
+    check_number("replicas", args.replicas, 1, whole=True)
+    if args.replicas is None:
+        _require("serve")
+        from selfspec.serving.server import serve
+
+        return serve(partial(_app, args, settings), settings)
+    _require("ray")
+    from selfspec.serving.replicas import serve_replicas
+
+    flags.open_checkpoint(args, options)  # A fault is clearer here than in a replica's log.
+    args.threads = args.threads or max(default_threads() // args.replicas, 1)
+    serve_replicas(partial(_app, args, settings), settings, args.replicas, args.threads)
+
+
+def _settings(args: Namespace, options: Options) -> Settings:
+    check_number("port", args.port, 0, 65535, whole=True)
+    check_number("max_queue", args.max_queue, 0, whole=True)
+    key = os.environ.get(KEY) if args.api_key is None else args.api_key
+    if key is not None and not key.strip():
+        raise SelfspecError(f"the API key is empty; give one, or leave out --api-key and {KEY}")
+    return Settings(
+        args.served_model_name or args.model, args.host, args.port, key and key.strip(),
+        options.batch_size + args.max_queue, tuple(args.allow_host or ()),
+        tuple(args.allow_origin or ()),
+    )  # fmt: skip
+
+
+def _require(extra: str) -> None:
+    if not all(map(find_spec, EXTRAS[extra])):
+        raise SelfspecError(f"this needs selfspec[{extra}]; in the clone, pip install '.[{extra}]'")
+
+
+def _app(args: Namespace, settings: Settings) -> "FastAPI":
+    from selfspec.serving.app import make_app
+
+    options = flags.options(args)
+    pipeline = flags.start(args, flags.open_checkpoint(args, options), options)
+    return make_app(pipeline, settings)

@@ -1,0 +1,105 @@
+"""The routes. A request is checked, prepared in a thread, and handed to the worker."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+
+from selfspec.errors import SelfspecError
+from selfspec.pipeline import Pipeline
+from selfspec.serving import body
+from selfspec.serving.chat import chat_choices
+from selfspec.serving.choices import Choice
+from selfspec.serving.completions import completion_choices
+from selfspec.serving.errors import ApiError
+from selfspec.serving.guard import Guard
+from selfspec.serving.metrics import Metrics
+from selfspec.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
+from selfspec.serving.response import GenerationResponse
+from selfspec.serving.settings import MOST_CHOICES, Settings
+from selfspec.serving.worker import Worker
+
+Asked = TypeVar("Asked", bound=GenerationRequest)
+
+
+class Service:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
+        self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
+        self._worker = Worker(pipeline.engine, self._metrics, settings.capacity)
+
+    @asynccontextmanager
+    async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        self._worker.start()
+        try:
+            yield
+        finally:
+            self._worker.stop()
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatRequest, chat_choices)
+
+    async def complete(self, request: Request) -> Response:
+        return await self._generate(request, CompletionRequest, completion_choices)
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [await self.model(self._name)]}
+
+    async def model(self, name: str) -> Json:
+        self._check_name(name)
+        known = {"id": name, "object": "model", "created": self._created, "owned_by": "selfspec"}
+        return known | {"max_model_len": self._pipeline.model.max_positions}
+
+    async def health(self) -> Json:
+        if not self._worker.alive:
+            raise ApiError("the engine has stopped", status=503)
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        text = generate_latest(self._metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _generate(
+        self, request: Request, kind: type[Asked],
+        prepare: Callable[[Pipeline, Asked], list[Choice]],
+    ) -> Response:  # fmt: skip
+        arrived = time.perf_counter()
+        asked = body.parse(await body.receive(request), kind)
+        self._check_name(asked.model)
+        if asked.choices > MOST_CHOICES:
+            raise ApiError(f"the prompts times n may be {MOST_CHOICES} at most", "n")
+        with self._worker.reserving(asked.choices):
+            choices = await asyncio.to_thread(prepare, self._pipeline, asked)
+        return GenerationResponse(self._worker, asked, choices, self._name, arrived)
+
+    def _check_name(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            message = f"this server has the model {self._name!r}, and not {name!r}"
+            raise ApiError(message, "model", 404, "model_not_found")
+
+
+def make_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
+    service = Service(pipeline, settings)
+    app = FastAPI(lifespan=service.lifespan, openapi_url=None)
+    app.post("/v1/chat/completions")(service.chat)
+    app.post("/v1/completions")(service.complete)
+    app.get("/v1/models")(service.models)
+    app.get("/v1/models/{name:path}")(service.model)
+    app.get("/health")(service.health)
+    app.get("/metrics")(service.metrics)
+    for kind in ApiError, SelfspecError, HTTPException, Exception:  # The last is logged too.
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Guard, settings)
+    if origins := settings.allowed_origins:  # Outermost, since a browser asks without the key.
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    return ApiError.of(error).response()

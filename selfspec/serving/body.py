@@ -1,0 +1,68 @@
+"""From a request's bytes to one of the types in `protocol`."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from selfspec.errors import first_line
+from selfspec.serving.errors import ApiError
+from selfspec.serving.settings import MOST_BODY_BYTES, MOST_NESTING
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+TOO_DEEP = f"the body is nested more than {MOST_NESTING} levels deep"
+
+
+async def receive(request: Request) -> bytearray:
+    kind = request.headers.get("content-type", "").partition(";")[0]
+    if kind.strip().lower() != "application/json":
+        raise ApiError("send the header Content-Type: application/json", status=415)
+    body = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)))
+    try:
+        async for part in request.stream():
+            body += part
+            _check_size(len(body))
+    except ClientDisconnect as error:
+        raise ApiError("the body was cut short") from error
+    return body
+
+
+def parse(body: bytearray, kind: type[Parsed]) -> Parsed:
+    try:
+        value = msgspec.json.decode(body.decode("utf-8-sig"))
+    except RecursionError as error:
+        raise ApiError(TOO_DEEP) from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(f"the body is not JSON in UTF-8: {first_line(error)}") from error
+    if not isinstance(value, dict):
+        raise ApiError("the body must be a JSON object")
+    _check_nesting(value)
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"]))[:100]
+        if first["type"] == "extra_forbidden":
+            raise ApiError(
+                f"{param} is not supported", param, code="unsupported_parameter"
+            ) from None
+        raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        raise ApiError(f"the body is over {MOST_BODY_BYTES >> 20} MiB", status=413)
+
+
+def _check_nesting(value: dict[str, Any]) -> None:
+    level: list[Any] = [value]
+    for _ in range(MOST_NESTING):
+        items = (
+            x for parent in level for x in (parent.values() if type(parent) is dict else parent)
+        )
+        level = [x for x in items if type(x) in (dict, list)]
+    if level:
+        raise ApiError(TOO_DEEP)

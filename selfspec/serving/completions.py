@@ -1,0 +1,75 @@
+"""/v1/completions: text or token ids, continued with no chat template."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+from selfspec.decoding.generation import Extras, Generation
+from selfspec.decoding.logprobs import Logprob
+from selfspec.decoding.results import Chunk
+from selfspec.decoding.text import TextStream
+from selfspec.pipeline import Pipeline
+from selfspec.serving.choices import Choice, finish_reason, generations, options_for
+from selfspec.serving.protocol import CompletionRequest, Json
+
+
+def completion_choices(pipeline: Pipeline, asked: CompletionRequest) -> list[Choice]:
+    scored = asked.logprobs is not None
+    options = options_for(asked, replace(pipeline.defaults, system=None), raw=True, logprobs=scored)
+    extras = Extras(top_logprobs=asked.logprobs or 0, prompt_logprobs=scored and asked.echo)
+    choices: list[Choice] = []
+    for prompt in asked.prompt:
+        ids = pipeline.prompts.encode(prompt, options)
+        echo = Echo(pipeline, prompt, ids) if asked.echo else None
+        for generation in generations(pipeline, asked, ids, True, options, extras):
+            choices.append(CompletionChoice(pipeline, generation, echo, scored))
+    return choices
+
+
+class Echo:
+    """A prompt's text, and where each of its tokens begins in that."""
+
+    def __init__(self, pipeline: Pipeline, prompt: str | list[int], ids: list[int]) -> None:
+        stream = TextStream(pipeline.prompts.tokenizer, ())
+        pieces = [stream.push(token) for token in ids]
+        self.text = prompt if isinstance(prompt, str) else "".join(pieces) + stream.close()
+        self.ids, self.offsets = ids, list(accumulate(map(len, pieces[:-1]), initial=0))
+
+
+class CompletionChoice(Choice):
+    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(
+        self, pipeline: Pipeline, generation: Generation, echo: Echo | None, scored: bool
+    ) -> None:
+        super().__init__(pipeline, generation)
+        self._echo, self._with_logprobs, self._length = echo, scored, 0
+
+    def event(self, chunks: list[Chunk]) -> Json | None:
+        return self.whole(chunks)
+
+    def whole(self, chunks: list[Chunk]) -> Json:
+        echo, self._echo = self._echo, None
+        before = echo.text if echo else ""
+        *offsets, self._length = accumulate(map(len, chunks), initial=self._length + len(before))
+        logprobs = None
+        if self._with_logprobs:
+            scores: list[Logprob | None] = list(self._logprobs(chunks))
+            ids, offsets = [x for chunk in chunks for x in chunk.token_ids], offsets[: len(scores)]
+            if echo:  # Nothing predicts the first token.
+                scores = [None, *self.generation.prompt_logprobs, *scores]
+                ids, offsets = echo.ids + ids, echo.offsets + offsets
+            logprobs = {
+                "tokens": [self._name(token) for token in ids],
+                "token_logprobs": [x and x.value for x in scores],
+                "top_logprobs": [x and self._top(x) for x in scores],
+                "text_offset": offsets,
+            }
+        text = before + "".join(chunks)
+        return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason(chunks)}
+
+    def _top(self, score: Logprob) -> dict[str, float]:
+        """The token itself is always among them. If two are spelled alike, the likelier stays."""
+        found: dict[str, float] = {}
+        for token, value in (*score.top.items(), (score.token, score.value)):
+            found.setdefault(self._name(token), value)
+        return found

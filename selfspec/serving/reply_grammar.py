@@ -1,0 +1,45 @@
+"""The grammar of a chat reply: its reasoning, and then content or tool calls."""
+
+from selfspec.serving.reply_parser import Reasoning
+from selfspec.serving.tool_formats import Literal
+from selfspec.serving.tools import Tools
+
+TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*([^\s{](?s:.)*)?/"]
+
+
+def reply_grammar(
+    literal: Literal, content: str | None, reasoning: Reasoning, tools: Tools | None
+) -> str | None:
+    """In Lark, or None if nothing is to be enforced. `content` is a term, or None for any text."""
+    if content is None and not (tools and tools.enforced):
+        return None
+    rules = _with_tools(literal, content, tools) if tools else [f"answer: {content}"]
+    if not reasoning.tags:
+        return "\n".join(["start: answer", *rules, *TERMINALS])
+    opener, closer = map(literal, reasoning.tags)
+    thinking = "thought GAP?" if reasoning.begun else f"({opener} thought GAP?)?"
+    return "\n".join([f"start: {thinking} answer", _until("thought", closer), *rules, *TERMINALS])
+
+
+def _with_tools(literal: Literal, content: str | None, tools: Tools) -> list[str]:
+    form, calls = tools.format, []
+    for name, function in tools.functions.items():
+        own = {"type": "object"} | function.parameters
+        schema = own if function.strict or tools.required else form.any_arguments(own)
+        calls.append(form.rule(name, schema, literal))
+    opener = literal(form.openers[0])
+    before, between, after = (
+        " ".join(map(literal, parts)) for parts in (form.before, form.between, form.after)
+    )
+    others = f"({between} call)*" if tools.several else ""
+    rules = [f"calls: {before} call {others} {after}", f"call: {' | '.join(calls)}", form.rules]
+    if tools.required:
+        return [f"answer: {opener} calls", *rules]
+    if content or form.leading:
+        return [f"answer: {opener} calls | {content or 'PROSE'}", *rules]
+    return ["answer: preface calls | TEXT", _until("preface", opener), *rules]
+
+
+def _until(name: str, term: str) -> str:
+    """A rule for any text up to the first `term`. No text holds a special token."""
+    return f"{name}{'' if term.startswith('<') else '[lazy]'}: TEXT {term}"

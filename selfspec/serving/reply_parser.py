@@ -1,0 +1,106 @@
+"""Parts a chat reply, as it comes, into reasoning, content and tool calls."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from selfspec.decoding.text import settled
+from selfspec.serving.tool_formats import Call
+from selfspec.serving.tools import Tools
+
+CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]"}  # Of reasoning, by its opener.
+
+
+class Reasoning(NamedTuple):
+    tags: tuple[str, str] | None = None  # If the reply is expected to begin with reasoning.
+    begun: bool = False  # Whether the prompt has written the opener.
+
+    @classmethod
+    def after(cls, prompt: str, template: str) -> "Reasoning":
+        """A template that is told not to think closes the reasoning in the prompt."""
+        for opener, closer in CLOSERS.items():
+            if opener in template and not prompt.rstrip().endswith(closer):
+                return cls((opener, closer), prompt.rstrip().endswith(opener))
+        return cls()
+
+
+class Parts(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[Call]
+
+
+class ReplyParser:
+    """The parts add up to the same, however the text is cut.
+
+    Calls are given at the end: until then one may turn out to be malformed, and so be content.
+    """
+
+    def __init__(self, reasoning: Reasoning, tools: Tools | None) -> None:
+        self._tools, self._text = tools, ""
+        self._closer = reasoning.tags[1] if reasoning.tags and reasoning.begun else None
+        self._undecided = not self._closer  # Whether reasoning may yet begin.
+        self._after_tag = bool(self._closer)  # The white space there belongs to no part.
+        self._has_content = self._calling = False
+
+    def push(self, text: str, last: bool) -> Parts:
+        self._text += text
+        if self._undecided and not self._decide(last):
+            return Parts("", "", [])
+        reasoning = self._reasoning(self._closer, last) if self._closer else ""
+        content = "" if self._closer or self._calling else self._content(last)
+        if self._tools and self._calling and last:
+            calls, rest = _read_calls(self._text, self._tools)
+            return Parts(reasoning, content + rest, calls)
+        return Parts(reasoning, content, [])
+
+    def _decide(self, last: bool) -> bool:
+        start = self._text.lstrip()
+        if opener := next((x for x in CLOSERS if start.startswith(x)), None):
+            self._text, self._closer = start.removeprefix(opener), CLOSERS[opener]
+            self._after_tag = True
+        self._undecided = not (opener or last) and any(x.startswith(start) for x in CLOSERS)
+        return not self._undecided
+
+    def _reasoning(self, closer: str, last: bool) -> str:
+        taken, found = self._take([closer], last)
+        if found:
+            self._text = self._text.lstrip().removeprefix(closer)
+            self._closer, self._after_tag = None, True
+        return taken
+
+    def _content(self, last: bool) -> str:
+        form = self._tools and self._tools.format
+        openers = form.openers if form else ()
+        if form and form.leading:
+            start = self._text.lstrip()
+            possible = any(x.startswith(start) or start.startswith(x) for x in openers)
+            openers = openers if possible and not self._has_content else ()
+        taken, self._calling = self._take(openers, last)
+        self._has_content |= bool(taken)
+        return taken
+
+    def _take(self, tags: Sequence[str], last: bool) -> tuple[str, bool]:
+        """The text that is sure to come before any of `tags`, and whether one follows it."""
+        text = self._text.lstrip() if self._after_tag else self._text
+        found = [text.index(tag) for tag in tags if tag in text]
+        if found or (tags and not last):
+            taken = text[: min(found) if found else settled(text, tags)].rstrip()
+        else:
+            taken = text
+        self._text, self._after_tag = text[len(taken) :], self._after_tag and not taken
+        return taken, bool(found)
+
+
+def _read_calls(text: str, tools: Tools) -> tuple[list[Call], str]:
+    """From the first that is malformed, cut short or of an unknown tool, the text is content."""
+    schemas = {name: function.parameters for name, function in tools.functions.items()}
+    calls: list[Call] = []
+    while text.lstrip().startswith(tools.format.openers):
+        try:
+            found, rest = tools.format.read(text.lstrip(), schemas)
+        except (ValueError, RecursionError):
+            break
+        if any(call.name not in schemas for call in found):
+            break
+        calls, text = calls + found, rest
+    return calls, text.rstrip() if calls else text

@@ -1,0 +1,46 @@
+"""Runs the application on this machine, with uvicorn."""
+
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from ipaddress import ip_address
+
+import uvicorn
+from fastapi import FastAPI
+
+from selfspec.errors import SelfspecError
+from selfspec.serving.settings import DRAIN_SECONDS, Settings
+
+log = logging.getLogger(__name__)
+
+
+def serve(make_app: Callable[[], FastAPI], settings: Settings) -> None:
+    """Takes the port before the model is loaded, so that a busy one is found out at once."""
+    with listen(settings) as listener:
+        config = uvicorn.Config(
+            make_app(), log_level="warning", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again when it has drained, which would be death by SIGTERM.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        announce(settings, listener.getsockname()[1])
+        server.run([listener])
+
+
+def listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise SelfspecError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
+    if settings.api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("Warning: anyone who can reach this machine can use it. Set an API key.")
+    return listener
+
+
+def announce(settings: Settings, port: int) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("Serving %s at http://%s:%d/v1", settings.name, host, port)

@@ -1,0 +1,22 @@
+"""What the server's flags set, and the limits that no flag changes."""
+
+from dataclasses import dataclass
+
+MOST_BODY_BYTES = 4 << 20
+MOST_NESTING = 64
+MOST_CHOICES = 128  # Of one request: its prompts times n.
+MOST_STOPS, LONGEST_STOP = 16, 256
+MOST_SCHEMA_BYTES = 128 << 10  # As JSON: for a schema, for a regex, and for all the tools together.
+MOST_TOP_LOGPROBS = 20
+DRAIN_SECONDS = 300  # After SIGTERM, how long the replies under way may take.
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str  # Of the model, as clients give it.
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    capacity: int = 144  # The most choices that may be running or waiting.
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()

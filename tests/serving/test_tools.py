@@ -1,0 +1,219 @@
+"""Tool calls and reasoning, in each format."""
+
+import json
+
+import jsonschema
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from served import HI, serving
+
+from selfspec.serving.protocol import ChatRequest
+from selfspec.serving.reply_parser import Reasoning, ReplyParser
+from selfspec.serving.tools import Tools
+
+TIME = {
+    "type": "object",
+    "properties": {
+        "zone": {"type": "string", "maxLength": 4},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
+        "exact": {"type": "boolean"},
+    },
+    "required": ["zone", "days"],
+    "additionalProperties": False,
+    "$defs": {"day": {"enum": [1, 2]}},
+}
+NOTE = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "time", "parameters": TIME}},
+    {"type": "function", "function": {"name": "time_out"}},
+    {"type": "function", "function": {"name": "note", "parameters": NOTE}},
+]
+CALLS = [("time", {"zone": "12", "days": [1], "exact": True}), ("note", {"text": '"a"\n}'})]
+ONE, TWO = (json.dumps(arguments) for _, arguments in CALLS)
+# What gives a format away in a chat template, and the calls as it writes them.
+FORMATS = {
+    "<tool_call>": f'<tool_call>\n{{"name": "time", "arguments": {ONE}}}\n</tool_call>\n'
+    f'<tool_call>\n{{"name": "note", "arguments": {TWO}}}\n</tool_call>',
+    "<tool_call><function=<parameter=": "<tool_call>\n<function=time>\n<parameter=zone>\n12\n"
+    "</parameter>\n<parameter=days>\n[1]\n</parameter>\n<parameter=exact>\nTrue\n</parameter>\n"
+    '</function>\n</tool_call>\n<tool_call>\n<function=note>\n<parameter=text>\n"a"\n}\n'
+    "</parameter>\n</function>\n</tool_call>",
+    "[TOOL_CALLS]": f'[TOOL_CALLS][{{"name": "time", "arguments": {ONE}, "id": "a1b2c3d4e"}}, '
+    f'{{"name": "note", "arguments": {TWO}}}]',
+    "[TOOL_CALLS][ARGS]": f"[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS]{ONE}[TOOL_CALLS]note[ARGS]{TWO}",
+    "ipython": f'<|python_tag|>{{"name": "time", "parameters": {ONE}}}; '
+    f'{{"type": "function", "name": "note", "parameters": {TWO}}}',
+}
+HERMES = FORMATS["<tool_call>"]
+
+
+def parse(text, template="", cuts=(), prompt=""):
+    tools = Tools.of(ChatRequest(messages=HI, tools=TOOLS), template)
+    parser, ends = ReplyParser(Reasoning.after(prompt, "<think>"), tools), sorted(cuts)
+    parts = [
+        parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
+    ]
+    calls = [call for part in parts for call in part.calls]
+    return "".join(x.reasoning for x in parts), "".join(x.content for x in parts), calls
+
+
+@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize("cuts", [(), range(500)])
+def test_each_format_is_read(template, cuts):
+    said = "" if template == "ipython" else "Let me see."
+    text = f"<think>\nSo,\nthen.\n</think>\n\n{said}\n{FORMATS[template]}\n"
+    assert parse(text, template, cuts) == ("So,\nthen.", said, CALLS)
+
+
+@pytest.mark.parametrize(
+    "text, template",
+    [
+        (" a <think> b <tool_ \n", ""), ("<thin", ""), ("See <tool_call>{broken", ""),
+        (HERMES.replace("time", "other"), ""), (HERMES.replace("[1]", "NaN"), ""),
+        ("<tool_call>" + "[" * 5000, ""), ('{"name": "time", "age": 3}', "ipython"),
+        ('Try {"name": "time", "parameters": {}}', "ipython"),
+    ],
+    ids=range(8),
+)  # fmt: skip
+def test_what_is_no_call_stays_content(text, template):
+    assert parse(text, template) == parse(text, template, range(200)) == ("", text, [])
+
+
+def test_whole_calls_outlast_one_that_is_cut_short():
+    assert parse(HERMES[:-30]) == ("", HERMES[HERMES.index("\n<tool_call>") : -30], CALLS[:1])
+
+
+def test_reasoning_may_begin_in_the_prompt_and_hold_a_call():
+    assert parse(f"\n{HERMES}</think> b", prompt="<think>\n") == (HERMES, "b", [])
+    assert parse("[THINK]a[/THINK]b") == ("a", "b", [])
+    assert parse("<think>unfinished") == ("unfinished", "", [])
+
+
+PIECES = "<think>", "</think>", "<tool_call>", "<", " ", "\n", "a", "{", HERMES, FORMATS["ipython"]
+
+
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
+    st.sampled_from(["", "ipython"]),
+    st.sampled_from(["", "<think>"]),
+    st.lists(st.integers(0, 40)),
+)
+def test_the_parts_are_the_same_however_the_text_is_cut(text, template, prompt, cuts):
+    assert parse(text, template, cuts, prompt) == parse(text, template, (), prompt)
+
+
+def speaking(template, opened="", special=False):
+    """A tokenizer whose template has a format's marks. It may have tokens for three of them."""
+    words = tiny.tokenizer(end="</s>")
+    if special:
+        core = json.loads(words.backend_tokenizer.to_str())
+        names = ["[TOOL_CALLS]", "[ARGS]"] if "[" in template else ["<tool_call>", "</think>"]
+        for token, name in zip(core["added_tokens"][1:], names, strict=True):
+            token["content"] = name
+        core = tiny.Tokenizer.from_str(json.dumps(core))
+        words = tiny.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    words.chat_template = f"{{# tools {template} #}}{tiny.TEMPLATE}{opened}"
+    return words
+
+
+class Reciter:
+    """A logits processor that has the model say its `script`, as far as a grammar lets it."""
+
+    def __init__(self, words, script=""):
+        self.words, self.script, self.prompt = words, script, ""
+
+    def __call__(self, ids, scores):
+        self.prompt, _, said = self.words.decode(ids[0]).rpartition("assistant:")
+        wanted = self.script[len(said) :] if self.script.startswith(said) else ""
+        return scores + 100 * (torch.arange(259) == [*self.words.encode(wanted), tiny.END][0])
+
+
+def calls_of(choice):
+    return [
+        (x.function.name, json.loads(x.function.arguments)) for x in choice.message.tool_calls or ()
+    ]
+
+
+@pytest.mark.parametrize("template", FORMATS)
+def test_calls_and_reasoning_come_in_their_own_fields(template):
+    reciter = Reciter(words := speaking(template), f"<think>Hm</think>{FORMATS[template]}")
+    with serving(words, logits_processors=[reciter], max_new_tokens=400) as server:
+        for way in server.chat, server.streamed:
+            (choice,) = way(tools=TOOLS).choices
+            assert (calls_of(choice), choice.finish_reason) == (CALLS, "tool_calls")
+            assert choice.message.reasoning_content == "Hm" and not choice.message.content
+            assert len({call.id for call in choice.message.tool_calls}) == 2
+        (choice,) = server.chat(tools=TOOLS, tool_choice="none").choices
+        assert (choice.message.content, choice.finish_reason) == (FORMATS[template], "stop")
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("template", FORMATS)
+def test_a_call_that_is_required_fits_its_schema(template, special):
+    with serving(speaking(template, special=special), max_new_tokens=900, temperature=1) as server:
+        choices = server.chat(tools=TOOLS[:2], tool_choice="required", n=8, seed=0).choices
+        calls = [calls_of(x) for x in choices if x.finish_reason == "tool_calls"]
+        assert all(x.finish_reason != "stop" for x in choices) and len(calls) > 3
+        for name, arguments in (call for some in calls for call in some):
+            jsonschema.validate(arguments, TIME if name == "time" else {"const": {}})
+        named = {"type": "function", "function": {"name": "time"}}
+        for choice in server.streamed(tools=TOOLS, tool_choice=named, n=3, seed=0).choices:
+            assert [name for name, _ in calls_of(choice)] == ["time"]
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("template", FORMATS)
+def test_a_model_that_may_choose_is_held_to_one_call_or_to_the_content(template, special):
+    text = FORMATS[template].removeprefix("<|python_tag|>").replace(', "id": "a1b2c3d4e"', "")
+    reciter = Reciter(words := speaking(template, special=special))
+    with serving(words, logits_processors=[reciter], max_new_tokens=400) as server:
+
+        def reply(script, **given):
+            reciter.script = script
+            (choice,) = server.chat(tools=TOOLS, parallel_tool_calls=False, **given).choices
+            return choice.message.content, calls_of(choice)
+
+        said = None if template == "ipython" else "So."
+        assert reply((said or "") + text) == (said, CALLS[:1])
+        assert reply("Just {this}.") == ("Just {this}.", [])
+        shaped = dict(response_format={"type": "json_object"})
+        assert reply(text, **shaped) == (None, CALLS[:1])
+        assert reply('{"a": 1} and more', **shaped) == ('{"a": 1}', [])
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("opened", ["", "<think>"])
+def test_a_schema_begins_after_the_reasoning(opened, special):
+    words = speaking("<think>", opened, special)
+    reciter = Reciter(words, "<think>\nNot <JSON>.\n</think>\n\nno")
+    with serving(words, logits_processors=[reciter], max_new_tokens=99) as server:
+        message = server.chat(extra_body={"json_schema": {"const": 7}}).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Not <JSON>.", "7")
+
+
+def test_tools_go_into_the_text_if_the_template_has_no_place_for_them():
+    reciter = Reciter(words := tiny.tokenizer(end="</s>"), HERMES)
+    with serving(words, logits_processors=[reciter], max_new_tokens=300, system="Hush") as server:
+        tools = [{"type": "function", "function": {"name": name}} for name in ("time", "note")]
+        message = server.chat(tools=tools).choices[0].message
+        answer = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
+        server.chat([*HI, message, answer], tools=tools, max_tokens=1)
+    assert reciter.prompt.startswith(
+        '<s>system:Hush\n\nYou can call these functions:\n{"name": "time"}'
+    )
+    assert f"assistant:{HERMES}</s><s>user:<tool_response>\nnoon\n" in reciter.prompt
+
+
+def test_a_template_that_knows_tools_is_given_them():
+    words = tiny.tokenizer(end="</s>")
+    shown = "{{ tools | tojson }}{{ messages[1].tool_calls[0].function.arguments.a }}"
+    words.chat_template, reciter = shown + tiny.TEMPLATE, Reciter(words)
+    call = {"id": "x", "type": "function", "function": {"name": "note", "arguments": '{"a": 5}'}}
+    with serving(words, logits_processors=[reciter]) as server:
+        server.chat(
+            [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}], tools=TOOLS
+        )
+    assert reciter.prompt.startswith(f"{json.dumps(TOOLS)}5<s>user")
