@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Collection, Generator, Iterable
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfspec.decoding import streams
 from selfspec.decoding.constraint import Constraint
@@ -13,7 +13,6 @@ from selfspec.decoding.costs import Costs
 from selfspec.decoding.drafts import DraftConfig, Drafts
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import NO_EXTRAS, Extras, Generation
-from selfspec.decoding.grammars import Grammars, rule_of
 from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.planner import ChainPlanner, Planner
 from selfspec.decoding.results import Chunk, Result, result_of
@@ -28,6 +27,9 @@ from selfspec.loading.opening import Source
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
 from selfspec.prompts import PLAIN, Prompt, PromptFormat
+
+if TYPE_CHECKING:
+    from selfspec.decoding.grammars import Grammars
 
 Head = HeadFile | str | Path | None
 log = logging.getLogger(__name__)
@@ -47,7 +49,6 @@ class Pipeline:
             Costs, gpu=self.model.backend.device != "cpu", bits=self.model.bits
         )
         self.costs = self._new_costs()
-        self.grammars = Grammars(tokenizer, self.model.vocabulary)
         self.drafts.choose(defaults)  # These two refuse bad defaults now.
         self._constraint(defaults, self.ends)
 
@@ -66,6 +67,12 @@ class Pipeline:
         for warning in pipeline.target.facts.warnings:
             log.warning("%s", warning)
         return pipeline
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from selfspec.decoding.grammars import Grammars  # A start need not wait for llguidance.
+
+        return Grammars(self.prompts.tokenizer, self.model.vocabulary)
 
     def __reduce__(self) -> NoReturn:
         raise SelfspecError(
@@ -107,7 +114,7 @@ class Pipeline:
         ends = set() if extras.ignore_eos else self.ends
         constraint = self._constraint(options, ends, extras.grammar)
         planner = self._planner(options, draft, extras.bias)
-        planner.constraint = constraint and constraint.copy()
+        planner.ends, planner.constraint = ends, constraint and constraint.copy()
         text = TextStream(tokenizer, options.stop, ids if continues else ())
         return Generation(ids, options, draft, planner, ends, text, constraint, extras)
 
@@ -125,9 +132,9 @@ class Pipeline:
     def _constraint(
         self, options: Options, ends: Collection[int], grammar: str | None = None
     ) -> Constraint | None:
-        if grammar is None and (rule := rule_of(options)):
-            grammar = f"start: {rule}"
-        return self.grammars.constraint(grammar, ends) if grammar else None
+        if grammar is None and options.json_schema is None and options.regex is None:
+            return None
+        return self.grammars.constraint(grammar or options, ends)
 
     def _planner(self, options: Options, draft: DraftConfig, bias: Bias | None = None) -> Planner:
         sampling = self.sampling(options, bias)

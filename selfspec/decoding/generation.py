@@ -90,7 +90,7 @@ class Generation(Sequence):
 
     def _emit(self, token: int, origin: str, rung: str | None) -> None:
         piece = "" if token in self._ends else self._text.push(token)
-        stops = token in self._ends or (self._constraint is not None and self._constraint.complete)
+        stops = token in self._ends or bool(self._constraint and self._constraint.complete())
         last = stops or self._text.stopped or len(self.tokens) == self.limit
         self._pieces.append(piece + self._text.close() if last else piece)
 

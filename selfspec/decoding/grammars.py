@@ -46,9 +46,9 @@ class Grammars:
         self._tokenizer, self._vocabulary, self._lock = tokenizer, vocabulary, Lock()
         self._compiled = lru_cache(MOST_KEPT)(self._compile)
 
-    def constraint(self, lark: str, ends: Collection[int]) -> Constraint:
-        """For a new text, which may stop at one of `ends`. Raises if the grammar is unsupported."""
-        matcher = self._compiled(lark)
+    def constraint(self, source: str | Options, ends: Collection[int]) -> Constraint:
+        """For a new text, which may stop at one of `ends`. A `source` that is text is in Lark."""
+        matcher = self._compiled(source if isinstance(source, str) else f"start: {rule_of(source)}")
         with self._lock:
             return Constraint(matcher.deep_copy(), self._vocabulary, self.index.eos_token, ends)
 

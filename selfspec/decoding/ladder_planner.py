@@ -42,7 +42,7 @@ class LadderPlanner(TreePlanner):
     def start(self, tokens: list[int]) -> None:
         super().start(tokens)
         self.below.tokens, self.below.lookup = self.tokens, self.lookup
-        self.below.constraint = self.constraint
+        self.below.constraint, self.below.ends = self.constraint, self.ends
 
     def follow(self, token: int) -> None:
         if self.at not in self.scored:
@@ -57,16 +57,16 @@ class LadderPlanner(TreePlanner):
         self, tree: Tree, root: Guess, room: int, batch_rows: int
     ) -> Generator[Drafter, Scores, float]:
         self.scored, self.drawn, path, spent = {}, {}, [root], 0.0
-        finite = True
-        while finite and self._worth_climbing(tree, path[-1], room, batch_rows):
-            cost, finite = yield from self._climb(tree, path, room, batch_rows)
+        going = True
+        while going and self._worth_climbing(tree, path[-1], room, batch_rows):
+            cost, going = yield from self._climb(tree, path, room, batch_rows)
             spent += cost
         if not spent:
             return (yield from super()._grow(tree, root, room, batch_rows))
 
         self.climbing.spend((spent + self.prices[len(path)]) / self.prices[1] - 1)
         self.idle = len(tree) - len(path)
-        steps = (yield from self._draft(tree, path[-1], room, batch_rows)) if finite else 0
+        steps = (yield from self._draft(tree, path[-1], room, batch_rows)) if going else 0
         self.backoff.spend(steps / self.prices[1])
 
         tree.clear()
@@ -125,6 +125,11 @@ class LadderPlanner(TreePlanner):
 
     def _choose(self, parent: Guess, logits: np.ndarray, ids: np.ndarray) -> Guess | None:
         """Gives `parent` its children, and returns the rounded model's choice."""
+        if self._is_last(parent):
+            return None
+        if forced := self._forced_chain(parent, 1)[1:]:
+            self.scored[parent] = Candidate(forced[0].token)
+            return forced[0]
         sampling, path = self.rule.sampling, parent.path
         logits = sampling.penalise(logits, [*self.tokens, *path], ids)
         logits = self.constraint.mask(logits, ids, path) if self.constraint else logits

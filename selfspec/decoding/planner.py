@@ -1,6 +1,6 @@
 """Planners fill each round's tree. Here are the two simple ones; see also `tree_planner`."""
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Planner:
     costs: Costs | None = None  # If it wants to hear how long passes take.
     resting = False  # Whether it has left this round alone, and so wants to hear nothing of it.
     constraint: Constraint | None = None  # Its own copy of the text's.
+    ends: Collection[int] = ()  # Tokens that end the text, so that nothing is drafted after them.
 
     def __init__(self, rule: Rule, drafter: Drafter | None = None, lookup: bool = False) -> None:
         self.rule, self.drafter, self.looks_up = rule, drafter, lookup

@@ -102,8 +102,15 @@ class TreePlanner(Planner):
         return self.rate * (self.prices[number] - self.prices[number - 1])
 
     def _known(self, guess: Guess) -> float:
-        """The best probability that lookup alone gives for the token after `guess`."""
+        """How sure we are, with no drafter, of what follows `guess`."""
+        if self._is_last(guess):
+            return 1
         return max((child.probability for child in self._children(guess)), default=0)
+
+    def _is_last(self, guess: Guess) -> bool:
+        """Whether the text would end with it."""
+        constraint = self.constraint
+        return guess.token in self.ends or bool(constraint and constraint.complete(guess.path))
 
     def _grow(
         self, tree: Tree, root: Guess, room: int, batch_rows: int
@@ -195,7 +202,9 @@ class TreePlanner(Planner):
     def _children(self, guess: Guess) -> list[Guess]:
         if guess.children is not None:
             return guess.children
-        if self.constraint and (token := self.constraint.forced(guess.path)) is not None:
+        if self._is_last(guess):
+            guess.children = []
+        elif self.constraint and (token := self.constraint.forced(guess.path)) is not None:
             reached, depth = guess.path_probability, guess.depth + 1
             forced = Guess(token, guess, path_probability=reached, rung=FORCED, depth=depth)
             guess.children = [forced]

@@ -15,7 +15,12 @@ from transformers import NoRepeatNGramLogitsProcessor
 import selfspec
 from selfspec import SelfspecError
 from selfspec.blocks.runner import Runner
+from selfspec.decoding.generation import Extras
+from selfspec.decoding.results import result_of
 from selfspec.decoding.sampling import Bias, Sampling
+from selfspec.decoding.streams import stream
+from selfspec.options import Options
+from selfspec.pipeline import Pipeline
 
 PERSON = {
     "type": "object",
@@ -208,3 +213,13 @@ def test_the_command_takes_a_schema_or_its_file(capsys, folder, tmp_path, encodi
 def test_the_command_names_the_fault(capsys, folder, flag, given, cause):
     status, out, err = cli(capsys, "generate", "Go", "--model", folder, flag, given)
     assert (status, out) == (2, "") and cause in err
+
+
+@pytest.mark.parametrize("regex", ["[ab]{3}", "[ab]{3}c*"])
+def test_nothing_is_drafted_past_the_end(regex):
+    """The biases make the rounded copy sure of every token. The second reply has an end token."""
+    words, options = tiny.tokenizer(end="</s>"), Options(draft="low-bit", regex=regex)
+    pipeline = Pipeline(tiny.target(), words, options)
+    extras = Extras(Bias(2, 0, 0, {words.encode("a")[0]: 100, tiny.END: 100}))
+    result = result_of(stream(pipeline.engine, pipeline.generation([1, 2], True, options, extras)))
+    assert result.text == "aaa" and result.stats.num_draft_tokens == len(result.token_ids) - 1
