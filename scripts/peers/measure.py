@@ -36,6 +36,18 @@ def parse() -> argparse.Namespace:
     command("operations", "how many the torch backend issues, beside transformers")
     other = command("divergence", "how far quantised forms are from the model", prompts=True)
     other.add_argument("files", nargs="*", metavar="GGUF")
+    server = command("server", "one client of the server, beside the library", prompts=True)
+    clients = command("clients", "eight clients, beside llama.cpp's server", prompts=True)
+    clients.add_argument("llama_server", metavar="LLAMA_SERVER", help="--model must be a GGUF file")
+    for sub in server, clients:
+        sub.add_argument("--limit", type=int, default=24, metavar="N", help="default: 24 prompts")
+        sub.add_argument(
+            "--longest", type=int, default=10**6, metavar="N", help="prompt, in tokens"
+        )
+    other = command("schemas", "speed beside free text, and whether sampled replies validate")
+    other.add_argument("--samples", type=int, default=200, metavar="N", help="default: 200")
+    other = command("soak", "the server under mixed, cancelled and bad requests", prompts=True)
+    other.add_argument("--requests", type=int, default=2000, metavar="N", help="default: 2000")
     meaning = "512 tokens of a prompt, beside llama.cpp on the same files"
     prefill = commands.add_parser("prefill", help=meaning, description=meaning)
     prefill.add_argument("files", nargs="+", metavar="GGUF")
@@ -46,7 +58,7 @@ def parse() -> argparse.Namespace:
 if __name__ == "__main__":
     args = parse()
     try:
-        for name, least in ("turns", 1), ("max_new_tokens", 2):
+        for name, least in ("turns", 1), ("max_new_tokens", 2), ("limit", 1), ("requests", 1):
             check_number(name, getattr(args, name, None), least)
         import_module(f"measure_{args.what}").main(args)
     except SelfspecError as error:

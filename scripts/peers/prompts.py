@@ -3,7 +3,7 @@
 from collections import Counter
 
 from selfspec.errors import SelfspecError
-from selfspec.prompt_file import Entry
+from selfspec.prompt_file import Entry, read_prompts
 from selfspec.prompts import RAW, PromptFormat
 
 
@@ -21,6 +21,15 @@ def encode(form: PromptFormat, entries: list[Entry], index: int, context: int | 
         return form.encode(f"{form.tokenizer.decode(filler[:missing])}\n\n{text}")
     except SelfspecError as error:
         raise SelfspecError(entry.placed(error)) from error
+
+
+def selection(form: PromptFormat, file: str, limit: int, longest: int) -> list[list[int]]:
+    """Up to `limit` varied prompts of at most `longest` tokens."""
+    entries = read_prompts(file)
+    encoded = (encode(form, entries, index, None) for index in varied(entries))
+    if found := [ids for ids in encoded if len(ids) <= longest][:limit]:
+        return found
+    raise SelfspecError(f"no prompt has {longest} tokens or fewer")
 
 
 def varied(entries: list[Entry]) -> list[int]:
