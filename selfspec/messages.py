@@ -68,6 +68,7 @@ def _parsed(call: Any) -> Any:
         return call
     if "function" in call:
         return {**call, "function": _parsed(call["function"])}
-    with suppress(KeyError, TypeError, ValueError):  # A model may have written broken JSON.
+    # A model may have written broken JSON.
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
         return {**call, "arguments": json.loads(call["arguments"] or "{}")}
     return call

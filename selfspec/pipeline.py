@@ -132,9 +132,11 @@ class Pipeline:
     def _constraint(
         self, options: Options, ends: Collection[int], grammar: str | None = None
     ) -> Constraint | None:
-        if grammar is None and options.json_schema is None and options.regex is None:
-            return None
-        return self.grammars.constraint(grammar or options, ends)
+        if grammar is None and (options.json_schema, options.regex) != (None, None):
+            from selfspec.decoding.grammars import rule_of
+
+            grammar = f"start: {rule_of(options)}"
+        return self.grammars.constraint(grammar, ends) if grammar else None
 
     def _planner(self, options: Options, draft: DraftConfig, bias: Bias | None = None) -> Planner:
         sampling = self.sampling(options, bias)

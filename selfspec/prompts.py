@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -45,7 +46,7 @@ class PromptFormat:
         return not self._templated(options) or options.continue_final_message or _is_ids(prompt)
 
     def reads_tools(self, options: Options) -> bool:
-        return self._templated(options) and "tool" in self.template
+        return self._templated(options) and bool(re.search(r"\btools\b", self.template))
 
     def encode(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
         """Checked ids for text, chat messages or ready-made ids."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from selfspec.cli import flags
 from selfspec.errors import SelfspecError
 from selfspec.options import Options, check_number
-from selfspec.serving.settings import Settings
+from selfspec.serving.settings import MAX_QUEUE, Settings
 from selfspec.system import default_threads
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--max-queue",
         type=int,
-        default=Settings.capacity - Options.batch_size,
+        default=MAX_QUEUE,
         metavar="N",
         help="replies that may wait for a place (default: %(default)s)",
     )

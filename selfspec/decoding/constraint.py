@@ -12,6 +12,8 @@ from selfspec.errors import SelfspecError, first_line
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+LONGEST_FORCED = 4096  # Each token of such a run takes time for all the rest, in a shared step.
+
 
 class Constraint:
     """A `path` is tokens that a draft has guessed after the text, all of them allowed.
@@ -34,6 +36,8 @@ class Constraint:
     def check(self) -> None:
         if self._matcher.is_error():
             raise SelfspecError(f"the grammar failed: {first_line(self._matcher.get_error())}")
+        if len(self._after(()).compute_ff_bytes()) > LONGEST_FORCED:
+            raise SelfspecError(f"the grammar dictates over {LONGEST_FORCED} bytes in a row")
 
     def push(self, token: int) -> None:
         if self._ahead[:1] == [token]:

@@ -13,13 +13,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 SECONDS = 10
 STACK_BYTES = 1 << 20  # Less than any thread of ours has, so what passes here has room to spare.
+_ONE_AT_A_TIME = threading.Lock()  # Each takes a core from the model.
 
 
 def survives(tokenizer: tuple[str, int, int], lark: str) -> bool:
     """`tokenizer` is the arguments of an `LLTokenizer`."""
     command, given = [sys.executable, "-P", __file__], json.dumps([tokenizer, lark]).encode()
     try:
-        subprocess.run(command, input=given, capture_output=True, timeout=SECONDS, check=True)
+        with _ONE_AT_A_TIME:
+            subprocess.run(command, input=given, capture_output=True, timeout=SECONDS, check=True)
     except subprocess.SubprocessError:
         return False
     return True

@@ -17,16 +17,24 @@ from selfspec.options import Options
 
 # Between two of JSON's tokens. Left unbounded, a model that is at a loss writes spaces for ever.
 WHITESPACE = r" |\n[ \t]{0,20}"
+# With none of these, an object is an example or a wrapper, and as a schema would allow anything.
+KEYWORDS = {
+    "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "properties",
+    "patternProperties", "additionalProperties", "required", "items", "prefixItems", "pattern",
+    "format", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems",
+}  # fmt: skip
+# llguidance's own limit of 2,000 would stop an object of 500 optional properties part way.
+MOST_ITEMS_IN_ROW = 20_000
 MOST_KEPT = 16
 LONGEST_UNTRIED = 4096  # Characters. See `grammar_trial`.
 END = "<|the grammar is satisfied|>"  # llguidance needs an end token, and a model may have none.
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The schema as a term of a Lark grammar. It may not set llguidance's own options."""
-    try:
-        settings = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
-        return f"%json {json.dumps({**schema, **settings}, allow_nan=False)}"
+def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
+    """As a term of Lark. Unless it is `strict`, what cannot be enforced is passed over."""
+    own = {"whitespace_pattern": WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
+    try:  # The schema itself may not set llguidance's options.
+        return f"%json {json.dumps({**schema, 'x-guidance': own}, allow_nan=False)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise SelfspecError(f"the schema is not made of JSON: {first_line(error)}") from error
 
@@ -36,7 +44,10 @@ def rule_of(options: Options) -> str | None:
     if options.regex is not None:
         (grammar,) = json.loads(LLMatcher.grammar_from_regex(options.regex))["grammars"]
         return str(grammar["lark_grammar"]).removeprefix("start: ")
-    return None if options.json_schema is None else json_rule(options.json_schema)
+    if (schema := options.json_schema) and not schema.keys() & KEYWORDS:
+        advice = '; give just its "schema"' if "schema" in schema else ""
+        raise SelfspecError(f'this is no JSON schema: it has no keyword such as "type"{advice}')
+    return None if schema is None else json_rule(schema)
 
 
 class Grammars:
@@ -46,11 +57,13 @@ class Grammars:
         self._tokenizer, self._vocabulary, self._lock = tokenizer, vocabulary, Lock()
         self._compiled = lru_cache(MOST_KEPT)(self._compile)
 
-    def constraint(self, source: str | Options, ends: Collection[int]) -> Constraint:
-        """For a new text, which may stop at one of `ends`. A `source` that is text is in Lark."""
-        matcher = self._compiled(source if isinstance(source, str) else f"start: {rule_of(source)}")
+    def constraint(self, lark: str, ends: Collection[int]) -> Constraint:
+        """For a new text, which may stop at one of `ends`. Raises if the grammar is unsupported."""
+        matcher = self._compiled(lark)
         with self._lock:
-            return Constraint(matcher.deep_copy(), self._vocabulary, self.index.eos_token, ends)
+            made = Constraint(matcher.deep_copy(), self._vocabulary, self.index.eos_token, ends)
+        made.check()
+        return made
 
     def literal(self, text: str) -> str:
         """`text` as a term of a Lark grammar. A special token is not matched by its spelling."""
@@ -80,7 +93,7 @@ class Grammars:
     def _compile(self, lark: str) -> LLMatcher:
         if len(lark) > LONGEST_UNTRIED and not survives(self._index_arguments(), lark):
             raise SelfspecError("unsupported schema or regex: it is too large or too deep")
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=MOST_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self.index, lark, log_level=0, limits=limits)
         if matcher.is_error():
             raise SelfspecError(f"unsupported schema or regex: {_reason(matcher.get_error())}")
@@ -96,4 +109,6 @@ def _reason(message: str) -> str:
     """Without llguidance's quotations of the grammar, which is ours and not the user's."""
     found = re.search(r"^error: (.*)", message, re.MULTILINE)
     line = found[1] if found else message.partition("\n")[0]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:200]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable .*", "", line)[
+        :200
+    ]

@@ -130,9 +130,7 @@ class LadderPlanner(TreePlanner):
         if forced := self._forced_chain(parent, 1)[1:]:
             self.scored[parent] = Candidate(forced[0].token)
             return forced[0]
-        sampling, path = self.rule.sampling, parent.path
-        logits = sampling.penalise(logits, [*self.tokens, *path], ids)
-        logits = self.constraint.mask(logits, ids, path) if self.constraint else logits
+        sampling, logits = self.rule.sampling, self._adjusted(logits, ids, parent.path)
         if not np.isfinite(logits.max()):
             return None
         # Any q is exact, and one over a few tokens is far quicker to draw from.

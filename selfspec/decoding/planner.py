@@ -53,6 +53,11 @@ class Planner:
         if self.constraint:
             self.constraint.push(token)
 
+    def _adjusted(self, logits: np.ndarray, ids: np.ndarray, path: list[int]) -> np.ndarray:
+        """A drafter's logits after the guesses in `path`, penalised and masked as the target's."""
+        logits = self.rule.sampling.penalise(logits, self.tokens + path, ids)
+        return self.constraint.mask(logits, ids, path) if self.constraint else logits
+
 
 class ChainPlanner(Planner):
     """Drafts `length` tokens a round. Lookup alone stops where it finds no match."""
@@ -74,8 +79,7 @@ class ChainPlanner(Planner):
             elif self.drafter:
                 logits, ids = yield self.drafter
                 if length < TRUSTED_MATCH:
-                    row = self.rule.sampling.penalise(logits[-1], [*self.tokens, *path], ids)
-                    row = constraint.mask(row, ids, path) if constraint else row
+                    row = self._adjusted(logits[-1], ids, path)
                     if np.isneginf(row.max()):
                         break
                     candidate = self.rule.propose(row, ids, len(self.tokens) + node)

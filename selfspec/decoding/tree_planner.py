@@ -155,9 +155,8 @@ class TreePlanner(Planner):
     def _expand(self, frontier: list[Guess], scores: Scores) -> list[Guess]:
         """Gives each guess its children from the drafter's scores, and returns them all."""
         ids, found = scores.ids, []
-        logits = self.rule.sampling.penalise(scores.logits[-len(frontier) :], self.tokens, ids)
-        for guess, row in zip(frontier, logits, strict=True):
-            row = self.constraint.mask(row, ids, guess.path) if self.constraint else row
+        for guess, logits in zip(frontier, scores.logits[-len(frontier) :], strict=True):
+            row = self._adjusted(logits, ids, guess.path)
             forecast = self.rule.forecast(row, ids, len(self.tokens) + guess.depth)
             self.drafted[guess] = drafted = likeliest(forecast, ids)
             guess.children = self.calibrator.children(guess, drafted, self._looked_up(guess))

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -33,6 +34,7 @@ class Service:
         self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
         self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
         self._worker = Worker(pipeline.engine, self._metrics, settings.capacity)
+        self._pool = ThreadPoolExecutor(settings.capacity)  # None waits behind a slow schema.
 
     @asynccontextmanager
     async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
@@ -75,7 +77,7 @@ class Service:
         if asked.choices > MOST_CHOICES:
             raise ApiError(f"the prompts times n may be {MOST_CHOICES} at most", "n")
         with self._worker.reserving(asked.choices):
-            choices = await asyncio.to_thread(prepare, self._pipeline, asked)
+            choices = await asyncio.wrap_future(self._pool.submit(prepare, self._pipeline, asked))
         return GenerationResponse(self._worker, asked, choices, self._name, arrived)
 
     def _check_name(self, name: str | None) -> None:

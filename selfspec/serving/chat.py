@@ -1,9 +1,10 @@
 """/v1/chat/completions: messages in, and a reply's reasoning, content and tool calls out."""
 
 import json
-import secrets
-import string
+import uuid
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
 from selfspec.decoding.generation import Extras, Generation
 from selfspec.decoding.grammars import rule_of
@@ -11,13 +12,14 @@ from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
 from selfspec.messages import as_messages, with_system
 from selfspec.pipeline import Pipeline
-from selfspec.serving.choices import Choice, finish_reason, generations, options_for
+from selfspec.serving.choices import Choice, finish_reason
 from selfspec.serving.errors import ApiError
-from selfspec.serving.protocol import ChatRequest, Json
+from selfspec.serving.generations import generations, options_for
+from selfspec.serving.protocol import ChatRequest, Json, Message
 from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.reply_parser import Reasoning, ReplyParser
-from selfspec.serving.tool_formats import Call
-from selfspec.serving.tools import Tools, in_plain_messages
+from selfspec.serving.tool_formats import Call, Hermes, format_of
+from selfspec.serving.tools import Tools, for_prompt, in_plain_messages
 
 
 def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
@@ -29,8 +31,9 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
         chat_template_kwargs=asked.chat_template_kwargs,
         continue_final_message=asked.continue_final_message,
     )  # fmt: skip
-    messages, tools = _messages(asked, options.system), Tools.of(asked, prompts.template)
-    shown = [tool.model_dump(exclude_unset=True) for tool in asked.tools] if tools else []
+    form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
+    messages, tools = form.history(_messages(asked, options.system)), Tools.of(asked, form)
+    shown = [for_prompt(tool) for tool in asked.tools] if tools else []
     if not prompts.reads_tools(options):
         messages, shown = in_plain_messages(messages, shown), []
     options = replace(options, system=None, tools=shown)
@@ -38,21 +41,30 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
 
     reasoning = Reasoning.after(prompts.tokenizer.decode(ids[-16:]), prompts.template)
     grammar = reply_grammar(pipeline.grammars.literal, rule_of(options), reasoning, tools)
+    parser = partial(ReplyParser, reasoning, tools, constrained=bool(grammar))
     extras = Extras(grammar=grammar, top_logprobs=asked.top_logprobs)
     continues = prompts.continues(messages, options)
     return [
-        ChatChoice(pipeline, generation, ReplyParser(reasoning, tools), asked.logprobs)
+        ChatChoice(pipeline, generation, parser(), asked.logprobs)
         for generation in generations(pipeline, asked, ids, continues, options, extras)
     ]
 
 
 def _messages(asked: ChatRequest, system: str | None) -> list[Json]:
     """`system` is for a conversation that has no system message of its own."""
-    messages = as_messages([x.model_dump(exclude_none=True) for x in asked.messages])
-    messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
-    if system is None or any(x["role"] == "system" for x in messages):
-        return messages
-    return with_system(messages, system)
+    messages = as_messages([_message(x) for x in asked.messages])
+    if system is not None and all(x["role"] != "system" for x in messages):
+        return with_system(messages, system)
+    opening = [x["content"] for x in takewhile(lambda x: x["role"] == "system", messages)]
+    merged = [{"role": "system", "content": "\n\n".join(opening)}] if opening else []
+    return merged + messages[len(opening) :]  # Many templates take only one.
+
+
+def _message(given: Message) -> Json:
+    message = given.model_dump(exclude_none=True)
+    if given.role == "assistant":
+        message.setdefault("content", given.refusal or "")
+    return message | {"role": "system"} if given.role == "developer" else message
 
 
 class ChatChoice(Choice):
@@ -61,8 +73,8 @@ class ChatChoice(Choice):
     def __init__(
         self, pipeline: Pipeline, generation: Generation, parser: ReplyParser, scored: bool
     ) -> None:
-        super().__init__(pipeline, generation)
-        self._parser, self._with_logprobs, self._ends = parser, scored, pipeline.ends
+        super().__init__(pipeline, generation, scored)
+        self._parser, self._ends = parser, pipeline.ends
         self._opening = {"role": "assistant", "content": ""}
 
     def event(self, chunks: list[Chunk]) -> Json | None:
@@ -84,7 +96,7 @@ class ChatChoice(Choice):
         fields: Json = {"reasoning_content": reasoning, "content": content}
         fields |= {"tool_calls": [_tool_call(call) for call in calls]}
         logprobs = None
-        if self._with_logprobs:
+        if self._scored:
             scores = [self._score(x) for x in self._logprobs(chunks) if x.token not in self._ends]
             logprobs = {"content": scores, "refusal": None}
         reason = "tool_calls" if calls and reason == "stop" else reason
@@ -100,7 +112,5 @@ class ChatChoice(Choice):
 
 
 def _tool_call(call: Call) -> Json:
-    """Mistral's templates refuse a call whose id is not nine letters and digits."""
-    name = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": name, "type": "function", "function": function}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

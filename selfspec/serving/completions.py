@@ -8,7 +8,8 @@ from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
 from selfspec.decoding.text import TextStream
 from selfspec.pipeline import Pipeline
-from selfspec.serving.choices import Choice, finish_reason, generations, options_for
+from selfspec.serving.choices import Choice, finish_reason
+from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import CompletionRequest, Json
 
 
@@ -41,20 +42,22 @@ class CompletionChoice(Choice):
     def __init__(
         self, pipeline: Pipeline, generation: Generation, echo: Echo | None, scored: bool
     ) -> None:
-        super().__init__(pipeline, generation)
-        self._echo, self._with_logprobs, self._length = echo, scored, 0
+        super().__init__(pipeline, generation, scored)
+        self._echo, self._length = echo, len(echo.text) if echo else 0
+        # For offsets. The chunks' own text comes late where it might begin a stop string.
+        self._unheld = TextStream(pipeline.prompts.tokenizer, (), generation.tokens)
 
     def event(self, chunks: list[Chunk]) -> Json | None:
         return self.whole(chunks)
 
     def whole(self, chunks: list[Chunk]) -> Json:
         echo, self._echo = self._echo, None
-        before = echo.text if echo else ""
-        *offsets, self._length = accumulate(map(len, chunks), initial=self._length + len(before))
         logprobs = None
-        if self._with_logprobs:
+        if self._scored:
             scores: list[Logprob | None] = list(self._logprobs(chunks))
-            ids, offsets = [x for chunk in chunks for x in chunk.token_ids], offsets[: len(scores)]
+            ids = [token for chunk in chunks for token in chunk.token_ids]
+            lengths = (len(self._unheld.push(token)) for token in ids)
+            *offsets, self._length = accumulate(lengths, initial=self._length)
             if echo:  # Nothing predicts the first token.
                 scores = [None, *self.generation.prompt_logprobs, *scores]
                 ids, offsets = echo.ids + ids, echo.offsets + offsets
@@ -64,7 +67,7 @@ class CompletionChoice(Choice):
                 "top_logprobs": [x and self._top(x) for x in scores],
                 "text_offset": offsets,
             }
-        text = before + "".join(chunks)
+        text = (echo.text if echo else "") + "".join(chunks)
         return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason(chunks)}
 
     def _top(self, score: Logprob) -> dict[str, float]:

@@ -60,11 +60,11 @@ class Part(BaseModel):
     def _given(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             raise ValueError("it must be an object")
-        return {
-            name: x
-            for name, x in value.items()
-            if x is not None and x != OFF.get(name) and name not in HARMLESS
-        }
+        return {name: x for name, x in value.items() if x is not None and cls.heeds(name, x)}
+
+    @classmethod
+    def heeds(cls, name: str, value: Any) -> bool:
+        return True
 
 
 class OpenPart(Part, extra="ignore"):
@@ -87,7 +87,7 @@ class ResponseFormat(Part):
 class Function(OpenPart):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str = ""
-    parameters: Json = {"type": "object", "additionalProperties": False}
+    parameters: Json = {"type": "object", "properties": {}}
     strict: bool = False
 
 
@@ -127,6 +127,8 @@ class Message(OpenPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None  # See `messages.py`.
     name: str | None = None
+    refusal: str | None = Field(None, exclude=True)
+    function_call: None = None  # The old form of `tool_calls`, which must not be lost unseen.
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(
@@ -162,6 +164,10 @@ class GenerationRequest(Part):
     json_schema: Small[Json] | None = None
     regex: Small[str] | None = None
     ignore_eos: bool = False
+
+    @classmethod
+    def heeds(cls, name: str, value: Any) -> bool:
+        return name not in HARMLESS and (name, value) not in OFF.items()
 
     @property
     def choices(self) -> int:

@@ -1,35 +1,37 @@
 """The grammar of a chat reply: its reasoning, and then content or tool calls."""
 
 from selfspec.serving.reply_parser import Reasoning
-from selfspec.serving.tool_formats import Literal
+from selfspec.serving.tool_formats import Quote
 from selfspec.serving.tools import Tools
 
 TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*([^\s{](?s:.)*)?/"]
 
 
 def reply_grammar(
-    literal: Literal, content: str | None, reasoning: Reasoning, tools: Tools | None
+    quote: Quote, content: str | None, reasoning: Reasoning, tools: Tools | None
 ) -> str | None:
     """In Lark, or None if nothing is to be enforced. `content` is a term, or None for any text."""
     if content is None and not (tools and tools.enforced):
         return None
-    rules = _with_tools(literal, content, tools) if tools else [f"answer: {content}"]
+    rules = _with_tools(quote, content, tools) if tools else [f"answer: {content}"]
     if not reasoning.tags:
         return "\n".join(["start: answer", *rules, *TERMINALS])
-    opener, closer = map(literal, reasoning.tags)
+    opener, closer = map(quote, reasoning.tags)
     thinking = "thought GAP?" if reasoning.begun else f"({opener} thought GAP?)?"
     return "\n".join([f"start: {thinking} answer", _until("thought", closer), *rules, *TERMINALS])
 
 
-def _with_tools(literal: Literal, content: str | None, tools: Tools) -> list[str]:
+def _with_tools(quote: Quote, content: str | None, tools: Tools) -> list[str]:
     form, calls = tools.format, []
     for name, function in tools.functions.items():
-        own = {"type": "object"} | function.parameters
+        # By JSON Schema's own default, a model could invent arguments beside those listed.
+        closed = {"additionalProperties": False} if "properties" in function.parameters else {}
+        own = {"type": "object", **closed, **function.parameters}
         schema = own if function.strict or tools.required else form.any_arguments(own)
-        calls.append(form.rule(name, schema, literal))
-    opener = literal(form.openers[0])
+        calls.append(form.rule(name, schema, function.strict, quote))
+    opener = quote(form.openers[0])
     before, between, after = (
-        " ".join(map(literal, parts)) for parts in (form.before, form.between, form.after)
+        " ".join(map(quote, parts)) for parts in (form.before, form.between, form.after)
     )
     others = f"({between} call)*" if tools.several else ""
     rules = [f"calls: {before} call {others} {after}", f"call: {' | '.join(calls)}", form.rules]

@@ -35,10 +35,11 @@ class ReplyParser:
     Calls are given at the end: until then one may turn out to be malformed, and so be content.
     """
 
-    def __init__(self, reasoning: Reasoning, tools: Tools | None) -> None:
+    def __init__(self, reasoning: Reasoning, tools: Tools | None, constrained: bool) -> None:
         self._tools, self._text = tools, ""
         self._closer = reasoning.tags[1] if reasoning.tags and reasoning.begun else None
-        self._undecided = not self._closer  # Whether reasoning may yet begin.
+        # Whether reasoning may yet begin. Under a grammar that has none, a tag is content.
+        self._undecided = not self._closer and bool(reasoning.tags or not constrained)
         self._after_tag = bool(self._closer)  # The white space there belongs to no part.
         self._has_content = self._calling = False
 

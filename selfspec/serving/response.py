@@ -6,6 +6,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -14,6 +15,7 @@ from selfspec.decoding.results import Chunk
 from selfspec.serving.choices import Choice
 from selfspec.serving.errors import ApiError
 from selfspec.serving.protocol import GenerationRequest, Json
+from selfspec.serving.settings import UNREAD_SECONDS
 from selfspec.serving.worker import Job, Worker
 
 # The last keeps nginx from holding events back.
@@ -22,7 +24,12 @@ EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+PIECE_BYTES = 1 << 16
 log = logging.getLogger(__name__)
+
+
+class Unread(Exception):
+    """The client has stopped reading."""
 
 
 class GenerationResponse(Response):
@@ -49,8 +56,9 @@ class GenerationResponse(Response):
             finally:
                 for task in tasks:
                     task.cancel()
-            for task in done:
-                task.result()
+            with suppress(Unread):
+                for task in done:
+                    task.result()
 
     async def _whole(self, job: Job, send: Send) -> None:
         chunks, last = [list[Chunk]() for _ in self._choices], False
@@ -62,7 +70,7 @@ class GenerationResponse(Response):
         body = await asyncio.to_thread(self._body, chunks)
         headers = Response(body, media_type="application/json").raw_headers
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        await _write(send, body)
 
     def _body(self, chunks: list[list[Chunk]]) -> bytes:
         choices = [{"index": i, **x.whole(chunks[i])} for i, x in enumerate(self._choices)]
@@ -72,8 +80,8 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         async for events in self._events(job):
             body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await _write(send, body, last=False)
+        await _write(send, b"data: [DONE]\n\n")
 
     async def _events(self, job: Job) -> AsyncIterator[list[Json]]:
         """A choice has one event for all the tokens that a round gave."""
@@ -104,6 +112,18 @@ class GenerationResponse(Response):
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": sum(x.cached for x in firsts)},
         }
+
+
+async def _write(send: Send, body: bytes, last: bool = True) -> None:
+    """In pieces, because a send waits only for those before it to be read."""
+    for start in range(0, len(body), PIECE_BYTES):
+        end = start + PIECE_BYTES
+        message = {"body": body[start:end], "more_body": not last or end < len(body)}
+        try:
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await send({"type": "http.response.body", **message})
+        except TimeoutError as error:
+            raise Unread from error
 
 
 async def _disconnection(receive: Receive) -> None:

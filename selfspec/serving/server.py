@@ -1,10 +1,12 @@
 """Runs the application on this machine, with uvicorn."""
 
 import logging
+import os
 import signal
 import socket
 from collections.abc import Callable
 from ipaddress import ip_address
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -15,15 +17,24 @@ from selfspec.serving.settings import DRAIN_SECONDS, Settings
 log = logging.getLogger(__name__)
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would say nothing, and raise the signal again when it has drained."""
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(130)
+        if self.server_state.tasks:
+            log.info("Finishing the requests under way; Ctrl-C ends them at once.")
+        self.should_exit = True
+
+
 def serve(make_app: Callable[[], FastAPI], settings: Settings) -> None:
     """Takes the port before the model is loaded, so that a busy one is found out at once."""
     with listen(settings) as listener:
         config = uvicorn.Config(
             make_app(), log_level="warning", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
         )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again when it has drained, which would be death by SIGTERM.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        server = _Server(config)
+        signal.signal(signal.SIGTERM, server.handle_exit)  # Until uvicorn has done the same.
         announce(settings, listener.getsockname()[1])
         server.run([listener])
 

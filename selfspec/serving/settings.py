@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from selfspec.options import Options
+
 MOST_BODY_BYTES = 4 << 20
 MOST_NESTING = 64
 MOST_CHOICES = 128  # Of one request: its prompts times n.
 MOST_STOPS, LONGEST_STOP = 16, 256
 MOST_SCHEMA_BYTES = 128 << 10  # As JSON: for a schema, for a regex, and for all the tools together.
 MOST_TOP_LOGPROBS = 20
+MAX_QUEUE = 128  # The default of --max-queue.
+UNREAD_SECONDS = 60  # A client that reads nothing of its reply for this long is dropped.
 DRAIN_SECONDS = 300  # After SIGTERM, how long the replies under way may take.
 
 
@@ -17,6 +21,8 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
-    capacity: int = 144  # The most choices that may be running or waiting.
+    capacity: int = (
+        Options.batch_size + MAX_QUEUE
+    )  # The most choices that may be running or waiting.
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from selfspec.messages import for_template, with_system
 from selfspec.serving.errors import ApiError
-from selfspec.serving.protocol import ChatRequest, Function, Json
-from selfspec.serving.tool_formats import ToolFormat, format_of
+from selfspec.serving.protocol import ChatRequest, Function, Json, Tool
+from selfspec.serving.tool_formats import ToolFormat
 
 INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -26,7 +26,7 @@ class Tools:
     enforced: bool  # Whether the request promises something that only a grammar can ensure.
 
     @classmethod
-    def of(cls, asked: ChatRequest, template: str) -> "Tools | None":
+    def of(cls, asked: ChatRequest, form: ToolFormat) -> "Tools | None":
         """None if the model may call none."""
         choice, known = asked.tool_choice, {x.function.name: x.function for x in asked.tools}
         if len(known) < len(asked.tools):
@@ -41,7 +41,13 @@ class Tools:
         several = asked.parallel_tool_calls and not choice.once
         strict = any(function.strict for function in functions.values())
         enforced = required or strict or not several or len(functions) < len(known)
-        return cls(format_of(template), functions, required, several, enforced)
+        return cls(form, functions, required, several, enforced)
+
+
+def for_prompt(tool: Tool) -> Json:
+    """Some templates fail on a function that has no description or no parameters."""
+    unset = set() if "strict" in tool.function.model_fields_set else {"strict"}
+    return {"type": tool.type, "function": tool.function.model_dump(exclude=unset)}
 
 
 def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:

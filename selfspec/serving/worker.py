@@ -23,12 +23,9 @@ class Job:
         self._unread: list[list[Chunk]] = [[] for _ in generations]
         self._news, self._ended = asyncio.Event(), False
 
-    @property
-    def unfinished(self) -> int:
-        return sum(not generation.finished for generation in self.generations)
-
     def collect(self) -> None:
-        self._ended = not self.unfinished  # First, because a generation ends after its last chunk.
+        # First, because a generation ends after its last chunk.
+        self._ended = all(generation.finished for generation in self.generations)
         for generation, meter, unread in zip(
             self.generations, self._meters, self._unread, strict=True
         ):
@@ -62,7 +59,7 @@ class Worker:
     """Use it from the event loop alone."""
 
     def __init__(self, engine: Engine, metrics: Metrics, capacity: int) -> None:
-        """At most `capacity` generations may be running or waiting."""
+        """At most `capacity` generations may be waiting, running or being sent."""
         self._engine, self._metrics, self._capacity = engine, metrics, capacity
         self._jobs: set[Job] = set()
         self._reserved, self._stopping, self._wake = 0, False, threading.Event()
@@ -87,7 +84,10 @@ class Worker:
         """Holds places for generations that are being prepared."""
         if places > self._capacity:
             raise ApiError(f"this server takes at most {self._capacity} choices at a time", "n")
-        if self._reserved + sum(job.unfinished for job in self._jobs) + places > self._capacity:
+        if (
+            self._reserved + sum(len(job.generations) for job in self._jobs) + places
+            > self._capacity
+        ):
             message = "the server's queue is full; try again shortly"
             raise ApiError(message, status=429, code="rate_limit_exceeded")
         self._reserved += places

@@ -128,6 +128,8 @@ def test_an_end_token_comes_only_where_the_text_may_end():
         (dict(json_schema={"$ref": "#"}), "nothing fits"),
         (dict(json_schema=chain_of_references(3500)), "too deep"),
         (dict(json_schema={"enum": {1, 2}}), "not made of JSON"),
+        (dict(json_schema={"name": "x", "schema": PERSON}), 'just its "schema"'),
+        (dict(regex="a{100000}"), "4096 bytes in a row"),
         (dict(json_schema="{}"), "must be a dictionary"),
         (dict(regex="a(?=b)"), "look-around"),
         (dict(regex="\ud800"), "Unicode"),
@@ -143,6 +145,11 @@ def test_what_is_unsupported_is_refused_before_any_output(options, cause):
 def test_a_long_schema_is_taken():
     schema = {"enum": [f"colour {n}" for n in range(1000)]}
     assert json.loads(tiny.decoder().generate("Go", json_schema=schema).text) in schema["enum"]
+
+
+def test_an_object_may_have_many_optional_properties():
+    schema = {"type": "object", "properties": {str(n): {"const": n} for n in range(600)}}
+    assert len(tiny.decoder().generate("Go", json_schema=schema, max_new_tokens=2).token_ids) == 2
 
 
 def test_a_schema_cannot_read_a_file(tmp_path):

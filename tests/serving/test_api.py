@@ -147,6 +147,11 @@ def test_echo_gives_the_prompt_first_and_each_tokens_place(server):
     assert [y for x in events for y in x.logprobs.text_offset] == choice.logprobs.text_offset
 
 
+def test_a_stop_string_moves_no_offset(server):
+    (choice,) = server.complete("a", logprobs=0, stop="xyq", extra_body={"regex": "xyz"}).choices
+    assert choice.logprobs.text_offset == [0, 1, 2]
+
+
 def test_response_formats(server):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     wanted = {"type": "json_schema", "json_schema": {"name": "pair", "schema": schema}}

@@ -1,5 +1,6 @@
 """Clients beside each other: none changes or holds up another's reply."""
 
+import http.client
 import os
 import random
 import signal
@@ -89,6 +90,33 @@ def test_a_client_that_does_not_read_holds_up_nobody():
 
 
 @pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_never_reads_is_dropped(monkeypatch, stream):
+    monkeypatch.setattr("selfspec.serving.response.UNREAD_SECONDS", 0.2)
+    body = {"messages": HI, "n": 8, "max_tokens": 900, "logprobs": True, "top_logprobs": 20}
+    with serving(settings=dict(capacity=8), draft="none") as server:
+        idle = server.send(CHAT, body | {"stream": stream})
+        until(lambda: server.metric("num_requests_running") == 8)
+        until(lambda: server.ask(CHAT, {"messages": HI})[0] == 200)
+        with pytest.raises(http.client.IncompleteRead):
+            idle.getresponse().read()
+
+
+def test_slow_schemas_hold_up_nobody(monkeypatch):
+    waiting, done = [], threading.Event()
+    monkeypatch.setattr(
+        "selfspec.decoding.grammars.survives", lambda *_: waiting.append(1) or not done.wait(60)
+    )
+    with serving() as server:
+        slow = [server.send(CHAT, {"messages": HI, "regex": "a" * 5000}) for _ in range(40)]
+        try:
+            until(lambda: len(waiting) == 40, 20)
+            assert server.chat().choices
+        finally:
+            done.set()
+        assert {connection.getresponse().status for connection in slow} == {400}
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_a_request_that_fails_does_so_alone(stream):
     def faulty(ids, scores):
         if ids[0, 0] == 7 and ids.shape[1] > 5:
@@ -121,6 +149,16 @@ def test_the_command_takes_its_key_from_the_environment_and_drains(tmp_path, fol
         assert [x.choices[0].finish_reason for x in stream].count("length") == 16
         assert process.wait(60) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_second_ctrl_c_ends_it_at_once(tmp_path, folder):
+    with command(log := tmp_path / "log", "--model", folder) as (process, server):
+        stream = server.chat(max_tokens=990, n=128, stream=True)
+        process.send_signal(signal.SIGINT)
+        until(lambda: "Finishing" in log.read_text())
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130 and "Traceback" not in log.read_text()
+        stream.close()
 
 
 def test_the_command_says_what_is_wrong(capsys, monkeypatch):

@@ -39,6 +39,7 @@ def schema(content):
             "must be text",
         ),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 2000}]}, "context holds 1024"),
+        (CHAT, {"messages": [*HI, {"role": "assistant", "function_call": {}}]}, "function_call"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"n": 129}, "128"),
@@ -94,6 +95,16 @@ def test_what_changes_nothing_is_accepted(server):
     extra = {"user": "u", "best_of": 1, "suffix": None, "seed": None, "metadata": nested(63)}
     body = json.dumps(VALID[COMPLETE] | extra).encode("utf-8-sig")
     assert server.ask(COMPLETE, body, Content_Type="Application/JSON; charset=utf-8")[0] == 200
+
+
+def test_an_earlier_reply_may_be_anything_that_a_model_wrote(server):
+    call = {"function": {"name": "f", "arguments": "[" * 100_000}}
+    refused, calling = {"content": None, "refusal": "No"}, {"tool_calls": [call]}
+    first, second = (
+        server.ask(CHAT, {"messages": [*HI, {"role": "assistant", **x}]})
+        for x in (refused, calling)
+    )
+    assert first[0] == 200 and second[1]["error"]["code"] == "context_length_exceeded"
 
 
 JSON = st.recursive(

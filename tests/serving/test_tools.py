@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import openai
 import pytest
 import tiny
 import torch
@@ -12,6 +13,7 @@ from served import HI, serving
 
 from selfspec.serving.protocol import ChatRequest
 from selfspec.serving.reply_parser import Reasoning, ReplyParser
+from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tools import Tools
 
 TIME = {
@@ -51,8 +53,8 @@ HERMES = FORMATS["<tool_call>"]
 
 
 def parse(text, template="", cuts=(), prompt=""):
-    tools = Tools.of(ChatRequest(messages=HI, tools=TOOLS), template)
-    parser, ends = ReplyParser(Reasoning.after(prompt, "<think>"), tools), sorted(cuts)
+    tools = Tools.of(ChatRequest(messages=HI, tools=TOOLS), format_of(template))
+    parser, ends = ReplyParser(Reasoning.after(prompt, "<think>"), tools, False), sorted(cuts)
     parts = [
         parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
     ]
@@ -73,16 +75,18 @@ def test_each_format_is_read(template, cuts):
     [
         (" a <think> b <tool_ \n", ""), ("<thin", ""), ("See <tool_call>{broken", ""),
         (HERMES.replace("time", "other"), ""), (HERMES.replace("[1]", "NaN"), ""),
+        (HERMES.replace("[1]", "1e999"), ""),
         ("<tool_call>" + "[" * 5000, ""), ('{"name": "time", "age": 3}', "ipython"),
         ('Try {"name": "time", "parameters": {}}', "ipython"),
     ],
-    ids=range(8),
+    ids=range(9),
 )  # fmt: skip
 def test_what_is_no_call_stays_content(text, template):
     assert parse(text, template) == parse(text, template, range(200)) == ("", text, [])
 
 
 def test_whole_calls_outlast_one_that_is_cut_short():
+    assert parse(HERMES[:-3]) == ("", "", CALLS)
     assert parse(HERMES[:-30]) == ("", HERMES[HERMES.index("\n<tool_call>") : -30], CALLS[:1])
 
 
@@ -202,7 +206,7 @@ def test_tools_go_into_the_text_if_the_template_has_no_place_for_them():
         answer = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
         server.chat([*HI, message, answer], tools=tools, max_tokens=1)
     assert reciter.prompt.startswith(
-        '<s>system:Hush\n\nYou can call these functions:\n{"name": "time"}'
+        '<s>system:Hush\n\nYou can call these functions:\n{"name": "time", '
     )
     assert f"assistant:{HERMES}</s><s>user:<tool_response>\nnoon\n" in reciter.prompt
 
@@ -216,4 +220,76 @@ def test_a_template_that_knows_tools_is_given_them():
         server.chat(
             [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}], tools=TOOLS
         )
-    assert reciter.prompt.startswith(f"{json.dumps(TOOLS)}5<s>user")
+    shown, found, _ = reciter.prompt.partition("5<s>user")
+    first, second, _ = (tool["function"] for tool in json.loads(shown))
+    assert found and first == TOOLS[0]["function"] | {"description": ""}
+    assert second["parameters"] == {"type": "object", "properties": {}}
+
+
+def test_a_template_that_only_mentions_tool_calls_gets_them_in_the_text():
+    words = tiny.tokenizer(end="</s>")
+    words.chat_template, reciter = "{# tool_calls #}" + tiny.TEMPLATE, Reciter(words)
+    with serving(words, logits_processors=[reciter]) as server:
+        server.chat(
+            [{"role": x, "content": x} for x in ("system", "developer", "user")], tools=TOOLS
+        )
+    assert reciter.prompt.startswith("<s>system:system\n\ndeveloper\n\nYou can call")
+
+
+def test_a_history_is_put_as_the_template_insists():
+    calls = [{"id": name, "function": {"name": "time"}} for name in ("call_a", "call_b")]
+    history = [
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "call_b"},
+    ]
+    assert [x.get("tool_calls") for x in format_of("ipython").history(history)] == [
+        calls[:1],
+        calls[1:],
+        None,
+    ]
+    asking, answer = format_of("[TOOL_CALLS]").history(history)
+    first, second = (call["id"] for call in asking["tool_calls"])
+    assert first != second == answer["tool_call_id"] and len(first) == 9 and first.isalnum()
+
+
+OPTIONAL = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_value_with_no_quotes_takes_its_type_from_the_schema(choice):
+    cases = [
+        (OPTIONAL, "75001", "75001"), (OPTIONAL, "None", None), ({"type": "string"}, "null", "null"),
+        ({"type": ["null", "string"]}, '"a"', '"a"'), ({"type": ["integer", "null"]}, "7", 7),
+        ({"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]}, "2", "2"),
+        ({"type": "string", "maxLength": 2}, '"12"', "12"), ({}, "[1]", [1]),
+    ]  # fmt: skip
+    schema = {"properties": {f"p{n}": case[0] for n, case in enumerate(cases)}}
+    schema["$defs"] = {"unit": {"type": "string", "enum": ["one", "2"]}}
+    written = "".join(f"<parameter=p{n}>\n{x[1]}\n</parameter>\n" for n, x in enumerate(cases))
+    words = speaking("<function=<parameter=")
+    reciter = Reciter(words, f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>")
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    with serving(words, logits_processors=[reciter], max_new_tokens=500) as server:
+        ((_, arguments),) = calls_of(server.chat(tools=tools, tool_choice=choice).choices[0])
+    assert list(arguments.values()) == [case[2] for case in cases]
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    reciter = Reciter(
+        words := speaking(""), '<tool_call>\n{"name": "f", "arguments": {"a": [], "b": 1}}'
+    )
+    with serving(words, logits_processors=[reciter], max_new_tokens=99) as server:
+
+        def ask(strict):
+            tool = {
+                "type": "function",
+                "function": {"name": "f", "parameters": schema, "strict": strict},
+            }
+            return server.chat(tools=[tool], tool_choice=tool)
+
+        assert calls_of(ask(False).choices[0]) == [("f", {"a": []})]
+        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            ask(True)
+        tagged = server.chat(extra_body={"regex": "<think>a"}).choices[0]
+        assert tagged.message.content == "<think>a"
