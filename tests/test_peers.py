@@ -77,6 +77,18 @@ def test_measuring_starts_and_prefixes(tmp_path):
     assert list(measure("prefix", "--model", model))[1:] == ["first (cold)", "second", "third"]
 
 
+def test_measuring_the_server(tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("one two one two\nred green\nthe end\n")
+    model = tiny.save(tmp_path / "model", vocab_size=300)
+    assert any(
+        "the library's" in x for x in measure("server", prompts, "--model", model, "--turns", 1)
+    )
+    rows = measure("soak", prompts, "--model", model, "--requests", 30)
+    assert [rows[x] for x in ("refused", "cancelled", "the same")] == [["3"], ["6"], ["21"]]
+    rows = measure("schemas", "--model", model, "--turns", 1, "--samples", 2)
+    assert rows["person"][-3:] == ["0", "2", "0"]  # Six tokens are too few for any.
+
+
 @pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the peers extra")
 def test_llama_cpp_runs_the_same_model(folder, tmp_path):
     done = peers(folder, tmp_path, "--engines", "selfspec", "llama.cpp")

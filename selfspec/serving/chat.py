@@ -40,7 +40,9 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
     ids = prompts.encode(messages, options)
 
     reasoning = Reasoning.after(prompts.tokenizer.decode(ids[-16:]), prompts.template)
-    grammar = reply_grammar(pipeline.grammars.literal, rule_of(options), reasoning, tools)
+    if (content := rule_of(options)) and tools and tools.required:
+        pipeline.grammars.constraint(f"start: {content}", ())  # Unused, but refused if it is bad.
+    grammar = reply_grammar(pipeline.grammars.literal, content, reasoning, tools)
     parser = partial(ReplyParser, reasoning, tools, constrained=bool(grammar))
     extras = Extras(grammar=grammar, top_logprobs=asked.top_logprobs)
     continues = prompts.continues(messages, options)

@@ -53,6 +53,7 @@ def schema(content):
         (CHAT, {"response_format": schema({"not": {}}), "stream": True}, "unsupported schema"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs its json_schema"),
         (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "not both"),
+        (CHAT, {"tools": [TOOL], "tool_choice": TOOL, "regex": "("}, "unsupported schema"),
         (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
         (CHAT, {"tool_choice": "required"}, "not in tools"),
         (CHAT, {"tool_choice": TOOL}, "not in tools"),
