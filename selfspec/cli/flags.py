@@ -8,7 +8,7 @@ import os
 import shlex
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -118,6 +118,11 @@ def add_sampling(parser: ArgumentParser, several: bool = False) -> None:
     else:
         add("--rule", choices=RULES, help="verification rule (default: coupled if seeded)")
         add("--stop", action="append", metavar="TEXT", help="end before this text; repeatable")
+
+
+def add_batch_size(add: Callable[..., object]) -> None:
+    meaning = f"replies that run together (default: {Options.batch_size})"
+    add("--batch-size", type=int, metavar="N", help=meaning)
 
 
 def add_structure(parser: ArgumentParser) -> None:

@@ -20,12 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--show-drafts", action="store_true", help="colour tokens by their origin")
     add("--template", metavar="TEXT", help="make each prompt from a record: 'Classify: {review}'")
     add("--out", type=user_path, metavar="FILE", help="write JSON Lines here, and resume")
-    add(
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help=f"prompts that run together (default: {Options.batch_size})",
-    )
+    flags.add_batch_size(add)
     flags.add_model(parser)
     flags.add_prompting(parser, Options.max_new_tokens)
     flags.add_drafting(parser)

@@ -30,12 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--allow-host", action="append", metavar="NAME", help="another name for this machine")
     add("--allow-origin", action="append", metavar="URL", help="a web site that may use the server")
-    add(
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help=f"replies that run together (default: {Options.batch_size})",
-    )
+    flags.add_batch_size(add)
     add(
         "--max-queue",
         type=int,

@@ -109,6 +109,5 @@ def _reason(message: str) -> str:
     """Without llguidance's quotations of the grammar, which is ours and not the user's."""
     found = re.search(r"^error: (.*)", message, re.MULTILINE)
     line = found[1] if found else message.partition("\n")[0]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable .*", "", line)[
-        :200
-    ]
+    line = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable .*", "", line)
+    return line[:200]

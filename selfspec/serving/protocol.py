@@ -47,6 +47,7 @@ Small = Annotated[Item, BeforeValidator(_small)]
 Json = dict[str, Any]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+Stops = Annotated[Many[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)]
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 
 
@@ -145,9 +146,7 @@ class GenerationRequest(Part):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
-    stop: Annotated[Many[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] | None = (
-        None
-    )
+    stop: Stops | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)

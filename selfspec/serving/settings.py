@@ -21,8 +21,6 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
-    capacity: int = (
-        Options.batch_size + MAX_QUEUE
-    )  # The most choices that may be running or waiting.
+    capacity: int = Options.batch_size + MAX_QUEUE  # The most choices that are not yet sent.
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()

@@ -84,10 +84,8 @@ class Worker:
         """Holds places for generations that are being prepared."""
         if places > self._capacity:
             raise ApiError(f"this server takes at most {self._capacity} choices at a time", "n")
-        if (
-            self._reserved + sum(len(job.generations) for job in self._jobs) + places
-            > self._capacity
-        ):
+        taken = self._reserved + sum(len(job.generations) for job in self._jobs)
+        if taken + places > self._capacity:
             message = "the server's queue is full; try again shortly"
             raise ApiError(message, status=429, code="rate_limit_exceeded")
         self._reserved += places
