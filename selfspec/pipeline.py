@@ -45,9 +45,8 @@ class Pipeline:
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
         self.drafts, self.engine = Drafts(target, head, self.prompts), Engine(self.model)
-        self._new_costs = partial(
-            Costs, gpu=self.model.backend.device != "cpu", bits=self.model.bits
-        )
+        gpu, bits = self.model.backend.device != "cpu", self.model.bits
+        self._new_costs = partial(Costs, gpu=gpu, bits=bits, sparsity=self.model.sparsity)
         self.costs = self._new_costs()
         self.drafts.choose(defaults)  # These two refuse bad defaults now.
         self._constraint(defaults, self.ends)

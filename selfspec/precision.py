@@ -54,7 +54,7 @@ class Precision:
             return {}
         bits = QUANTIZE[self.quantize]
         found = dict.fromkeys(description.linears(), Rounding(bits))
-        found |= {block.project: Rounding(bits, norm) for *_, norm, block in description.branches()}
+        found |= {block.project: Rounding(bits, norm) for norm, block in description.branches()}
         return found | {description.lm_head: Rounding(max(bits, LEAST_LM_HEAD_BITS))}
 
 

@@ -1,14 +1,15 @@
 """Tiny models of every family, with every parameter random, and a byte-level tokenizer."""
 
 import json
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from selfspec.adapters import describe
+from selfspec.adapters import ADAPTERS, describe
 from selfspec.blocks import build as building
 from selfspec.blocks.runner import Runner
 from selfspec.cli import main
@@ -31,11 +32,18 @@ COMMON = dict(
 )  # fmt: skip
 MAMBA = dict(mamba_n_heads=4, mamba_d_head=20, mamba_d_state=12, mamba_chunk_size=16)
 LAYERS = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
-FAMILIES = {
-    "llama": {},
-    "gpt2": {},
+DELTANET = dict(
+    layer_types=LAYERS, head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4,
+    linear_key_head_dim=12, linear_value_head_dim=19,
+)  # fmt: skip
+GRANITE = dict(
+    embedding_multiplier=1.5, residual_multiplier=0.6, attention_multiplier=0.2, logits_scaling=1.3
+)
+SLIDING = dict(sliding_window=24, layer_types=["sliding_attention", "full_attention"] * 2)
+EXPERTS = dict(num_experts=12, moe_intermediate_size=24)
+# What a family's tiny model has beside COMMON. A family that needs nothing more need not be here.
+OWN = {
     "mistral": dict(sliding_window=24),
-    "qwen2": {},
     "qwen3": dict(head_dim=18),
     "falcon_h1": dict(
         MAMBA, head_dim=16, mamba_d_ssm=80, attention_in_multiplier=0.8, key_multiplier=0.6,
@@ -43,17 +51,31 @@ FAMILIES = {
         mlp_multipliers=[0.85, 0.6], ssm_in_multiplier=1.25, ssm_out_multiplier=0.5,
         ssm_multipliers=[0.7, 0.5, 0.8, 1.2, 0.6],
     ),
-    "qwen3_5_text": dict(
-        layer_types=LAYERS, head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4,
-        linear_key_head_dim=12, linear_value_head_dim=19,
-    ),
-    "granitemoehybrid": dict(
-        MAMBA, layer_types=LAYERS, num_local_experts=0, shared_intermediate_size=56,
-        embedding_multiplier=1.5, residual_multiplier=0.6, attention_multiplier=0.2,
-        logits_scaling=1.3,
+    "qwen3_moe": dict(EXPERTS, head_dim=16, num_experts_per_tok=3, norm_topk_prob=True),
+    "qwen3_5_text": DELTANET,
+    "qwen3_5_moe_text": dict(DELTANET | EXPERTS, num_experts_per_tok=3, shared_expert_intermediate_size=32),
+    "granite": GRANITE,
+    "granitemoe": dict(GRANITE, num_local_experts=6),
+    "granitemoehybrid": dict(MAMBA | GRANITE, layer_types=LAYERS, num_local_experts=0, shared_intermediate_size=56),
+    "lfm2": dict(full_attn_idxs=[2], block_auto_adjust_ff_dim=False),
+    "ministral3": dict(head_dim=16, rope_parameters=dict(
+        rope_type="yarn", rope_theta=500.0, factor=32.0, original_max_position_embeddings=32,
+        mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3,
+    )),
+    "gemma3_text": dict(SLIDING, head_dim=16, query_pre_attn_scalar=20),
+    "gemma4_text": dict(
+        SLIDING, head_dim=16, global_head_dim=32, num_kv_shared_layers=2, use_double_wide_mlp=True,
+        vocab_size_per_layer_input=259, hidden_size_per_layer_input=32, final_logit_softcapping=5.0,
     ),
 }  # fmt: skip
-HYBRIDS = ["falcon_h1", "qwen3_5_text", "granitemoehybrid"]
+# Those that are known by the name of a text model, and two more that need their own options.
+FAMILIES = {x: OWN.get(x, {}) for x in ADAPTERS if not CONFIG_MAPPING[x].sub_configs}
+FAMILIES["granitemoehybrid+experts"] = OWN["granitemoehybrid"] | dict(num_local_experts=6)
+FAMILIES["gemma4_text+experts"] = OWN["gemma4_text"] | dict(
+    EXPERTS, top_k_experts=3, enable_moe_block=True, attention_k_eq_v=True, num_kv_shared_layers=0,
+    num_global_key_value_heads=1, hidden_size_per_layer_input=0,
+)  # fmt: skip
+HYBRIDS = ["falcon_h1", "qwen3_5_text", "granitemoehybrid", "lfm2"]
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
@@ -68,12 +90,16 @@ def randomise(module, seed=0):
             if x.ndim > 1:
                 x.copy_(noise * x.shape[-1] ** -0.5 * (2 if "embed" in name else 1))
             else:
-                x.copy_(0.3 * noise + name.endswith("weight"))
+                x.copy_(0.3 * noise + name.endswith(("weight", "scale")))
+        for name, x in module.named_buffers():
+            if name.endswith("layer_scalar"):
+                x.uniform_(0.5, 1.2, generator=generator)
     return module.eval()
 
 
 def build(family, **options):
-    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **options})
+    settings = deepcopy(COMMON | FAMILIES.get(family, {}) | options)
+    config = AutoConfig.for_model(family.partition("+")[0], **settings)
     return randomise(AutoModelForCausalLM.from_config(config))
 
 

@@ -1,59 +1,59 @@
-"""From transformers' modules to a description: a file for each family, named by `model_type`."""
+"""From transformers' modules to a description. Each file with `MODEL_TYPES` is an adapter."""
 
-from collections.abc import Callable
+import difflib
+import pkgutil
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-from selfspec.adapters import falcon_h1, gpt2, granitemoehybrid, llama, qwen3_5
-from selfspec.adapters.parts import Parts, Unsupported, activation
+from selfspec.adapters.checks import Unsupported
+from selfspec.adapters.parts import Parts
 from selfspec.description import Description
+from selfspec.errors import SelfspecError
 
-ADAPTERS: dict[str, Callable[[Any, Parts], Description]] = {
-    "falcon_h1": falcon_h1.describe,
-    "gpt2": gpt2.describe,
-    "granitemoehybrid": granitemoehybrid.describe,
-    "llama": llama.describe,
-    "mistral": llama.describe,
-    "qwen2": llama.describe,
-    "qwen3": llama.describe,
-    "qwen3_5": qwen3_5.describe,
-    "qwen3_5_text": qwen3_5.describe,
+_MODULES = [import_module(x.name) for x in pkgutil.iter_modules(__path__, f"{__name__}.")]
+ADAPTERS: dict[str, ModuleType] = {
+    name: module for module in _MODULES for name in getattr(module, "MODEL_TYPES", ())
 }
-CONSTANTS: dict[str, Callable[[Any], None]] = {"falcon_h1": falcon_h1.restore_constants}
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-
-def check_config(config: Any) -> None:
-    """Refuses what no adapter implements, before any weights are read."""
-    text = config.get_text_config()
-    if any(getattr(text, name, 0) for name in ("num_local_experts", "num_experts")):
-        raise Unsupported(f"a mixture of experts ({config.model_type})", f"dense {families()}")
-    check_family(config.model_type)
-    if getattr(config, "quantization_config", None):
-        raise Unsupported("a quantised checkpoint", "bf16, fp16 and fp32 weights")
-    if getattr(text, "add_cross_attention", False) or not getattr(text, "is_causal", True):
-        raise Unsupported("add_cross_attention or is_causal=False", "causal self-attention")
-    rope = (getattr(text, "rope_parameters", None) or {}).get("rope_type", "default")
-    if rope not in ROPE_TYPES:
-        raise Unsupported(f"rope_type {rope!r}", ", ".join(ROPE_TYPES))
-    activation(getattr(text, "hidden_act", None) or text.activation_function)
 
 
 def check_family(model_type: object) -> None:
-    if model_type not in ADAPTERS:
-        experts = "a mixture of experts, " if "moe" in str(model_type) else ""
-        raise Unsupported(f"{experts}model type {model_type!r}", families())
+    if not isinstance(model_type, str) or model_type not in ADAPTERS:
+        nearest = difflib.get_close_matches(str(model_type), ADAPTERS, cutoff=0.55)
+        others = "the nearest supported are" if nearest else "those that are:"
+        raise SelfspecError(
+            f"model type {model_type!r} is not supported; {others} "
+            f"{', '.join(nearest or ADAPTERS)}. A family takes one short file: see "
+            "'Adding a family' in docs/families.md"
+        )
 
 
-def families() -> str:
-    return ", ".join(ADAPTERS)
+def check_config(config: Any) -> ModuleType:
+    """Refuses what its adapter does not implement, before any weights are read, or returns that."""
+    text = config.get_text_config()
+    check_family(config.model_type)
+    check_family(text.model_type)
+    if any(getattr(x, "quantization_config", None) for x in (config, text)):
+        raise Unsupported(
+            "a quantised checkpoint",
+            "bf16, fp16 and fp32 weights, often published under the same name with -BF16",
+        )
+    if not getattr(text, "is_causal", True):
+        raise Unsupported("is_causal=False", "causal self-attention")
+    (adapter := ADAPTERS[text.model_type]).check(text)
+    return adapter
 
 
 def restore_constants(module: Any) -> None:
     """Loading in half precision rounds the constants that some families keep in tensors."""
-    if restore := CONSTANTS.get(module.config.model_type):
-        restore(module)
+    body = module.get_decoder()
+    if restore := getattr(ADAPTERS[body.config.model_type], "restore_constants", None):
+        restore(body)
 
 
 def describe(module: Any) -> Description:
-    check_config(module.config)
-    return ADAPTERS[module.config.model_type](module, Parts(module))
+    """Of a multimodal model, it describes the text model."""
+    described: Description = check_config(module.config).describe(
+        module.get_decoder(), Parts(module)
+    )
+    return described

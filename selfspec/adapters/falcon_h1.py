@@ -5,19 +5,23 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from selfspec.adapters.checks import check_usual
 from selfspec.adapters.parts import Parts, cut
 from selfspec.description import Attention, Description, Linear, Mamba2, Stage
 
+MODEL_TYPES = ("falcon_h1",)
+check = check_usual
 
-def describe(module: Any, parts: Parts) -> Description:
-    body, config = module.model, module.config
+
+def describe(body: Any, parts: Parts) -> Description:
+    config, rope = body.config, parts.rope(body.rotary_emb)
 
     def attention(attn: Any) -> Attention:
         q, v = parts.slice(attn.q_proj), parts.slice(attn.v_proj)
         k = parts.slice(attn.k_proj, config.key_multiplier)
         project = Linear((q, k, v), config.attention_in_multiplier)
         scale = config.attention_out_multiplier
-        return parts.attention(attn, body.rotary_emb, project=project, out_scale=scale)
+        return parts.attention(attn, rope, project=project, out_scale=scale)
 
     def mamba(mixer: Any) -> Mamba2:
         sections = cut(parts.slice(mixer.in_proj), _sections(mixer, config))
@@ -44,10 +48,10 @@ def describe(module: Any, parts: Parts) -> Description:
     )
 
 
-def restore_constants(module: Any) -> None:
+def restore_constants(body: Any) -> None:
     """The multipliers of `in_proj`'s outputs, from the configuration."""
-    config = module.config
-    for mixer in (layer.mamba for layer in module.model.layers):
+    config = body.config
+    for mixer in (layer.mamba for layer in body.layers):
         widths = torch.tensor(_sections(mixer, config))
         exact = torch.tensor(config.ssm_multipliers, dtype=torch.float32).repeat_interleave(widths)
         mixer.mup_vector = exact.view_as(mixer.mup_vector).to(mixer.mup_vector.device)

@@ -2,12 +2,20 @@
 
 from typing import Any
 
-from selfspec.adapters.parts import Parts, activation
+from selfspec.adapters.checks import activation, check_off
+from selfspec.adapters.parts import Parts
 from selfspec.description import Attention, Description, Mlp, Stage
 
+MODEL_TYPES = ("gpt2",)
 
-def describe(module: Any, parts: Parts) -> Description:
-    body, act = module.transformer, activation(module.config.activation_function)
+
+def check(config: Any) -> None:
+    activation(config.activation_function)
+    check_off(config, "add_cross_attention")
+
+
+def describe(body: Any, parts: Parts) -> Description:
+    act = activation(body.config.activation_function)
 
     def stages(layer: Any) -> list[Stage]:
         attn = layer.attn
@@ -17,4 +25,4 @@ def describe(module: Any, parts: Parts) -> Description:
         return [Stage(parts.norm(layer.ln_1), (attention,)), Stage(parts.norm(layer.ln_2), (mlp,))]
 
     layers = map(stages, body.h)
-    return parts.model(layers, parts.norm(body.ln_f), positions=parts.embedding(body.wpe))
+    return parts.model(layers, parts.norm(body.ln_f), positions=parts.matrix(body.wpe.weight))

@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from selfspec.adapters.checks import Unsupported, activation
 from selfspec.description import (
-    Activation,
     Attention,
+    Block,
     Description,
+    Experts,
     Linear,
     Mamba2,
     Mlp,
@@ -21,27 +23,6 @@ from selfspec.description import (
     Slice,
     Stage,
 )
-from selfspec.errors import SelfspecError
-
-ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "relu": Activation.RELU,
-    "gelu": Activation.GELU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-}
-
-
-class Unsupported(SelfspecError):
-    def __init__(self, what: str, supported: str) -> None:
-        super().__init__(f"{what} is not supported; supported: {supported}")
-
-
-def activation(name: str) -> Activation:
-    if name not in ACTIVATIONS:
-        raise Unsupported(f"activation {name!r}", ", ".join(ACTIVATIONS))
-    return ACTIVATIONS[name]
 
 
 def cut(whole: Slice, widths: Iterable[int]) -> list[Slice]:
@@ -50,8 +31,11 @@ def cut(whole: Slice, widths: Iterable[int]) -> list[Slice]:
 
 
 class Parts:
-    def __init__(self, module: nn.Module) -> None:
-        self._module: Any = module
+    """Its methods take transformers' modules, and return their descriptions."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._positions: int = module.config.get_text_config().max_position_embeddings
         self._names = {parameter: name for name, parameter in module.named_parameters()}
 
     def name(self, parameter: Tensor) -> str:
@@ -74,8 +58,9 @@ class Parts:
     def linear(self, *modules: Any, scale: float = 1) -> Linear:
         return Linear(tuple(self.slice(module, scale) for module in modules))
 
-    def embedding(self, module: Any) -> Linear:
-        return Linear((Slice(self.name(module.weight), 0, len(module.weight)),))
+    def matrix(self, parameter: Tensor, scale: float = 1) -> Linear:
+        """A bare weight, such as an embedding's. Its last axis has the inputs."""
+        return Linear((Slice(self.name(parameter), 0, parameter.shape[:-1].numel(), scale=scale),))
 
     def norm(self, *modules: Any, offset: float = 0, group: int = 0) -> Norm:
         """`modules` side by side. By default each normalises its own columns."""
@@ -89,10 +74,19 @@ class Parts:
             self.bias(first),
         )
 
+    def rope(self, rotary: Any, layer_type: str = "") -> Rope:
+        """Some families have a RoPE for each type of layer."""
+        prefix = layer_type and f"{layer_type}_"
+        frequencies = getattr(rotary, f"{prefix}inv_freq")
+        return Rope(tuple(frequencies.tolist()), getattr(rotary, f"{prefix}attention_scaling"))
+
+    def window(self, size: int | None) -> int:
+        return size if size and size < self._positions else 0
+
     def attention(
         self,
         module: Any,
-        rotary: Any,
+        rope: Rope | None,
         *,
         project: Linear | None = None,
         window: int | None = None,
@@ -100,20 +94,25 @@ class Parts:
         out_scale: float = 1,
     ) -> Attention:
         """Llama's attention module and its relatives."""
-        width, norm, rope = module.head_dim, None, None
-        heads, key_heads = module.o_proj.in_features // width, module.k_proj.out_features // width
+        width, norm = module.head_dim, None
+        heads = module.o_proj.in_features // width
+        key_heads = heads // module.num_key_value_groups
         if hasattr(module, "q_norm"):
             norms = [module.q_norm] * heads + [module.k_norm] * key_heads
             norm = self.norm(*norms, offset=norm_offset)
-        if rotary is not None:
-            rope = Rope(tuple(rotary.inv_freq.tolist()), rotary.attention_scaling)
         project = project or self.linear(module.q_proj, module.k_proj, module.v_proj)
-        out = self.linear(module.o_proj, scale=out_scale)
-        return Attention(project, out, key_heads, width, module.scaling, rope, norm, window or 0)
+        out, window = self.linear(module.o_proj, scale=out_scale), self.window(window)
+        return Attention(project, out, key_heads, width, module.scaling, rope, norm, window)
 
     def mlp(self, module: Any, act: str, gate_scale: float = 1, out_scale: float = 1) -> Mlp:
         project = Linear((self.slice(module.gate_proj, gate_scale), self.slice(module.up_proj)))
         return Mlp(project, self.linear(module.down_proj, scale=out_scale), activation(act))
+
+    def experts(self, module: Any, router: Any, act: str, **more: Any) -> Experts:
+        """`more` holds the optional fields of `Experts`."""
+        project, out = self.matrix(module.gate_up_proj), self.matrix(module.down_proj)
+        scores = self.matrix(router.weight)
+        return Experts(project, out, activation(act), scores, router.top_k, **more)
 
     def recurrence(self, module: Any, out_scale: float = 1) -> dict[str, Any]:
         """What Mamba-2's and DeltaNet's modules name alike."""
@@ -143,13 +142,20 @@ class Parts:
             most_step=None if math.isinf(most) else most,
         )
 
+    def layer(self, module: Any, mixer: Block, *mlps: Block, offset: float = 0) -> list[Stage]:
+        """Llama's layer, with its names for the two norms."""
+        return [
+            Stage(self.norm(module.input_layernorm, offset=offset), (mixer,)),
+            Stage(self.norm(module.post_attention_layernorm, offset=offset), mlps),
+        ]
+
     def model(self, layers: Iterable[Sequence[Stage]], norm: Norm, **more: Any) -> Description:
         """`more` holds the optional fields of `Description`."""
         return Description(
-            self.embedding(self._module.get_input_embeddings()),
+            self.matrix(self._module.get_input_embeddings().weight),
             tuple(map(tuple, layers)),
             norm,
             self.linear(self._module.get_output_embeddings()),
-            self._module.config.get_text_config().max_position_embeddings,
+            self._positions,
             **more,
         )

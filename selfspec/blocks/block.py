@@ -30,6 +30,14 @@ class Stateful:
         """Memory for each position. It grows, and forgetting positions costs nothing."""
         return {}
 
+    def reach(self) -> int:
+        """If its cache need keep only the latest positions, how many."""
+        return 0
+
+    def cache_from(self, arrays: Arrays, start: int) -> Arrays:
+        """If it has a `reach`: views of its cache among `arrays`, less the first positions."""
+        raise NotImplementedError
+
     def summary(self) -> Arrays:
         """Memory of a fixed size that sums the text up, and so cannot be rewound."""
         return {}
@@ -45,15 +53,21 @@ class Block(Stateful, ABC):
     out: Matrix
 
     @property
+    def density(self) -> float:
+        """The share of `project` and `out` that one row reads."""
+        return 1.0
+
+    @property
     def bytes(self) -> int:
-        return int(self.project.packed.nbytes + self.out.packed.nbytes)
+        """The weights that one row reads."""
+        return round(self.density * (self.project.packed.nbytes + self.out.packed.nbytes))
 
     @abstractmethod
     def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
         """Ops that read `x` and add the block's output to `residual`."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Norm:
     weight: Array
     eps: float
@@ -61,9 +75,9 @@ class Norm:
     centre: bool = False
     group: int = 0  # Columns that are normalised together; 0 for all.
 
-    def op(self, x: Buffer, out: Buffer) -> ops.Norm:
+    def op(self, x: Buffer, out: Buffer, add: bool = False) -> ops.Norm:
         group = self.group or len(self.weight)
-        return ops.Norm(x, out, self.weight, self.bias, self.eps, group, self.centre)
+        return ops.Norm(x, out, self.weight, self.bias, self.eps, group, self.centre, add)
 
 
 def split(x: Buffer, *widths: int) -> list[Buffer]:

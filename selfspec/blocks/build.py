@@ -1,49 +1,27 @@
 """From a description and its weights to a model that runs."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from functools import cache
 
 import numpy as np
 
 from selfspec import description as spec
 from selfspec.blocks.attention import Attention, Rope
 from selfspec.blocks.block import Block, Norm
+from selfspec.blocks.convolution import ShortConvolution
+from selfspec.blocks.experts import Experts
+from selfspec.blocks.layer_embedding import LayerEmbedding
 from selfspec.blocks.mlp import Mlp
 from selfspec.blocks.model import Branch, Embedding, Model
 from selfspec.blocks.recurrent import DeltaNet, Mamba2, Recurrent
-from selfspec.kernels.backend import Backend, Matrix
+from selfspec.blocks.weights import Weights, cut, quantize
+from selfspec.kernels.backend import ALIGNMENT, Backend, Matrix
 from selfspec.kernels.rows import Array
-from selfspec.precision import FULL, Precision, Rounding
+from selfspec.precision import FULL, Precision
 
-
-class Weights(ABC):
-    """The values behind a description's names."""
-
-    @abstractmethod
-    def backend(self, name: str) -> Backend:
-        """The one that will run this weight."""
-
-    @abstractmethod
-    def read(self, name: str) -> Array:
-        """In its stored precision, as an array that its backend takes."""
-
-    def values(self, name: str) -> np.ndarray:
-        """A small weight, in fp32."""
-        backend = self.backend(name)
-        return backend.host(backend.vector(self.read(name)))
-
-    def gains(self, norm: spec.Norm) -> np.ndarray:
-        values = {name: self.values(name) for name in set(norm.weights)}
-        return np.concatenate([values[name] for name in norm.weights]) + norm.offset
-
-    def is_quantized(self, name: str) -> bool:
-        return False
-
-    def release(self, name: str) -> None:  # noqa: B027
-        """Hears that a weight has been copied, and will not be read again."""
+Common = tuple[str, Backend, Matrix, Matrix]  # The fields of every block.
 
 
 def build(
@@ -64,41 +42,46 @@ def layer_by_layer(
     description: spec.Description, weights: Weights, precision: Precision = FULL
 ) -> Iterator[Model]:
     """For each layer, a model that has that one alone."""
-    builder = _Builder(weights, precision.roundings(description), precision.half_cache)
+    builder = _Builder(description, weights, precision)
     # These are the largest matrices, so they are read while memory is still empty.
-    embedding = builder.embedding(description.embedding, description.embedding_scale)
-    tied = description.lm_head == description.embedding
+    embedding, tied = builder.tokens, description.lm_head == description.embedding
     lm_head = embedding if tied else builder.embedding(description.lm_head)
-    lm_head = replace(lm_head, factor=description.logit_scale)
+    lm_head = replace(lm_head, factor=description.logit_scale, cap=description.logit_cap)
     positions = builder.embedding(description.positions) if description.positions else None
     norm = builder.norm(description.norm, lm_head.backend)
-    for _, branches in groupby(description.branches(), lambda branch: branch[0]):
-        route = tuple(builder.branch(*branch) for branch in branches)
-        yield Model(embedding, positions, route, norm, lm_head, description.max_positions)
+    limits = description.max_positions, description.longest_short
+    for layer, stages in enumerate(description.layers):
+        route = tuple(x for stage in enumerate(stages) for x in builder.stage(layer, *stage))
+        yield Model(embedding, positions, route, norm, lm_head, *limits)
 
 
-def quantize(parts: list[Array], how: Rounding, weights: Weights, backend: Backend) -> Matrix:
-    """An input's error counts by its square, of which a norm's gain is a guess with no data."""
-    exact = backend.pack(parts, lasting=False)
-    squares = weights.gains(how.norm) ** 2 if how.norm else np.ones(exact.inputs)
-    return backend.round(exact, how.bits, backend.vector(squares + squares.mean() / 100))
+def _aligned(weight: Array, experts: int) -> list[Array]:
+    """Pads each expert's outputs. Those that it adds are never used, so any will do."""
+    each = len(weight) // experts
+    if not (padding := -each % ALIGNMENT):
+        return [weight]
+    return [weight[[*range(i, i + each), *[i] * padding]] for i in range(0, len(weight), each)]
 
 
 class _Builder:
     def __init__(
-        self, weights: Weights, roundings: dict[spec.Linear, Rounding], half_cache: bool
+        self, description: spec.Description, weights: Weights, precision: Precision
     ) -> None:
-        self.weights, self.roundings, self.half_cache = weights, roundings, half_cache
+        self.weights, self.half_cache = weights, precision.half_cache
+        self.roundings = precision.roundings(description)
         self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
+        self.attentions: dict[int, str] = {}  # Their names, by layer.
+        self.tokens = self.embedding(description.embedding, description.embedding_scale)
 
     def backend(self, linear: spec.Linear) -> Backend:
         return self.weights.backend(linear.slices[0].weight)
 
-    def matrix(self, linear: spec.Linear) -> Matrix:
+    def matrix(self, linear: spec.Linear, experts: int = 1) -> Matrix:
         backend, slices = self.backend(linear), linear.slices
         stored = {name: self.weights.read(name) for name in {x.weight for x in slices}}
-        wholes = (stored[x.weight].T if x.transposed else stored[x.weight] for x in slices)
-        parts = [whole[x.start : x.stop] for whole, x in zip(wholes, slices, strict=True)]
+        parts = [cut(stored[x.weight], x) for x in slices]
+        if experts > 1:
+            parts = _aligned(parts[0], experts)
         rounding = self.roundings.get(linear)
         matrix = (
             quantize(parts, rounding, self.weights, backend) if rounding else backend.pack(parts)
@@ -123,44 +106,81 @@ class _Builder:
         return Embedding(self.backend(linear), self.matrix(linear), factor)
 
     def norm(self, norm: spec.Norm, backend: Backend) -> Norm:
-        bias = backend.vector(self.weights.values(norm.bias)) if norm.bias else None
-        return Norm(
-            backend.vector(self.weights.gains(norm)), norm.eps, bias, norm.centre, norm.group
-        )
+        gains = backend.vector(self.weights.gains(norm))
+        return Norm(gains, norm.eps, self.vector(norm.bias, backend), norm.centre, norm.group)
+
+    def vector(self, name: str | None, backend: Backend) -> Array | None:
+        return backend.vector(self.weights.values(name)) if name else None
 
     def rope(self, rope: spec.Rope, backend: Backend) -> Rope:
         if (rope, backend) not in self.ropes:
             frequencies = backend.vector(np.array(rope.frequencies))
+            long = backend.vector(np.array(rope.long)) if rope.long else None
             angles = backend.buffer(2 * len(frequencies))
-            self.ropes[rope, backend] = Rope(frequencies, rope.factor, angles)
+            self.ropes[rope, backend] = Rope(frequencies, rope.factor, angles, long)
         return self.ropes[rope, backend]
 
-    def branch(self, layer: int, stage: int, norm: spec.Norm, x: spec.Block) -> Branch:
-        block = self.block(f"{layer}.{stage}.{x.kind}", x)
-        return Branch(layer, stage, x.kind, self.norm(norm, block.backend), block)
+    def stage(self, layer: int, index: int, stage: spec.Stage) -> Iterator[Branch]:
+        backend = self.backend(stage.blocks[0].project)
+        norm = cache(lambda x: x and self.norm(x, backend))  # Branches share their stage's.
+        for before, x, after in stage.branches():
+            block = self.block(layer, f"{layer}.{index}.{x.kind}", x)
+            ending = norm(after), norm(stage.post_norm), stage.scale
+            yield Branch(layer, index, x.kind, norm(before), block, *ending)
 
-    def block(self, name: str, x: spec.Block) -> Block:
-        backend = self.backend(x.project)
-        common = name, backend, self.matrix(x.project), self.matrix(x.out)
-        if isinstance(x, spec.Mlp):
-            return Mlp(*common, x.activation)
+    def block(self, layer: int, name: str, x: spec.Block) -> Block:
+        backend, experts = self.backend(x.project), 1
+        if isinstance(x, spec.Experts):
+            experts = x.router.outputs
+        common = name, backend, self.matrix(x.project, experts), self.matrix(x.out, experts)
+        match x:
+            case spec.Attention():
+                self.attentions[layer] = name
+                return self.attention(common, x, backend)
+            case spec.Mlp():
+                return Mlp(*common, x.activation)
+            case spec.Experts():
+                scales = self.weights.values(x.scales) if x.scales else np.ones(experts)
+                return Experts(
+                    *common, x.activation, self.matrix(x.router), x.top, x.normalise,
+                    backend.vector(x.scale * scales),
+                    self.norm(x.router_norm, backend) if x.router_norm else None,
+                )  # fmt: skip
+            case spec.LayerEmbedding():
+                return LayerEmbedding(
+                    *common, x.activation, self.tokens, self.matrix(x.context),
+                    self.norm(x.norm, backend), self.embedding(x.table, x.table_scale),
+                )  # fmt: skip
+            case spec.ShortConvolution():
+                return ShortConvolution(*common, *self.taps(x, backend))
+        return self.recurrent(common, x, backend)
+
+    def attention(self, common: Common, x: spec.Attention, backend: Backend) -> Attention:
+        rope = self.rope(x.rope, backend) if x.rope else None
         norm = self.norm(x.norm, backend) if x.norm else None
-        if isinstance(x, spec.Attention):
-            rope = self.rope(x.rope, backend) if x.rope else None
-            return Attention(
-                *common, x.key_heads, x.head_width, x.factor, rope, norm, x.window, self.half_cache
-            )
+        source = None if x.cache_of is None else self.attentions[x.cache_of]
+        return Attention(
+            *common, x.key_heads, x.head_width, x.factor, rope, norm, x.window, x.growth, x.period,
+            self.half_cache, source,
+        )  # fmt: skip
 
+    def taps(
+        self, x: spec.Recurrent | spec.ShortConvolution, backend: Backend
+    ) -> tuple[Array, Array | None]:
+        return backend.vector(self.weights.values(x.taps)[:, 0].T), self.vector(x.tap_bias, backend)
+
+    def recurrent(self, common: Common, x: spec.Recurrent, backend: Backend) -> Recurrent:
+        taps, tap_bias = self.taps(x, backend)
         block: Recurrent = (Mamba2 if isinstance(x, spec.Mamba2) else DeltaNet)(
             *common,
-            taps=backend.vector(self.weights.values(x.taps)[:, 0].T),
-            tap_bias=backend.vector(self.weights.values(x.tap_bias)) if x.tap_bias else None,
+            taps=taps,
+            tap_bias=tap_bias,
             activation=x.activation,
             step_bias=backend.vector(self.weights.values(x.step_bias)),
             rate=backend.vector(-np.exp(self.weights.values(x.log_rate))),
             key_heads=x.key_heads,
             key_width=x.key_width,
-            norm=norm,
+            norm=self.norm(x.norm, backend) if x.norm else None,
             norm_before_gate=x.norm_before_gate,
         )
         if isinstance(x, spec.Mamba2):

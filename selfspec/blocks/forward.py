@@ -4,10 +4,13 @@ The halves, and the exit head, hand states to each other through a text's `Hidde
 no array passes through Python: after a pass has swept the processor's caches, Python is very slow.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 
 from selfspec.blocks.attention import Attention, Rope
-from selfspec.blocks.block import Arrays, Stateful
+from selfspec.blocks.block import Arrays, Norm, Stateful
 from selfspec.blocks.model import Model, Route
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Program
@@ -37,9 +40,7 @@ class HiddenStates(Stateful):
 def lower_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
     """From the rows' tokens, through `route`, to the cut."""
     program = ProgramBuilder(model.width)
-    residual = program.move(model.embedding.backend)
-    table = model.embedding.matrix
-    program.add(ops.Embed(residual, table.packed, model.embedding.factor, format=table.format))
+    program.add(model.embedding.op(program.move(model.embedding.backend)))
     program.add(ops.Write(program.move(model.backend), hidden.token))
     if model.positions:
         residual = program.move(model.positions.backend)
@@ -74,6 +75,7 @@ class ProgramBuilder:
     def __init__(self, width: int) -> None:
         self.width = width
         self.stretches: list[tuple[Backend, Buffer, list[ops.Op]]] = []
+        self._ropes: set[Rope] = set()  # Those whose angles are there.
 
     def move(self, backend: Backend) -> Buffer:
         """The residual, on the device that the next ops will run on."""
@@ -85,17 +87,35 @@ class ProgramBuilder:
         self.stretches[-1][2].extend(steps)
 
     def follow(self, route: Route) -> None:
-        place, ropes = None, set[Rope]()
-        for branch in route:
-            block = branch.block
-            residual, x = self.move(block.backend), block.backend.scratch("normed", self.width)
-            if isinstance(block, Attention) and block.rope and block.rope not in ropes:
-                ropes.add(block.rope)
-                self.add(block.rope.op())
-            if branch.place != place:
-                place = branch.place
-                self.add(branch.norm.op(residual, x))
-            self.add(*block.forward(x, residual))
+        for _, stage in groupby(route, lambda branch: branch.place):
+            self._stage(tuple(stage))
+
+    def _stage(self, branches: Route) -> None:
+        first, backend = branches[0], branches[0].block.backend
+        residual, normed = self.move(backend), backend.scratch("normed", self.width)
+        with self._through(first.post_norm, residual, "stage's sum") as total:
+            for branch in branches:
+                block = branch.block
+                if isinstance(block, Attention) and block.rope and block.rope not in self._ropes:
+                    self._ropes.add(block.rope)
+                    self.add(block.rope.op())
+                if branch.norm and (branch is first or branch.norm is not first.norm):
+                    self.add(branch.norm.op(residual, normed))
+                with self._through(branch.own_norm, total, "block's output") as out:
+                    self.add(*block.forward(normed if branch.norm else residual, out))
+        if first.scale != 1:
+            self.add(ops.Scale(residual, first.scale))
+
+    @contextmanager
+    def _through(self, norm: Norm | None, out: Buffer, name: str) -> Iterator[Buffer]:
+        """Yields a buffer to add to. What it gains goes through `norm`, and is added to `out`."""
+        if not norm:
+            yield out
+            return
+        total = self.stretches[-1][0].scratch(name, self.width)
+        self.add(ops.Clear(total))
+        yield total
+        self.add(norm.op(total, out, add=True))
 
     def compile(self) -> Program:
         parts = [(residual, backend.compile(steps)) for backend, residual, steps in self.stretches]

@@ -16,9 +16,11 @@ class Mlp(Block):
 
     def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
         wide = self.backend.scratch("projected", self.project.outputs)
-        inner, value = split(wide, self.out.inputs)
-        return [
+        inner, value, gate = split(wide, self.out.inputs, self.out.inputs)
+        steps: list[ops.Op] = [
             self.project.matmul(x, wide),
             ops.Activate(inner, inner, self.activation, value if value.shape[1] else None),
-            self.out.matmul(inner, residual, add=True),
         ]
+        if gate.shape[1]:
+            steps.append(ops.Activate(gate, inner, Activation.SIGMOID, inner))
+        return [*steps, self.out.matmul(inner, residual, add=True)]

@@ -1,12 +1,15 @@
 """A model with its weights in place. `description` explains layers and stages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from selfspec.blocks.block import Block, Norm
+from selfspec.blocks.experts import Experts
 from selfspec.errors import SelfspecError
+from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix
 from selfspec.kernels.rows import Array
 from selfspec.locks import Lock
@@ -17,17 +20,40 @@ class Branch:
     """A block at its place in the model."""
 
     layer: int
-    stage: int  # Within the layer. The branches of a stage read one norm.
-    kind: str  # "attention", "recurrent" or "mlp".
-    norm: Norm
+    stage: int  # Within the layer.
+    kind: str  # As the block's description has it.
+    norm: Norm | None
     block: Block
+    own_norm: Norm | None = None  # On the block's output.
+    post_norm: Norm | None = None  # These two are its stage's.
+    scale: float = 1.0
+    _thinned: dict[int, "Branch"] = field(default_factory=dict, init=False)
 
     @property
     def place(self) -> tuple[int, int]:
         return self.layer, self.stage
 
+    def thinned(self, top: int) -> "Branch":
+        """With no more than `top` experts for a row. It is the same branch each time."""
+        assert isinstance(self.block, Experts)
+        if top >= self.block.top:
+            return self
+        return self._thinned.setdefault(top, replace(self, block=replace(self.block, top=top)))
+
 
 Route = tuple[Branch, ...]  # The branches that a pass runs, in order.
+
+
+class Sparsity(NamedTuple):
+    share: float = 0.0  # Of the weights that one row reads, those of experts.
+    density: float = 1.0  # The share of the experts that it takes.
+
+    def more_read(self, rows: float) -> float:
+        """The experts that `rows` read beyond one row's, in those, if each picks at random."""
+        return float((1 - (1 - self.density) ** rows) / self.density - 1)
+
+
+DENSE = Sparsity()
 
 
 @dataclass
@@ -37,12 +63,19 @@ class Embedding:
     backend: Backend
     matrix: Matrix
     factor: float = 1.0
+    cap: float = 0.0  # On its scores.
+
+    def op(self, out: ops.Buffer) -> ops.Embed:
+        return ops.Embed(out, self.matrix.packed, self.factor, format=self.matrix.format)
 
     def __getitem__(self, ids: Sequence[int]) -> np.ndarray:
         return self._scaled(self.backend.unpack(self.matrix, ids))
 
     def scores(self, x: Array) -> np.ndarray:
-        return self._scaled(self.backend.multiply(self.matrix, x))
+        return self.capped(self._scaled(self.backend.multiply(self.matrix, x)))
+
+    def capped(self, scores: np.ndarray) -> np.ndarray:
+        return self.cap * np.tanh(scores / self.cap) if self.cap else scores
 
     def _scaled(self, x: np.ndarray) -> np.ndarray:
         return x if self.factor == 1 else x * self.factor
@@ -58,6 +91,7 @@ class Model:
     norm: Norm
     lm_head: Embedding
     max_positions: int
+    longest_short: int = 0
     lock: Lock = field(default_factory=Lock)
 
     def __post_init__(self) -> None:
@@ -71,16 +105,25 @@ class Model:
         return tuple(branch for branch in self.route if branch.layer < layer)
 
     def bytes(self, route: Route) -> int:
-        """The weights that a pass over `route` and the LM head reads."""
+        """The weights that one row reads on `route` and in the LM head."""
         return int(self.lm_head.matrix.packed.nbytes) + sum(x.block.bytes for x in route)
 
     @property
     def bits(self) -> float:
         """Of a weight in its blocks, on average."""
         matrices = [m for x in self.route for m in (x.block.project, x.block.out)]
-        return (
-            8 * sum(x.block.bytes for x in self.route) / sum(m.outputs * m.inputs for m in matrices)
-        )
+        stored: int = sum(m.packed.nbytes for m in matrices)
+        return 8 * stored / sum(m.outputs * m.inputs for m in matrices)
+
+    @property
+    def sparsity(self) -> Sparsity:
+        if not (experts := [x.block for x in self.route if x.block.density < 1]):
+            return DENSE
+        return Sparsity(sum(x.bytes for x in experts) / self.bytes(self.route), experts[0].density)
+
+    def is_long(self, length: int) -> bool:
+        """A long text has other RoPE frequencies, and so shares no state with a short one."""
+        return 0 < self.longest_short < length
 
     def check(self, tokens: Sequence[int], length: int) -> None:
         """Raises unless it can read `tokens`, in a text of `length`. The kernels check nothing."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from selfspec.blocks.model import Branch, Embedding, Model, Route
+from selfspec.kernels.backend import Backend, Matrix
 from selfspec.kernels.rounded import rounded_bytes
 
 
@@ -16,21 +17,27 @@ class RoundedCopy:
     def __init__(self, model: Model, bits: int) -> None:
         self.model, self.bits = model, bits
         self._branches: dict[Branch, Branch] = {}
+        self._matrices: dict[Matrix, Matrix] = {}  # A branch shares them with its thinned ones.
 
     @property
     def whole_bytes(self) -> int:
         """The memory that it takes. A matrix that is as small already is shared."""
-        return sum(rounded for exact, rounded in self._sizes() if rounded < exact)
+        return sum(rounded for exact, rounded, _ in self._sizes() if rounded < exact)
 
     @property
     def share(self) -> float:
         """The bytes that its pass reads, over those of the model's."""
-        return sum(map(min, self._sizes())) / self.model.bytes(self.model.route)
+        read = sum(min(exact, rounded) * density for exact, rounded, density in self._sizes())
+        return read / self.model.bytes(self.model.route)
 
-    def _sizes(self) -> list[tuple[int, int]]:
+    def _sizes(self) -> list[tuple[int, int, float]]:
+        """Of each matrix: its bytes, its copy's, and the share of them that a row reads."""
         blocks = [branch.block for branch in self.model.route]
-        matrices = [self.model.lm_head.matrix, *(m for x in blocks for m in (x.project, x.out))]
-        return [(x.packed.nbytes, rounded_bytes(x.outputs, x.inputs, self.bits)) for x in matrices]
+        matrices = [(m, x.density) for x in blocks for m in (x.project, x.out)]
+        return [
+            (x.packed.nbytes, rounded_bytes(x.outputs, x.inputs, self.bits), density)
+            for x, density in [(self.model.lm_head.matrix, 1.0), *matrices]
+        ]
 
     def route(self, route: Route) -> Route:
         return tuple(self._branches.get(branch) or self._round(branch) for branch in route)
@@ -49,10 +56,13 @@ class RoundedCopy:
         with self.model.lock:
             if branch not in self._branches:
                 block = branch.block
-                project, out = (
-                    block.backend.round(x, self.bits) for x in (block.project, block.out)
-                )
+                project, out = (self._matrix(block.backend, x) for x in (block.project, block.out))
                 self._branches[branch] = replace(
                     branch, block=replace(block, project=project, out=out)
                 )
             return self._branches[branch]
+
+    def _matrix(self, backend: Backend, exact: Matrix) -> Matrix:
+        if exact not in self._matrices:
+            self._matrices[exact] = backend.round(exact, self.bits)
+        return self._matrices[exact]

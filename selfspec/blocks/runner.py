@@ -8,7 +8,7 @@ import numpy as np
 
 from selfspec.blocks.forward import HiddenStates, lower_half, onward, upper_half
 from selfspec.blocks.model import Embedding, Model, Route
-from selfspec.blocks.state import GRAIN, GROWTH, MOST_SNAPSHOTS, State
+from selfspec.blocks.state import GRAIN, GROWTH, WINDOW_MARGIN, State
 from selfspec.blocks.tree import Tree
 from selfspec.kernels.backend import Program
 from selfspec.kernels.rows import MAX_ROWS, Array, Batch, Rows, calls
@@ -30,8 +30,9 @@ class Runner:
         self.blocks = [*(branch.block for branch in lower + self.upper), self.hidden]
         self._programs: dict[tuple[object, Route], Program] = {}
 
-    def new_state(self) -> State:
-        return State(self.blocks)
+    def new_state(self, length: int = 0) -> State:
+        """For a text that is known to have `length` tokens at least."""
+        return State(self.blocks, self.model.is_long(length))
 
     def run_lower(self, trees: Sequence[Tree]) -> Batch:
         """Takes the nodes that this runner has not seen as far as the cut, and names them."""
@@ -92,23 +93,26 @@ class Runner:
 
     def prefill(self, tokens: Sequence[int]) -> State:
         """A new state that has read `tokens`."""
-        state = self.new_state()
+        state = self.new_state(len(tokens))
         for _ in self.read(state, tokens):
             pass
         return state
 
     def most_bytes(self, length: int) -> int:
         """The most memory that the state of a text of `length` tokens can come to."""
-        fixed, each = self._sizes
-        return int(fixed + each * (GROWTH * (length + MAX_ROWS) + GRAIN))
+        fixed, each, sliding, reach = self._sizes
+        windows = sliding * (min(length, reach) + WINDOW_MARGIN)
+        return int(fixed + each * (GROWTH * (length + MAX_ROWS) + GRAIN) + windows)
 
     @cached_property
-    def _sizes(self) -> tuple[int, float]:
-        """Of a state with all its snapshots, and of each position in it."""
+    def _sizes(self) -> tuple[int, float, float, int]:
+        """Of a state with all its snapshots, a position in it, and one in its window; the reach."""
         state = self.new_state()
         empty, summary = state.bytes, sum(x.nbytes for x in state.summaries)
         state.reserve(GRAIN)
-        return empty + MOST_SNAPSHOTS * summary, (state.bytes - empty) / GRAIN
+        window, saved = state.window, state.most_snapshots
+        fixed, each = empty - window.bytes + saved * summary, (state.bytes - empty) / GRAIN
+        return fixed, each, (1 + saved) * window.bytes / max(window.end, 1), window.reach
 
     @cached_property
     def _commits(self) -> list[Program]:

@@ -1,26 +1,39 @@
 """What a set of blocks remembers of one text."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from selfspec.blocks.block import Arrays, Stateful
+from selfspec.blocks.window import Window, copy_corner
+from selfspec.kernels.backend import ALIGNMENT
 from selfspec.kernels.rows import MAX_ROWS, Array, Memory
 
 GRAIN = 256  # Caches grow in multiples of this many positions.
 GROWTH = 1.5  # And by at least this factor, so that a long text is not copied too often.
-MOST_SNAPSHOTS = 8
+STRIDE = 128  # A window slides once in this many positions.
+WINDOW_MARGIN = MAX_ROWS + STRIDE + 2 * ALIGNMENT  # The most that it holds beyond its reach.
+MOST_SNAPSHOTS, MOST_WINDOW_SNAPSHOTS = 8, 2  # A window is far larger than a summary.
+
+
+class Snapshot(NamedTuple):
+    summaries: list[Array]
+    window: Window
 
 
 class State:
     """Rows run on top of `length` committed positions, and leave no trace until committed.
 
-    A recurrent block cannot go back, except to a *snapshot*: a copy of its summary.
+    A recurrent block cannot go back, nor can a window that has slid on, except to a *snapshot*.
     """
 
-    def __init__(self, blocks: Sequence[Stateful]) -> None:
-        self.blocks, self.memory = blocks, Memory()
-        self.length = self.capacity = self._pending = 0
+    def __init__(self, blocks: Sequence[Stateful], long: bool = False) -> None:
+        self.blocks, self.long, self.memory = blocks, long, Memory()
+        self.length = self.capacity = self.dropped = self._pending = 0
         self.summaries: list[Array] = []
-        self.snapshots: dict[int, list[Array]] = {}  # The last used comes last.
+        self.snapshots: dict[int, Snapshot] = {}  # The last used comes last.
+        self.window = Window(blocks)
+        self.most_snapshots = MOST_WINDOW_SNAPSHOTS if self.window.reach else MOST_SNAPSHOTS
+        self._growing = [block for block in blocks if not block.reach()]
         self._owners: list[Stateful] = []
         for block in blocks:
             summary = block.summary()
@@ -32,16 +45,17 @@ class State:
     @property
     def bytes(self) -> int:
         summary = sum(x.nbytes for x in self.summaries)
-        return int(sum(x.nbytes for x in self.memory.values()) + summary * len(self.snapshots))
+        saved = sum(summary + x.window.bytes for x in self.snapshots.values())
+        return int(sum(x.nbytes for x in self.memory.values()) + saved)
 
     def reserve(self, positions: int) -> None:
         if positions <= self.capacity:
             return
         capacity = -(-max(positions, int(self.capacity * GROWTH)) // GRAIN) * GRAIN
-        for block in self.blocks:
+        for block in self._growing:
             larger = block.cache(capacity)
             for name, array in larger.items() if self.capacity else ():
-                _copy_corner(block.slot(name).of(self.memory), array)
+                copy_corner(block.slot(name).of(self.memory), array)
             self._keep(block, larger)
         self.capacity = capacity
 
@@ -51,48 +65,60 @@ class State:
             for block in self.blocks:
                 self._keep(block, block.pending(rows))
             self._pending = rows
+        if self.window.reach and self.length + rows > self.window.end:
+            self._slide(self.window)
 
     def snapshot(self) -> None:
-        """Notes that recurrent blocks may return to this place."""
+        """Notes that it may return to this place."""
         pairs = zip(self._owners, self.summaries, strict=True)
-        self.snapshots[self.length] = [block.backend.vector(x) for block, x in pairs]
-        while len(self.snapshots) > MOST_SNAPSHOTS:
+        summaries = [block.backend.vector(x) for block, x in pairs]
+        self.snapshots[self.length] = Snapshot(summaries, self.window.slid(self.length, 0))
+        while len(self.snapshots) > self.most_snapshots:
             del self.snapshots[next(iter(self.snapshots))]
 
     def resumable(self, length: int) -> int:
         """The last place, up to `length`, that it can go back to."""
-        if length >= self.length or not self.summaries:
+        if not self._needs_snapshot(length):
             return min(length, self.length)
         return max((place for place in self.snapshots if place <= length), default=0)
 
     def rewind(self, length: int) -> None:
         """`length` must be resumable."""
         self.snapshots = {at: x for at, x in self.snapshots.items() if at <= length}
-        if self.summaries and length < self.length:
-            saved = self.snapshots.pop(length) if length else [0] * len(self.summaries)
-            for x, value in zip(self.summaries, saved, strict=True):
+        restores, self.length = self._needs_snapshot(length), length
+        if restores:
+            empty = Snapshot([0] * len(self.summaries), Window(self.blocks))
+            saved = self.snapshots.pop(length) if length else empty
+            for x, value in zip(self.summaries, saved.summaries, strict=True):
                 x[:] = value
+            self._slide(saved.window)
             self.snapshots |= {length: saved} if length else {}
-        self.length = length
 
     def copy(self, length: int) -> "State":
         """Another state, at the resumable place `length`. Snapshots never change, so are shared."""
-        other = State(self.blocks)
+        other = State(self.blocks, self.long)
         other.reserve(length)
-        for block in self.blocks:
+        for block in self._growing:
             for name, extent in block.cache(length).items():
                 used = block.slot(name).of(self.memory)[tuple(map(slice, extent.shape))]
-                _copy_corner(used, block.slot(name).of(other.memory))
+                copy_corner(used, block.slot(name).of(other.memory))
         for source, target in zip(self.summaries, other.summaries, strict=True):
             target[:] = source
-        other.length, other.snapshots = self.length, self.snapshots
+        other.length, other.snapshots, other.window = self.length, self.snapshots, self.window
         other.rewind(length)
+        if other.window is self.window:
+            other._slide(self.window)
         return other
+
+    def _needs_snapshot(self, length: int) -> bool:
+        return length < self.length and (bool(self.summaries) or not self.window.covers(length))
+
+    def _slide(self, source: Window) -> None:
+        self.window = source.slid(self.length, self._pending + STRIDE)
+        self.dropped = self.window.start
+        for block, arrays in self.window.caches.items():
+            self._keep(block, arrays)
 
     def _keep(self, block: Stateful, arrays: Arrays) -> None:
         for name, array in arrays.items():
             self.memory[block.slot(name).name] = array
-
-
-def _copy_corner(source: Array, target: Array) -> None:
-    target[tuple(map(slice, source.shape))] = source

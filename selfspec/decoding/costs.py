@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from selfspec.blocks.model import DENSE, Sparsity
+
 
 class Terms(NamedTuple):
     """The parts of a pass. These first values were measured on a small model and two cores."""
@@ -12,6 +14,7 @@ class Terms(NamedTuple):
     read_cache: float = 0.12  # For 1,000 positions of a text.
     attend: float = 0.036  # A row to those.
     rest: float = 0.03  # All else that a row needs.
+    experts: float = 0.0  # As many more as one row reads. Rows that pick alike make it less.
 
 
 GPU_ARITHMETIC = 8  # A GPU is taken to compute this many times faster, for its memory's speed.
@@ -37,13 +40,17 @@ class Costs:
     alike, so that goes into `unit` instead. If `fixed`, timings are ignored and plans repeat.
     """
 
-    def __init__(self, *, gpu: bool = False, fixed: bool = False, bits: float = 16) -> None:
+    def __init__(
+        self, *, gpu: bool = False, fixed: bool = False, bits: float = 16,
+        sparsity: Sparsity = DENSE,
+    ) -> None:  # fmt: skip
         """`bits` is the mean size of a weight. Under 16, the weights are integers."""
         self.share = 1.0  # Of the target's weights, that these passes read.
         self._copies: dict[float, Costs] = {}
         self.fixed, self.most_rows = fixed, MOST_GPU_ROWS if gpu else MOST_ROWS
-        read, *others = Terms()
-        self.table = [read, *(term / GPU_ARITHMETIC if gpu else term for term in others)]
+        read, *others, _ = Terms()
+        others = [term / GPU_ARITHMETIC if gpu else term for term in others]
+        self.table, self.sparsity = [read, *others, sparsity.share], sparsity
         if bits < 16:
             self.table = _on_integers(self.table, bits / 16)
         self.terms = self.table.copy()
@@ -55,7 +62,7 @@ class Costs:
     def of_copy(self, share: float) -> "Costs":
         """Those of a rounded copy's passes, in readings of its own weights."""
         if share not in self._copies:
-            self._copies[share] = copy = Costs(fixed=self.fixed)
+            self._copies[share] = copy = Costs(fixed=self.fixed, sparsity=self.sparsity)
             copy.table = _on_integers(self.table, share)
             copy.terms, copy.share, copy.most_rows = copy.table.copy(), share, MOST_ROUNDED_ROWS
         return self._copies[share]
@@ -77,8 +84,8 @@ class Costs:
         One row costs what it would alone, so a full batch shows as dear extra rows.
         """
         terms, counts = Terms(*self.terms), range(self.most_rows + 1)
-        shares = [_weights(terms, n * texts) / texts + _own(terms, n, length) for n in counts]
-        scale = _cost(self.terms, [(1, length)]) / shares[1]
+        shares = [self._weights(terms, n * texts) / texts + _own(terms, n, length) for n in counts]
+        scale = self._cost(self.terms, [(1, length)]) / shares[1]
         return [scale * share for share in shares]
 
     def step(self, nominal: float) -> float:
@@ -96,11 +103,11 @@ class Costs:
     def saw_verification(self, sizes: Sizes, seconds: float) -> None:
         if self.fixed:
             return
-        expected, shares = _cost(self.terms, sizes), []
+        expected, shares = self._cost(self.terms, sizes), []
         for i, listed in enumerate(self.table):  # How much each term bears on this round.
             nudged = self.terms.copy()
             nudged[i] += listed / 100
-            shares.append(100 * (_cost(nudged, sizes) / expected - 1))
+            shares.append(listed and 100 * (self._cost(nudged, sizes) / expected - 1))
         if not self.unit:
             self.unit, self._usual = seconds / expected, shares
         error = min(max(seconds / expected / self.unit - 1, -LARGEST_ERROR), LARGEST_ERROR)
@@ -113,24 +120,23 @@ class Costs:
             moved = self.terms[i] + self._pace * error * unusual * listed
             self.terms[i] = min(max(moved, LEAST_FACTOR * listed), MOST_FACTOR * listed)
 
+    def _cost(self, values: Sequence[float], sizes: Sizes) -> float:
+        terms = Terms(*values)
+        own = sum(_own(terms, rows, length) for rows, length in sizes)
+        return self._weights(terms, sum(rows for rows, _ in sizes)) + own
+
+    def _weights(self, terms: Terms, rows: int) -> float:
+        more = terms.experts and terms.experts * self.sparsity.more_read(rows)
+        return _longer(terms.read + more, terms.multiply * rows)
+
 
 def _on_integers(table: Sequence[float], share: float) -> list[float]:
     """Such weights are read in a `share` of the time, so all else is dearer beside them.
 
     Their products are quicker too, and `ROUNDED_MULTIPLY` lies between what VNNI and AVX2 take.
     """
-    read, _, *others = table
-    return [read, ROUNDED_MULTIPLY, *(term / share for term in others)]
-
-
-def _cost(values: Sequence[float], sizes: Sizes) -> float:
-    terms = Terms(*values)
-    own = sum(_own(terms, rows, length) for rows, length in sizes)
-    return _weights(terms, sum(rows for rows, _ in sizes)) + own
-
-
-def _weights(terms: Terms, rows: int) -> float:
-    return _longer(terms.read, terms.multiply * rows)
+    read, _, *others, experts = table
+    return [read, ROUNDED_MULTIPLY, *(term / share for term in others), experts]
 
 
 def _own(terms: Terms, rows: int, length: int) -> float:

@@ -14,6 +14,7 @@ KEPT_SHARE, LEAST_BYTES = 0.5, 64 << 20  # Kept states take this share of the we
 MOST_LOST = 256  # A kept state is taken over, not copied, if that loses fewer positions.
 # A hybrid's prompt has snapshots this many chunks before its end, where prompts most often part.
 SNAPSHOT_DISTANCES = 0, 1, 2, 3, 5, 8, 13
+WINDOW_DISTANCES = (1,)  # The same for sliding attention, whose snapshots are large.
 WORTH_A_SNAPSHOT = 1 / 3  # Of a chunk. Ending one early costs about as much as reading this.
 
 
@@ -34,7 +35,7 @@ class Prefixes:
 
     def __init__(self, model: Model) -> None:
         self.kept: list[Text] = []
-        self.chunk = model.chunk
+        self.model, self.chunk = model, model.chunk
         self.most_bytes = max(KEPT_SHARE * model.bytes(model.route), LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
@@ -54,6 +55,7 @@ class Prefixes:
             prompt = []
         others = (Text(x.runner, x.tokens, x.state) for x in running if not x.error)
         texts = [x for x in (*reversed(self.kept), *others) if x.runner is sequence.runner]
+        texts = [x for x in texts if x.state.long == self.model.is_long(len(sequence.tokens))]
         shared = [_shared(prompt, x.tokens[: x.state.length]) for x in texts]
         offers = list(map(self._offer, texts, shared))
         best = max(offers, key=lambda offer: (offer.length, offer.spare), default=None)
@@ -63,7 +65,9 @@ class Prefixes:
         elif best and best.length:
             state = best.text.state.copy(best.length)
         else:
-            state = sequence.runner.new_state()
+            state = sequence.runner.new_state(len(sequence.tokens))
+        if not state.summaries and not 0 < state.window.reach < sequence.limit:
+            return state, []  # It will be able to go back anywhere.
         return state, self._snapshots_due(state, len(prompt), max(shared, default=0))
 
     def _offer(self, text: Text, shared: int) -> Offer:
@@ -72,9 +76,10 @@ class Prefixes:
 
     def _snapshots_due(self, state: State, end: int, parting: int) -> list[int]:
         """Near the prompt's `end`, and at its `parting` from another: a third may part there."""
-        due = {parting, *((end // self.chunk - back) * self.chunk for back in SNAPSHOT_DISTANCES)}
+        distances = WINDOW_DISTANCES if state.window.reach else SNAPSHOT_DISTANCES
+        due = {parting, *((end // self.chunk - back) * self.chunk for back in distances)}
         first = state.length + WORTH_A_SNAPSHOT * self.chunk
-        return sorted(x for x in due if state.summaries and x >= first)
+        return sorted(x for x in due if x >= first)
 
 
 def _shared(a: list[int], b: list[int]) -> int:

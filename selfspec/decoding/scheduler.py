@@ -92,6 +92,7 @@ def _has_place(batch: list[Sequence], sequence: Sequence) -> bool:
 def _reserve(sequence: Sequence) -> bool:
     """Grows its cache before the pass, so that if memory runs out, it alone fails."""
     try:
+        sequence.read_again_if_long()
         sequence.state.reserve(len(sequence.tokens) + MAX_ROWS)
     except Exception as error:
         sequence.fail(error)

@@ -56,12 +56,20 @@ class Sequence:
     @property
     def room(self) -> int:
         """How deep a draft can be, and still be of use."""
-        return min(self.limit - 1, self.runner.model.max_positions) - len(self.tokens)
+        model = self.runner.model
+        longest = (not self.state.long and model.longest_short) or model.max_positions
+        return min(self.limit - 1, longest) - len(self.tokens)
 
     def join(self, state: State, snapshots_due: list[int]) -> None:
         """`state` has read some of the tokens, but not all."""
         self.state, self.snapshots_due, self.joined = state, snapshots_due, perf_counter()
         self.cached = state.length
+
+    def read_again_if_long(self) -> None:
+        """When a text becomes long, every position's RoPE changes, and its state is of no use."""
+        if self.runner.model.is_long(len(self.tokens)) and not self.state.long:
+            self.state, self.tree = self.runner.new_state(len(self.tokens)), None
+            self.decoding, self.scores_prompt, self.snapshots_due = False, False, []
 
     def leave(self) -> None:
         """Frees its caches. Its owner may hold on to it for long after."""

@@ -103,4 +103,4 @@ class HeadDrafter(Drafter):
             logits = np.concatenate(
                 [logits, backend.multiply(text.rare_scorer, self.outputs[rows])], 1
             )
-        return Scores(logits, text.ids)
+        return Scores(self.runner.model.lm_head.capped(logits), text.ids)

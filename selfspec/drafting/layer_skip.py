@@ -4,18 +4,20 @@ An untrained early exit leaves out all from one layer on.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from selfspec.blocks.model import Embedding, Model, Route
+from selfspec.blocks.attention import Attention
+from selfspec.blocks.model import Branch, Embedding, Model, Route
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.errors import SelfspecError
 
-KINDS = ("attention", "mlp", "recurrent")
+KINDS = "attention", "mlp", "recurrent", "experts", "embedding"
+ITEM = r"(\d{1,9})(?:-(\d{1,9}))?(?::(\w+)(?:=(\d{1,9}))?)?"
 CONTENDING, MOST_RESCORED = 3.0, 8  # Rounding seldom lifts a logit that is further below the best.
 
 
@@ -54,7 +56,8 @@ class LayerSkip(Drafter):
             if len(near) > 1:
                 count = min(len(near), MOST_RESCORED)
                 best = near[row[near].argpartition(-count)[-count:]]
-                row[best] = (self.runner.model.lm_head[best] * final).sum(1)
+                exact = self.runner.model.lm_head
+                row[best] = exact.capped((exact[best] * final).sum(1))
 
 
 def shared_part(model: Model, route: Route) -> Route:
@@ -63,15 +66,19 @@ def shared_part(model: Model, route: Route) -> Route:
     return tuple(x for x in model.route if not skipped or x.place < skipped.place)
 
 
-def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None]]:
-    """Reads `12-17`, `3,5`, `8-20:attention` or `4:mlp`, or several with commas between."""
+def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None, int]]:
+    """Reads `12-17`, `3,5`, `8-20:attention` or `0-9:experts=2`, or several with commas between.
+
+    Each item is some layers, the kind of branch to skip in them, and the experts to keep.
+    """
     items = []
     for item in str(spec).split(","):
-        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?(?::(\w+))?", item.strip().lower())
-        if not match or match[3] not in (None, *KINDS):
+        match = re.fullmatch(ITEM, item.strip().lower())
+        if not match or match[3] not in (("experts",) if match[4] else (None, *KINDS)):
             raise SelfspecError(
                 f"cannot read {item!r} in the skip set; write 12-17 or 3,5, with :attention, "
-                ":mlp or :recurrent after a range to skip that branch alone"
+                ":mlp, :recurrent or :experts after a range to skip that branch alone, or "
+                ":experts=2 to keep each token's best two"
             )
         first, last = int(match[1]), int(match[2] or match[1])
         if not first <= last < layers:
@@ -79,20 +86,31 @@ def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None]]:
                 f"skip {item.strip()} is out of range: the layers are 0 to {layers - 1}, "
                 "and a range runs upward"
             )
-        items.append((range(first, last + 1), match[3]))
+        items.append((range(first, last + 1), match[3], int(match[4] or 0)))
     return items
 
 
 def without(model: Model, spec: str) -> Route:
-    route = model.route
-    for layers, kind in parse_skip(spec, model.layers):
+    """Attention stays, though it is named, while another layer that stays reads its cache."""
+    kept: dict[Branch, Branch] = {x: x for x in model.route}  # Each, and what runs in its place.
+    for layers, kind, top in parse_skip(spec, model.layers):
         chosen = [b for b in model.route if b.layer in layers and kind in (None, b.kind)]
         if not chosen:
             raise SelfspecError(f"layers {layers[0]} to {layers[-1]} have no {kind} branch to skip")
-        route = tuple(branch for branch in route if branch not in chosen)
-    if not route:
+        if top:
+            kept |= {x: x.thinned(top) for x in chosen if x in kept}
+        else:
+            kept = {x: instead for x, instead in kept.items() if x not in chosen}
+    if not kept:
         raise SelfspecError(f"skip {spec} leaves nothing to draft with; keep at least one branch")
-    return route
+    needed = lenders(model.route, kept)
+    return tuple(kept.get(x, x) for x in model.route if x in kept or x in needed)
+
+
+def lenders(route: Route, readers: Iterable[Branch]) -> set[Branch]:
+    """The branches of `route` whose caches the `readers` read."""
+    sources = {x.block.source for x in readers if isinstance(x.block, Attention)}
+    return {x for x in route if x.block.name in sources}
 
 
 def middle_layers(layers: int) -> str:

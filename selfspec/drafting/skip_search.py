@@ -15,7 +15,7 @@ from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.description import Data
 from selfspec.drafting.drafter import predicted_speedup
-from selfspec.drafting.layer_skip import LayerSkip
+from selfspec.drafting.layer_skip import LayerSkip, lenders
 from selfspec.loading.target import progress_bar
 
 PROMPTS = (
@@ -123,7 +123,8 @@ def _thinning(
     """
     losses = {x: (acceptance - alone[x]) / x.block.bytes for x in kept}
     while len(kept) > 1:
-        rivals = sorted(kept, key=losses.__getitem__)[:RIVALS]
+        needed = lenders(kept, kept)
+        rivals = sorted((x for x in kept if x not in needed), key=losses.__getitem__)[:RIVALS]
         routes = {rival: tuple(x for x in kept if x is not rival) for rival in rivals}
         tried = {rival: probe.acceptance(routes[rival]) for rival in rivals}
         losses |= {x: (acceptance - tried[x]) / x.block.bytes for x in rivals}

@@ -11,9 +11,10 @@ from selfspec.kernels.rows import MAX_ROWS, Array, Batch
 from selfspec.system import free_memory
 
 Program = Callable[[Batch], None]
+ALIGNMENT = 32  # A backend may keep outputs, or positions, in groups whose size divides this.
 
 
-@dataclass
+@dataclass(eq=False)
 class Matrix:
     """A linear layer in a backend's layout: y = (x @ weight.T) * scale + bias."""
 
@@ -40,7 +41,7 @@ class Backend(ABC):
     chunk = MAX_ROWS  # The most rows of one text that it takes in a call.
 
     def __init__(self) -> None:
-        self._scratch: dict[tuple[str, int], Buffer] = {}
+        self._scratch: dict[tuple[str, int, int], Buffer] = {}
 
     @abstractmethod
     def pack(self, parts: Sequence[Array], lasting: bool = True) -> Matrix:
@@ -71,6 +72,10 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def cache_from(self, keys: Array, values: Array, start: int) -> tuple[Array, Array]:
+        """Views of a cache without its first positions. `start` is a multiple of ALIGNMENT."""
+
+    @abstractmethod
     def compile(self, steps: Sequence[Op]) -> Program:
         """A function that runs `steps` in order, on a batch that fits one call."""
 
@@ -81,6 +86,10 @@ class Backend(ABC):
     @abstractmethod
     def zeros(self, *shape: int) -> Array:
         """In fp32."""
+
+    @abstractmethod
+    def indices(self, *shape: int) -> Array:
+        """Zeros in int64."""
 
     @abstractmethod
     def vector(self, values: Array) -> Array:
@@ -97,8 +106,8 @@ class Backend(ABC):
         # Rows a multiple of 4 KiB apart would all compete for one set of the L1 cache.
         return self.zeros(rows or self.chunk, 16 * (-(-width // 16) | 1))[:, :width]
 
-    def scratch(self, name: str, width: int) -> Buffer:
-        """A buffer that all layers share."""
-        if (name, width) not in self._scratch:
-            self._scratch[name, width] = self.buffer(width)
-        return self._scratch[name, width]
+    def scratch(self, name: str, width: int, each: int = 1) -> Buffer:
+        """A buffer that all layers share, with `each` rows for every row of a call."""
+        if (name, width, each) not in self._scratch:
+            self._scratch[name, width, each] = self.buffer(width, each * self.chunk)
+        return self._scratch[name, width, each]

@@ -10,7 +10,10 @@ An op reads and writes three kinds of array:
 
 A slot marked *pending* has a row for each provisional row of its text. A *history* has a row for
 each committed position, and after those one for each provisional row. `Keep...` ops commit the
-path that ends at the text's last row.
+path that ends at the text's last row. A cache that `slides` lacks the text's `dropped` positions.
+
+Experts work on *picks*: a row has one for each expert that it takes. `Route` sorts them by expert,
+and an op with `each` above 1 runs on buffers that have that many picks in place of every row.
 """
 
 import math
@@ -80,7 +83,7 @@ class KeepRows(PerText):
 
 @dataclass
 class Norm:
-    """RMS norm over each `group` of columns; layer norm if `centre`."""
+    """RMS norm over each `group` of columns; layer norm if `centre`. Added to `out` if `add`."""
 
     x: Buffer
     out: Buffer
@@ -89,6 +92,20 @@ class Norm:
     eps: float
     group: int
     centre: bool = False
+    add: bool = False
+
+
+@dataclass
+class Scale:
+    """Multiplies `out` by `factor`."""
+
+    out: Buffer
+    factor: float
+
+
+@dataclass
+class Clear:
+    out: Buffer
 
 
 @dataclass
@@ -96,6 +113,7 @@ class MatMul:
     """out = (x @ weight.T) * scale + bias, added to `out` if `add`. `weight` is packed.
 
     If it has a `format`, then x is rounded too: see `rounded`. `order` is that of `Quantized`.
+    With `groups` from `Route`, `weight` has an equal part for each expert, for that expert's picks.
     """
 
     x: Buffer
@@ -106,6 +124,44 @@ class MatMul:
     add: bool
     format: int = 0
     order: Array | None = None
+    groups: Array | None = None
+    each: int = 1
+
+
+@dataclass
+class Route:
+    """Picks each row's experts by their scores in `x`, which it may spoil.
+
+    It fills `order`, [rows, picks], with each pick's place among the sorted ones, and `times` with
+    its share in the sum: see `description.Experts`. `groups`, [experts, 3], then tells in the
+    backend's own way which places each expert has.
+    """
+
+    x: Buffer
+    order: Array
+    times: Buffer
+    groups: Array
+    scale: Array  # For each expert.
+    normalise: bool
+
+
+@dataclass
+class Scatter:
+    """Copies each row of `x` to the places of its picks."""
+
+    x: Buffer
+    out: Buffer
+    order: Array
+
+
+@dataclass
+class Combine:
+    """Adds to each row of `out` its picks in `x`, the best first, each times its share."""
+
+    x: Buffer
+    out: Buffer
+    order: Array
+    times: Buffer
 
 
 @dataclass
@@ -127,17 +183,19 @@ class Quantize:
     x: Buffer
     out: Buffer
     order: Array | None = None
+    each: int = 1
 
 
 @dataclass
 class Activate:
-    """out = activation(x) * times, added to `out` if `add`."""
+    """out = activation(x) * times, added to `out` if `add`. One column of x serves for all."""
 
     x: Buffer
     out: Buffer
     activation: int
     times: Buffer | None = None
     add: bool = False
+    each: int = 1
 
 
 @dataclass
@@ -147,6 +205,7 @@ class Angles(PerText):
     out: Buffer
     frequencies: Array
     factor: float
+    long: Array | None = None  # The frequencies for a text that is `long`.
 
 
 @dataclass
@@ -167,6 +226,7 @@ class Store(PerText):
     keys: Slot
     values: Slot
     heads: int
+    slides: bool = False
 
 
 @dataclass
@@ -174,7 +234,7 @@ class Attend(PerText):
     """Each row attends to the committed text, its ancestors and itself.
 
     `heads` counts key heads. A `window` above 0 keeps only that many positions. `sink` is the
-    score of one more key, whose value is zero.
+    score of one more key, whose value is zero. See `description.Attention` for `growth`.
     """
 
     q: Buffer
@@ -186,6 +246,9 @@ class Attend(PerText):
     factor: float
     window: int = 0
     sink: float = -math.inf
+    slides: bool = False
+    growth: float = 0.0
+    period: int = 0
 
 
 @dataclass
@@ -193,6 +256,7 @@ class KeepCache(PerText):
     keys: Slot
     values: Slot
     heads: int
+    slides: bool = False
 
 
 @dataclass
@@ -265,7 +329,8 @@ class KeepScan(Recurrence):
 
 Op = (
     Embed | Write | Read | KeepRows | Norm | MatMul | Activate | Angles | Rotate | Store | Attend
-    | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan | Round | Quantize
+    | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan | Round | Quantize | Scale | Clear
+    | Route | Scatter | Combine
 )  # fmt: skip
 
 

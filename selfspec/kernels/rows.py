@@ -35,6 +35,8 @@ class Rows:
     first: int = 0
     tokens: Sequence[int] = ()  # One for each of `parents`, if the call embeds them.
     memory: Memory = field(default_factory=Memory)
+    dropped: int = 0  # Positions that have slid out of the caches that keep only a window.
+    long: bool = False  # Whether RoPE takes its frequencies for long texts.
 
     @property
     def count(self) -> int:

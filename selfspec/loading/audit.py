@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfspec.blocks.build import Weights
 from selfspec.blocks.model import Model
+from selfspec.blocks.weights import Weights
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder
 from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
@@ -63,11 +63,13 @@ class Audit:
             return
         ours, model = logits_in_parts(parts, self.tokens)
         dtype, spread = product_dtype(model), max(float(theirs.std(-1).mean()), 1e-9)
-        error = _rms(ours - theirs) / spread
+        # Where two experts nearly tie, rounding may swap them, and so move that position alone.
+        size = _typical_rms if model.sparsity.share else _rms
+        error = size(ours - theirs) / spread
         limit = FULL_PRECISION if dtype.itemsize > 2 else HALF_PRECISION
         if not error <= limit:  # Some models magnify rounding, in transformers too.
             rounding = their_rounding(reload(), self.tokens, theirs, model)
-            limit = max(limit, MARGIN * _rms(rounding) / spread)
+            limit = max(limit, MARGIN * size(rounding) / spread)
         if not error <= limit:
             cause = (
                 "its forward hooks change its output, and we cannot run them; remove them"
@@ -96,3 +98,7 @@ def hooks(module: nn.Module) -> list[int]:
 
 def _rms(x: Tensor) -> float:
     return float(x.square().mean().sqrt())
+
+
+def _typical_rms(x: Tensor) -> float:
+    return float(x.square().mean(-1).median().sqrt())

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -82,8 +84,10 @@ class Checkpoint:
     def module(self, dtype: Any = None, device_map: Any = None) -> Any:
         """With no `dtype`, tensors keep their stored precisions, a mix that only we can run."""
         revision, _ = self.weights
+        causal = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = AutoModelForCausalLM if causal else AutoModelForImageTextToText
         with reading("weights", self.name):
-            module, report = AutoModelForCausalLM.from_pretrained(
+            module, report = kind.from_pretrained(
                 self.name,
                 revision=revision,
                 dtype=dtype or "auto",

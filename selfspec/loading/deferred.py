@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfspec.blocks.build import quantize
+from selfspec.blocks.weights import quantize
 from selfspec.description import Linear, Slice
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.precision import Rounding
@@ -28,8 +28,8 @@ def defer(module: Any, name: str, read: Callable[[Any], Tensor]) -> None:
     new = Deferred(old.data, requires_grad=False)
     new.read = read
     for layer in module.modules():
-        if getattr(layer, "weight", None) is old:
-            layer.weight = new
+        for attribute in [key for key, x in layer.named_parameters(recurse=False) if x is old]:
+            setattr(layer, attribute, new)
 
 
 def defer_rounded(module: Any, roundings: Mapping[Linear, Rounding]) -> None:
@@ -38,9 +38,10 @@ def defer_rounded(module: Any, roundings: Mapping[Linear, Rounding]) -> None:
 
     def read(part: Slice, how: Rounding, rows: Any) -> Tensor:
         backend, whole = weights.backend(part.weight), weights.read(part.weight)
-        matrix = quantize([whole.T if part.transposed else whole[rows]], how, weights, backend)
+        chosen = whole.T if part.transposed else whole[rows]
+        matrix = quantize([chosen.reshape(-1, chosen.shape[-1])], how, weights, backend)
         values = torch.from_numpy(backend.unpack(matrix, range(matrix.outputs)))
-        return values.T[rows] if part.transposed else values
+        return values.T[rows] if part.transposed else values.view(chosen.shape)
 
     for linear, how in roundings.items():
         for part in linear.slices:

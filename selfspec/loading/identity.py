@@ -38,8 +38,9 @@ def loose_fingerprint(description: Description, tensors: Mapping[str, Tensor]) -
 
 def _norms(description: Description, tensors: Mapping[str, Tensor]) -> Samples:
     return [
-        (torch.cat([tensors[name].float() for name in norm.weights]), norm.offset)
-        for _, _, norm, _ in description.branches()
+        (torch.cat([tensors[name].float() for name in norm.weights if name]), norm.offset)
+        for norm, _ in description.branches()
+        if norm and any(norm.weights)
     ]
 
 
@@ -57,6 +58,7 @@ def _eight_rows(linear: Linear, tensors: Mapping[str, Tensor]) -> Tensor:
         for part in linear.slices:
             if 0 <= output < part.stop - part.start:
                 weight = tensors[part.weight]
+                weight = weight.flatten(0, 1) if weight.ndim > 2 else weight
                 rows.append((weight.T if part.transposed else weight)[part.start + output].float())
             output -= part.stop - part.start
     return torch.stack(rows)

@@ -3,19 +3,25 @@
 from functools import cache, partial
 from typing import Any
 
-from selfspec.adapters.parts import Unsupported
-from selfspec.blocks.build import Weights
+from selfspec.adapters.checks import Unsupported
+from selfspec.blocks.weights import Weights
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.rows import Array
 from selfspec.kernels.torch.backend import TorchBackend, as_array
 from selfspec.loading import devices
 
 
+def text_parameters(module: Any) -> dict[str, Any]:
+    """By name. Those of a multimodal model's other parts are left out."""
+    text = {*module.get_decoder().parameters(), *module.get_output_embeddings().parameters()}
+    return {name: x for name, x in module.named_parameters() if x in text}
+
+
 class ModuleWeights(Weights):
     """It does not hold the model. Once nobody does, each weight is freed as it is copied."""
 
     def __init__(self, module: Any, threads: int | None = None) -> None:
-        self.tensors = {name: x.detach() for name, x in module.named_parameters()}
+        self.tensors = {name: x.detach() for name, x in text_parameters(module).items()}
         self._devices = {name: x.device for name, x in self.tensors.items()}
         if any(device.type == "meta" for device in self._devices.values()):
             raise Unsupported("offloading weights", "a model that fits the GPUs, or device cpu")

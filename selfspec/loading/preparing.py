@@ -9,8 +9,9 @@ import torch
 from msgspec.structs import replace
 
 from selfspec.adapters import describe
-from selfspec.blocks.build import Weights, layer_by_layer
+from selfspec.blocks.build import layer_by_layer
 from selfspec.blocks.model import Model
+from selfspec.blocks.weights import Weights
 from selfspec.description import Description
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
@@ -20,7 +21,7 @@ from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.devices import choose_device
 from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.identity import fingerprints, loose_fingerprint
-from selfspec.loading.module_weights import ModuleWeights
+from selfspec.loading.module_weights import ModuleWeights, text_parameters
 from selfspec.loading.stored_weights import StoredWeights
 from selfspec.loading.target import Facts, Target, load_target
 from selfspec.loading.tokenizer_export import export
@@ -105,7 +106,7 @@ class Unprepared:
 
 
 def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) -> Facts:
-    settings, tensors = module.generation_config, dict(module.named_parameters())
+    settings, tensors = module.generation_config, text_parameters(module)
     if names := ", ".join(generation_config.unapplied(settings)):
         warnings = [
             *warnings,
@@ -114,7 +115,7 @@ def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) 
     return Facts(
         str(module.config.name_or_path),
         tuple(fingerprints(description, tensors, module.config.dtype)),
-        sum(x.numel() for x in module.parameters()),
+        sum(x.numel() for x in tensors.values()),
         generation_config.sampling(settings),
         tuple(sorted(generation_config.ends(settings))),
         tuple(warnings),

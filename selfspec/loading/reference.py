@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from selfspec.blocks.attention import Attention
-from selfspec.blocks.build import Weights
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
+from selfspec.blocks.weights import Weights
+from selfspec.kernels.rows import Memory
 from selfspec.kernels.torch.reference import quantized
 from selfspec.loading.checkpoint import quiet
 from selfspec.loading.deferred import Deferred
@@ -36,22 +37,24 @@ def product_dtype(model: Model) -> torch.dtype:
 
 def our_logits(model: Model, tokens: list[int]) -> Tensor:
     runner = Runner(model)
+    state = runner.new_state(len(tokens))
     with model.lock:
-        chunks = [model.lm_head.scores(x) for x in runner.read(runner.new_state(), tokens)]
+        chunks = [model.lm_head.scores(x) for x in runner.read(state, tokens)]
     return torch.from_numpy(np.concatenate(chunks))
 
 
 def logits_in_parts(parts: Iterable[Model], tokens: list[int]) -> tuple[Tensor, Model]:
     """For one chunk, through each part's layers in turn. It keeps, and returns, only the last."""
-    residual = None
+    residual, earlier = None, Memory()
     for model in parts:
         runner = Runner(model)
-        batch = runner.run_lower([Tree.chain(runner.new_state(), tokens)])
+        batch = runner.run_lower([Tree.chain(runner.new_state(len(tokens)), tokens)])
+        batch[0].memory.update(earlier | batch[0].memory)  # Some read an earlier layer's cache.
         at_cut = runner.hidden.early.of(batch[0].memory)
         if residual is not None:
             at_cut[:] = residual
         runner.run_onward(model.route, batch)
-        residual = at_cut
+        residual, earlier = at_cut, batch[0].memory
     runner.run_upper((), batch)
     return torch.from_numpy(runner.logits(batch)[0]), model
 

@@ -1,13 +1,14 @@
 """Weights straight from a checkpoint's files, with no second copy on disk."""
 
 import json
+import math
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from selfspec.blocks.build import Weights
+from selfspec.blocks.weights import Weights
 from selfspec.errors import SelfspecError, first_line
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.bf16 import BF16, widen
@@ -55,8 +56,16 @@ class Place(NamedTuple):
     shape: tuple[int, ...]
     swap: Swap | None = None
     stored: Stored = Stored.AS_IS
+    more: tuple[tuple[str, int], ...] = ()  # If it is stored in equal pieces: the others' places.
 
     def read(self) -> np.ndarray:
+        if self.more:
+            size = (math.prod(self.shape) // (1 + len(self.more)),)
+            pieces = [Place(*at, self.dtype, size) for at in ((self.file, self.offset), *self.more)]
+            x = np.empty((len(pieces), *size), DTYPES[self.dtype])
+            for piece, row in zip(pieces, x, strict=True):  # Each mapping holds a file open.
+                row[:] = piece.read()
+            return x.reshape(self.shape)
         x = self._mapped(DTYPES[self.dtype], self.shape)
         x = self.swap.undo(x) if self.swap else x
         if self.stored == Stored.AS_IS:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from selfspec.blocks.build import Weights, build
+from selfspec.blocks.build import build
 from selfspec.blocks.model import Model
+from selfspec.blocks.weights import Weights
 from selfspec.description import Data, Description
 from selfspec.errors import SelfspecError
 from selfspec.precision import FULL, Precision

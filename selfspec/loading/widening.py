@@ -31,12 +31,15 @@ def widened(module: Any, dtype: torch.dtype) -> Iterator[None]:
             whole = isinstance(parent, nn.ModuleList) or not any(True for _ in child.children())
             yield from [child] if whole else units(child)
 
-    tables = {module.get_input_embeddings(), module.get_output_embeddings()}
+    tables = {x for x in module.modules() if isinstance(x, nn.Embedding)}
+    tables.add(module.get_output_embeddings())
     with ExitStack() as stack:
         stack.callback(restore)
         if module.training:
             stack.callback(module.train)
             module.eval()
+        stack.callback(module.set_experts_implementation, module.get_experts_implementation())
+        module.set_experts_implementation("eager")  # The others heed neither fp64 nor autocast.
         stack.enter_context(_ByRows([x.weight for x in tables], dtype))
         for unit in set(units(module)) - tables:
             stack.enter_context(unit.register_forward_pre_hook(widen))
@@ -45,13 +48,15 @@ def widened(module: Any, dtype: torch.dtype) -> Iterator[None]:
 
 
 class _ByRows(TorchFunctionMode):
-    """The embedding and the LM head can be a third of a model, so neither is widened whole."""
+    """Embeddings and the LM head can be half of a model, so none is widened whole."""
 
     def __init__(self, tables: list[Tensor], dtype: torch.dtype) -> None:
         super().__init__()
         self.tables, self.dtype = tables, dtype
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.dtype.__get__ and any(args[0] is x for x in self.tables):
+            return self.dtype  # Some models round a constant to their embedding's dtype.
         if func not in (F.embedding, F.linear) or not any(args[1] is x for x in self.tables):
             return func(*args, **kwargs or {})
         x, table, *rest = args

@@ -82,8 +82,10 @@ class Objective:
         ids = weights.nonzero()[:, 0]
         centre = predicted.detach().mean(0)  # Taken apart, or bf16 would round the rest away.
         rows = self._rows(ids)
-        shift = (rows * centre).sum(1) + weights[ids].log().to(self.device)
-        logits = F.linear(predicted - centre, rows).float() + shift
+        logits = F.linear(predicted - centre, rows).float() + (rows * centre).sum(1)
+        if cap := self.model.lm_head.cap:
+            logits = cap * (logits / cap).tanh()
+        logits = logits + weights[ids].log().to(self.device)
         target = texts["top_logprobs"][wanted].float().exp() * (weights[top] == 1)
         target = (1 - HARD) * target / target.sum(1, keepdim=True)
         target[:, 0] += HARD

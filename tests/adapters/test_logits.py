@@ -30,6 +30,15 @@ OPTIONS = [(family, {}) for family in tiny.FAMILIES] + [
     ("qwen3_5_text", dict(linear_conv_kernel_dim=3, tie_word_embeddings=True)),
     ("granitemoehybrid", dict(position_embedding_type="rope", mamba_n_groups=2)),
     ("granitemoehybrid", dict(attention_bias=True, mamba_proj_bias=True, mamba_conv_bias=False)),
+    ("granite", dict(attention_bias=True, mlp_bias=True)),
+    ("smollm3", dict(use_sliding_window=True, sliding_window=9, no_rope_layer_interval=2)),
+    ("phi3", dict(sliding_window=30, partial_rotary_factor=0.6)),
+    ("ministral3", dict(sliding_window=30)),
+    ("lfm2", dict(conv_bias=True, conv_L_cache=4, block_auto_adjust_ff_dim=True, block_multiple_of=16)),
+    ("qwen3_moe", dict(norm_topk_prob=False, mlp_only_layers=[1], moe_intermediate_size=32, use_sliding_window=True, sliding_window=9)),
+    ("granitemoe", dict(num_local_experts=2, num_experts_per_tok=2)),
+    ("gemma3_text", dict(attention_bias=True, rope_scaling=dict(rope_type="linear", factor=8.0))),
+    ("gemma4_text", dict(attention_bias=True, num_kv_shared_layers=1, final_logit_softcapping=None)),
 ]  # fmt: skip
 
 
@@ -100,8 +109,14 @@ def test_layers_of_the_published_widths_from_disk(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "words"),
     [
-        ("gemma", {}, "'gemma' is not supported; supported: falcon_h1, gpt2"),
-        ("granitemoehybrid", dict(num_local_experts=2), "mixture of experts"),
+        (
+            "gemma",
+            {},
+            "'gemma' is not supported; the nearest supported are gemma4, gemma3.*Adding a family",
+        ),
+        ("gemma3_text", dict(final_logit_softcapping=30.0), "final_logit_softcapping=30"),
+        ("gemma3_text", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ("gemma4_text", dict(use_bidirectional_attention="all"), "is_causal"),
         ("llama", dict(hidden_act="mish"), "'mish' is not supported; supported: silu"),
         ("llama", dict(rope_parameters=dict(rope_type="dynamic", factor=2.0)), "'dynamic'"),
         ("gpt2", dict(add_cross_attention=True), "add_cross_attention"),

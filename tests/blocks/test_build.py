@@ -12,6 +12,7 @@ from selfspec.blocks.build import build
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.description import Description, Rope
+from selfspec.drafting.layer_skip import without
 from selfspec.loading.module_weights import ModuleWeights
 
 
@@ -48,3 +49,8 @@ def test_a_rounded_copy_runs_on_the_same_state_and_leaves_no_trace(family):
         logits += runner.logits([tree.rows()])
     assert 0 < (logits[1] - logits[0]).std() < 0.1 * logits[0].std()
     assert np.array_equal(logits[2], logits[0])
+
+
+def test_attention_is_not_skipped_while_a_later_layer_reads_its_cache():
+    model = tiny.model("gemma4_text")  # Layers 2 and 3 read the caches of 0 and 1.
+    assert [(x.layer, x.kind) for x in without(model, "0-2") if x.layer < 3] == [(1, "attention")]

@@ -10,7 +10,7 @@ from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.kernels.rows import path
 
-FAMILIES = ["llama", "gpt2", "mistral", *tiny.HYBRIDS]
+FAMILIES = tiny.FAMILIES
 SHAPES = st.lists(st.integers(0, 1000), max_size=26)
 
 
@@ -125,7 +125,8 @@ def test_a_state_that_is_copied_or_rewound_equals_a_cold_one(family):
     state = runner.prefill(text[:150])
     state.snapshot()
     list(runner.read(state, text[150:]))
-    assert state.resumable(200) == (150 if family in tiny.HYBRIDS else 200)
+    forgets = "layer_types" in FAMILIES[family] or family in ("mistral", *tiny.HYBRIDS)
+    assert state.resumable(200) == (150 if forgets else 200)
     for length in 150, 420:
         assert_same_state(model, state.copy(length), runner.prefill(text[:length]))
     for _ in range(2):

@@ -239,6 +239,16 @@ def test_a_shared_beginning_is_read_once(passes, family):
     assert rows_read(pipeline, passes, third) <= most
 
 
+@pytest.mark.parametrize("family", ["mistral", "gemma4_text"])
+def test_a_window_that_has_slid_on_goes_back_to_a_snapshot(passes, family):
+    pipeline, shared = tiny.pipeline(family), tiny.tokens(400)
+    first, second, third = (shared + [n] * 400 for n in (256, 257, 258))
+    assert rows_read(pipeline, passes, first) == 800
+    assert rows_read(pipeline, passes, [*first[:-50], 1]) <= 2 * MAX_ROWS
+    assert rows_read(pipeline, passes, second) == 800
+    assert rows_read(pipeline, passes, third) == 400
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_a_batch_reads_its_shared_beginning_about_once(passes, family):
     pipeline, prompts = tiny.pipeline(family), [[*tiny.tokens(500), n, n] for n in range(8)]

@@ -13,7 +13,7 @@ from selfspec.options import Options
 PROMPT = tiny.tokens(30)
 LADDERS = [
     dict(draft_bits=4), dict(draft="low-bit", draft_bits=8),
-    dict(draft="low-bit", num_draft_tokens=4), dict(draft="low-bit", skip="2:mlp"),
+    dict(draft="low-bit", num_draft_tokens=4),
     dict(draft="low-bit", exit_layer=3), dict(draft_bits=4, skip="0"),
     dict(draft_bits=4, skip="3"), dict(draft_bits=4, exit_layer=2),
     dict(draft_bits=4, num_draft_tokens=3), dict(draft="layer-skip", draft_bits=4),
@@ -34,7 +34,8 @@ def steady(family, head=False):
 def test_every_ladder_writes_plain_decodings_text(family, sampling):
     pipeline, options = steady(family, head=True), dict(sampling, max_new_tokens=40, logprobs=True)
     plain = pipeline.generate(PROMPT, draft="none", **options)
-    for ladder in LADDERS:
+    last = pipeline.model.below(3)[-1].kind  # Its MLP, or what stands for that.
+    for ladder in [*LADDERS, dict(draft="low-bit", skip=f"2:{last}")]:
         drafted = pipeline.generate(PROMPT, **ladder, **options)
         assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
         assert drafted.stats.num_draft_tokens

@@ -45,10 +45,10 @@ class Bigrams:
 
     model = SimpleNamespace(
         lock=Lock(), max_positions=99, route=(), bytes=lambda _: 0, check=lambda *_: None,
-        chunk=96,
+        chunk=96, longest_short=0, is_long=lambda _: False,
     )  # fmt: skip
 
-    def new_state(self):
+    def new_state(self, length=0):
         return State([])
 
     def run(self, trees):

@@ -35,7 +35,7 @@ def skipped(pipeline, **options):
     return {f"{x.layer}:{x.kind}" for x in pipeline.model.route if (x.layer, x.kind) not in kept}
 
 
-@pytest.mark.parametrize("family", ["llama", *tiny.HYBRIDS])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_moe", *tiny.HYBRIDS])
 def test_the_sweep_scores_each_branch_as_a_run_without_it_would(family):
     model = tiny.model(family)
     probe = Probe(model, [tiny.tokens(9), tiny.tokens(20, 1)])

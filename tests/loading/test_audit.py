@@ -72,7 +72,7 @@ def test_autocast_changes_nothing(fresh_cache, request, family, backend):
 
 
 @pytest.mark.parametrize("half", [False, True])
-@pytest.mark.parametrize("family", ["llama", *tiny.HYBRIDS])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_moe", *tiny.HYBRIDS])
 def test_check_passes_a_healthy_bf16_model(capsys, request, tmp_path, family, half):
     if half:
         request.getfixturevalue("torch_backend")

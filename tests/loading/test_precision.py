@@ -29,9 +29,14 @@ def load(model, precision, **arguments):
     return Pipeline.open(open_model(model, "cpu", None, precision), **arguments)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "falcon_h1", "qwen3_5_text"])
 @pytest.mark.parametrize(
-    "flags", ["--quantize int4", "--quantize int8 --kv-cache-dtype fp16", "--kv-cache-dtype fp16"]
+    ("family", "flags"),
+    [(family, "--quantize int8 --kv-cache-dtype fp16") for family in tiny.FAMILIES]
+    + [
+        (family, flags)
+        for family in ("llama", "gpt2", "falcon_h1", "qwen3_5_text", "qwen3_moe", "gemma4_text")
+        for flags in ("--quantize int4", "--kv-cache-dtype fp16")
+    ],
 )
 def test_logits_are_the_rounded_models_and_drafts_change_no_token(tmp_path, capsys, family, flags):
     model, drafts = tiny.save(tmp_path, family), ("auto", "layer-skip", "low-bit")

@@ -26,7 +26,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "finetune_exit_head.py"
 SMALL = "--tokens", "2400", "--length", "100", "--epochs", "2", "--json"
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", *tiny.HYBRIDS])
+@pytest.mark.parametrize("family", ["gpt2", "gemma4_text", "granitemoe", *tiny.HYBRIDS[:3]])
 def test_every_layout_trains_on_the_models_true_states(capsys, tmp_path, fresh_cache, family):
     model = tiny.save(tmp_path / "model", family, chat=family != "gpt2")
     (report,) = records(cli(capsys, "finetune", "--model", model, *SMALL)[1])

@@ -150,10 +150,11 @@ def worth_by_branch(rows: Rows) -> Figure:
     figure, made = panels(title, grid.models, "layer", "", 1.1, stacked=True)
     norm = LogNorm(1, 100)  # The first layer's worth dwarfs the rest.
     for axes, model in zip(made, grid.models, strict=True):
-        if (losses := _losses(grid, model)) is None:
+        if (found := _losses(grid, model)) is None:
             continue
+        kinds, losses = found
         axes.imshow(np.maximum(losses, 1), "cividis", norm, aspect="auto")
-        axes.set_yticks(range(len(KINDS)), KINDS)
+        axes.set_yticks(range(len(kinds)), kinds)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(False)
         for (kind, layer), loss in np.ndenumerate(losses):
@@ -171,14 +172,16 @@ FIGURES = (
 )  # fmt: skip
 
 
-def _losses(grid: Grid, model: str) -> np.ndarray | None:
-    """[kinds, layers], with NaN where there is no such branch."""
+def _losses(grid: Grid, model: str) -> tuple[list[str], np.ndarray] | None:
+    """The model's kinds of branch, and [kinds, layers], with NaN where there is no such branch."""
     for row in (row for row in _own(grid, model) if row.get("acceptance_without")):
-        losses = np.full((len(KINDS), row["layers"]), np.nan)
+        named = {name.partition(":")[2] for name in row["acceptance_without"]}
+        kinds = [kind for kind in KINDS if kind in named]
+        losses = np.full((len(kinds), row["layers"]), np.nan)
         for name, acceptance in row["acceptance_without"].items():
             layer, kind = name.split(":")
-            losses[KINDS.index(kind), int(layer)] = 100 * max(1 - acceptance, 0)
-        return losses
+            losses[kinds.index(kind), int(layer)] = 100 * max(1 - acceptance, 0)
+        return kinds, losses
     return None
 
 

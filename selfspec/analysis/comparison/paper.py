@@ -24,7 +24,7 @@ class Reader:
     ) -> None:
         self.model, self.lm_head, self.prompt = model, lm_head, prompt
         self.runner = Runner(model, route, upper=())
-        self.state = self.runner.new_state()
+        self.state = self.runner.new_state(len(prompt))
         self.final = np.concatenate(list(self.runner.read(self.state, prompt)))
 
     def logits(self, after: Sequence[int] = ()) -> np.ndarray:

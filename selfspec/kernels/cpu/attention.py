@@ -5,6 +5,7 @@ Provisional row i lives in slot base + i. A row gives weight zero to other branc
 adding zero changes no bits, so it sums the same terms in the same order as it would alone.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -28,7 +29,7 @@ from selfspec.kernels.cpu.machine import (
 from selfspec.kernels.cpu.moves import read_fp16
 from selfspec.kernels.cpu.rounding import LARGEST_FP16
 from selfspec.kernels.cpu.tile import FP16, SIZES, lone_tile
-from selfspec.kernels.cpu.tree import trace
+from selfspec.kernels.cpu.tree import depth, trace
 from selfspec.kernels.rows import MAX_ROWS
 
 
@@ -61,6 +62,12 @@ def _move(kind: int, source: int, target: int, count: int, stride: int) -> None:
 
 
 @kernel
+def _base(op: Any, rows: Any) -> int:
+    """The slot of the first provisional row."""
+    return int(rows.base - rows.dropped if op.slides else rows.base)
+
+
+@kernel
 def _key(op: Any, head: int, slot: int) -> int:
     """The address of a key, whose elements lie PANEL apart."""
     panel = slot // PANEL * op.keys.width * PANEL
@@ -80,7 +87,7 @@ def _value(op: Any, head: int, slot: int, column: int) -> int:
 def store(op: Any, rows: Any, head: int) -> None:
     key_width, value_width = op.k.width // op.heads, op.v.width // op.heads
     for row in range(rows.count):
-        slot = rows.base + rows.first + row
+        slot = _base(op, rows) + rows.first + row
         k = row_of(op.k, row, head * key_width)
         _write(op.keys.kind, k, _key(op, head, slot), key_width, int64(PANEL))
         for column in range(0, value_width, PANEL):
@@ -92,7 +99,7 @@ def store(op: Any, rows: Any, head: int) -> None:
 def keep_cache(op: Any, rows: Any, head: int, scratch: int) -> None:
     path = integers(scratch)
     for place in range(trace(rows, rows.count - 1, path)):
-        old, new = rows.base + path[place], rows.base + place
+        old, new = _base(op, rows) + path[place], _base(op, rows) + place
         if old == new:
             continue
         _move(op.keys.kind, _key(op, head, old), _key(op, head, new), op.keys.width, int64(PANEL))
@@ -115,7 +122,7 @@ def _exponentiate(x: Any, width: int, sink: float32) -> float32:
 @kernel
 def _weigh(op: Any, rows: Any, row: int, address: int, low: int, high: int, path: Any) -> float32:
     """Turns one query's scores for slots [low, high) into weights, and returns their sum."""
-    scores, base = floats(address), rows.base
+    scores, base = floats(address), _base(op, rows)
     length = trace(rows, row, path)
     for place in range(length):  # Close the gaps, so that the sum runs as it would in a chain.
         scores[base + place] = scores[base + path[place]]
@@ -155,8 +162,8 @@ def attend(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
 @kernel
 def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch: int) -> None:
     key_width, value_width = op.keys.width, op.out.width // (op.heads * op.group)
-    high = rows.base + rows.first + (start + count - 1) // op.group + 1
-    low = max(0, rows.base + 1 - op.window) // PANEL * PANEL if op.window else 0
+    high = _base(op, rows) + rows.first + (start + count - 1) // op.group + 1
+    low = max(0, _base(op, rows) + 1 - op.window) // PANEL * PANEL if op.window else 0
     kind, stride = op.keys.kind, (high // PANEL + 1) * PANEL + 16
 
     path, divisors = integers(scratch), floats(scratch + 8 * MAX_ROWS)
@@ -166,9 +173,12 @@ def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch:
     for j in range(count):
         row, member = divmod(start + j, op.group)
         q = row_of(op.q, row, (head * op.group + member) * key_width)
-        query = floats(queries + 4 * j * key_width)
+        query, factor = floats(queries + 4 * j * key_width), op.factor
+        if op.period:
+            periods = (rows.base + depth(rows, rows.first + row)) // op.period
+            factor *= float32(1 + op.growth * math.log1p(periods))
         for i in range(key_width):
-            query[i] = q[i] * op.factor
+            query[i] = q[i] * factor
     for slot in range(low, high, PANEL):
         keys = _key(op, head, slot)
         lone_tile(kind, count, keys, key_width, queries, key_width, scores + 4 * slot, stride)

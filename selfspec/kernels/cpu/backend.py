@@ -97,13 +97,16 @@ class CpuBackend(Backend):
             self.zeros(heads, -(-value // PANEL), capacity, last).view(dtype),
         )
 
+    def cache_from(self, keys: Any, values: Any, start: int) -> tuple[Any, Any]:
+        return keys[:, start // PANEL :], values[:, :, start:]
+
     def compile(self, steps: Sequence[Op]) -> Program:
         return _Compiled(self, lowered(steps, partial(self.scratch, "quantized")))
 
     def multiply(self, matrix: Matrix, x: np.ndarray) -> np.ndarray:
         out = np.empty((len(x), matrix.outputs), np.float32)
         op = matrix.matmul(np.ascontiguousarray(x, np.float32), out)
-        self._run_once(lowered([op], partial(self.buffer, rows=len(x))), len(x))
+        self._run_once(lowered([op], lambda width, _: self.buffer(width, len(x))), len(x))
         return out
 
     def _run_once(self, steps: Sequence[Op], rows: int, tokens: Sequence[int] = ()) -> None:
@@ -114,6 +117,9 @@ class CpuBackend(Backend):
         spare = np.zeros(size + 16, np.float32)
         start = -spare.ctypes.data % 64 // 4  # A vector that straddles two cache lines is slow.
         return spare[start : start + size].reshape(shape)
+
+    def indices(self, *shape: int) -> np.ndarray:
+        return np.zeros(shape, np.int64)
 
     def vector(self, values: np.ndarray) -> np.ndarray:
         copy = self.zeros(*values.shape)

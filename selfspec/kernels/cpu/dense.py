@@ -52,6 +52,20 @@ def norm(op: Any, row: int, scratch: int) -> None:
 
 
 @kernel
+def scale(op: Any, row: int) -> None:
+    out = row_of(op.out, row, 0)
+    for i in range(op.out.width):
+        out[i] *= op.factor
+
+
+@kernel
+def clear(op: Any, row: int) -> None:
+    out = row_of(op.out, row, 0)
+    for i in range(op.out.width):
+        out[i] = 0
+
+
+@kernel
 def sigmoid(x: float32) -> float32:
     return float32(1) / (float32(1) + exp(-x))
 
@@ -78,17 +92,19 @@ def activate(op: Any, row: int, scratch: int) -> None:
     else:
         for i in range(width):
             y[i] = x[i]
+    for i in range(width, op.out.width):
+        y[i] = y[0]
     if op.times.at:
         times = row_of(op.times, row, 0)
-        for i in range(width):
+        for i in range(op.out.width):
             y[i] *= times[i]
-    emit(y, row_of(op.out, row, 0), width, op.add)
+    emit(y, row_of(op.out, row, 0), op.out.width, op.add)
 
 
 @kernel
-def angles(op: Any, row: int, position: int) -> None:
-    out, frequencies = row_of(op.out, row, 0), floats(op.frequencies.at)
-    half = op.frequencies.width
+def angles(op: Any, row: int, position: int, long: int) -> None:
+    out, half = row_of(op.out, row, 0), op.frequencies.width
+    frequencies = floats(op.long.at if long and op.long.at else op.frequencies.at)
     for i in range(half):
         angle = float32(position) * frequencies[i]
         out[i], out[half + i] = math.cos(angle) * op.factor, math.sin(angle) * op.factor

@@ -84,6 +84,7 @@ def encode_batch(batch: Batch, tables: Sequence[int]) -> np.ndarray:
         parents = 8 * (FIELDS * len(batch) + len(tails))
         tokens = parents + 8 * len(rows.parents)
         heads += rows.base, rows.first, rows.count, parents, tokens, start, table
+        heads += rows.dropped, rows.long
         tails += *rows.parents, *rows.tokens
         start += rows.count
     return np.array(heads + tails, np.int64)

@@ -12,10 +12,9 @@ from numba import prange
 from numba.core.cpu_options import ParallelOptions
 
 from selfspec.kernels import ops
-from selfspec.kernels.cpu import attention, dense, moves, products, recurrent, rounding
+from selfspec.kernels.cpu import attention, dense, experts, moves, products, recurrent, rounding
 from selfspec.kernels.cpu.encoding import BUFFER, CODES, RECORD, SLOT, VIEW, VIEWS
 from selfspec.kernels.cpu.machine import (
-    PANEL,
     acquire,
     entry_point,
     fetch_add,
@@ -32,21 +31,24 @@ CONVOLVE, KEEP_WINDOW = CODES[ops.Convolve], CODES[ops.KeepWindow]
 SCAN, KEEP_SCAN = CODES[ops.Scan], CODES[ops.KeepScan]
 EMBED, WRITE, READ = CODES[ops.Embed], CODES[ops.Write], CODES[ops.Read]
 KEEP_ROWS, ROUND, QUANTIZE = CODES[ops.KeepRows], CODES[ops.Round], CODES[ops.Quantize]
+SCALE, CLEAR, ROUTE = CODES[ops.Scale], CODES[ops.Clear], CODES[ops.Route]
+SCATTER, COMBINE = CODES[ops.Scatter], CODES[ops.Combine]
 LINE = 64  # Each counter has a cache line to itself.
 RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
 
 
 @kernel
 def _tasks(op: Any, rows: Any, threads: int) -> Any:
+    """It must not depend on any activations: a thread that comes late would read later ones."""
     if op.code == MATMUL:
-        return (op.out.width + PANEL - 1) // PANEL
+        return products.count_tasks(op, rows)
     if op.code == ROUND:
         return op.out.height
     if op.code == ATTEND:
         return attention.count_tasks(op, rows, threads)
-    if op.code in (KEEP_WINDOW, KEEP_ROWS):
+    if op.code in (KEEP_WINDOW, KEEP_ROWS, ROUTE):
         return 1
-    return op.heads if op.heads else rows.count
+    return op.heads if op.heads else rows.count * max(op.each, 1)
 
 
 @kernel
@@ -62,7 +64,17 @@ def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
     elif op.code == ACTIVATE:
         dense.activate(op, task, scratch)
     elif op.code == ANGLES:
-        dense.angles(op, task, rows.base + depth(rows, rows.first + task))
+        dense.angles(op, task, rows.base + depth(rows, rows.first + task), rows.long)
+    elif op.code == SCALE:
+        dense.scale(op, task)
+    elif op.code == CLEAR:
+        dense.clear(op, task)
+    elif op.code == ROUTE:
+        experts.route(op, rows.count, scratch)
+    elif op.code == SCATTER:
+        experts.scatter(op, task)
+    elif op.code == COMBINE:
+        experts.combine(op, task)
     elif op.code == ROTATE:
         dense.rotate(op, task)
     elif op.code == COPY:
@@ -114,7 +126,7 @@ def _work(
 ) -> None:  # fmt: skip
     """`own` has room for one record, which is this thread's alone."""
     last = text_of(batch, texts - 1)
-    everything = RawRows(0, 0, last.start + last.count, 0, 0, 0, 0)
+    everything = RawRows(0, 0, last.start + last.count, 0, 0, 0, 0, 0, 0)
     for index in range(len(records)):
         op, finished = records[index], counters + index * (threads + 1) * LINE
         tasks = done = 0

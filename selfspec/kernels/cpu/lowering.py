@@ -17,8 +17,11 @@ class Stack(tuple[Matrix, ...]):
         return sum(x.packed.nbytes for x in self)
 
 
-def lowered(steps: Sequence[Op], buffer: Callable[[int], Buffer]) -> list[Op]:
-    """Rounds a product's activations in an op of its own, once for all its panels."""
+def lowered(steps: Sequence[Op], buffer: Callable[[int, int], Buffer]) -> list[Op]:
+    """Rounds a product's activations in an op of its own, once for all its panels.
+
+    `buffer` takes a width and the op's `each`.
+    """
     result: list[Op] = []
     for op in steps:
         if not isinstance(op, MatMul):
@@ -26,8 +29,8 @@ def lowered(steps: Sequence[Op], buffer: Callable[[int], Buffer]) -> list[Op]:
             continue
         parts = list(_parts(op))
         if first := next((part for part in parts if part.format), None):
-            x = buffer(QUANTIZED * groups_in(op.x.shape[1]))
-            result.append(Quantize(op.x, x, first.order))
+            x = buffer(QUANTIZED * groups_in(op.x.shape[1]), op.each)
+            result.append(Quantize(op.x, x, first.order, op.each))
         result += (replace(part, x=x) if part.format else part for part in parts)
     return result
 

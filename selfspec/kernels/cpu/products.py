@@ -1,9 +1,10 @@
-"""A product's task is one panel of outputs, for all the rows."""
+"""A product's task is one panel of outputs, for all the rows, or for one expert's picks."""
 
 from typing import Any
 
 from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
 from selfspec.kernels.cpu.dense import emit
+from selfspec.kernels.cpu.experts import count_groups, read_group
 from selfspec.kernels.cpu.integer_tile import INTEGER_TILE, integer_tile
 from selfspec.kernels.cpu.machine import PANEL, TILE, floats, integers, kernel, row_of
 from selfspec.kernels.cpu.tile import FP32, SIZES, tile
@@ -13,15 +14,30 @@ RUN = 128  # fp32 weights are summed in runs. One long sum would round more than
 
 
 @kernel
-def matmul(op: Any, rows: Any, panel: int, scratch: int) -> None:
-    column = panel * PANEL
+def _panels(op: Any) -> int:
+    return int((op.out.width + PANEL - 1) // PANEL)
+
+
+@kernel
+def count_tasks(op: Any, rows: Any) -> int:
+    groups = count_groups(op, rows.count * op.each) if op.groups.at else 1
+    return int(groups * _panels(op))
+
+
+@kernel
+def matmul(op: Any, rows: Any, task: int, scratch: int) -> None:
+    panel, column, first, total = task, task * PANEL, 0, rows.count
+    if op.groups.at:
+        group, own = divmod(task, _panels(op))
+        expert, first, total = read_group(op, group)
+        panel, column = expert * (op.weight.height // op.groups.height) + own, own * PANEL
     width = min(PANEL, op.out.width - column)
     scale, bias = row_of(op.scale, 0, column), row_of(op.bias, 0, column)
     most = INTEGER_TILE if op.format else TILE
-    turns = (rows.count + most - 1) // most
+    turns = (total + most - 1) // most
     for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
-        start = rows.count * turn // turns
-        count, x = rows.count * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
+        start = first + total * turn // turns
+        count, x = first + total * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
         if op.format:
             _sum_integers(op, panel, x, count, scratch, turn, turns)
         else:

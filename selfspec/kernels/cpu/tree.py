@@ -13,6 +13,8 @@ class RawRows(NamedTuple):
     tokens: int
     start: int  # Where its rows begin in a buffer.
     slots: int  # The address of a view for each slot that the program uses.
+    dropped: int
+    long: int
 
 
 FIELDS = len(RawRows._fields)
@@ -22,7 +24,7 @@ FIELDS = len(RawRows._fields)
 def text_of(batch: int, index: int) -> RawRows:
     """Reads what `encoding.encode_batch` wrote at the address `batch`."""
     x = integers(batch + 8 * FIELDS * index)
-    return RawRows(x[0], x[1], x[2], batch + x[3], batch + x[4], x[5], x[6])
+    return RawRows(x[0], x[1], x[2], batch + x[3], batch + x[4], x[5], x[6], x[7], x[8])
 
 
 @kernel

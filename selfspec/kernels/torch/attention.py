@@ -20,20 +20,23 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 @run.register
 def _store(op: ops.Store, call: Call) -> None:
     for cache, x in (op.keys, op.k), (op.values, op.v):
-        cache[call.rows.base :][call.new] = x[: call.n]
+        cache[call.rows.base - call.dropped(op.slides) :][call.new] = x[: call.n]
 
 
 @run.register
 def _attend(op: ops.Attend, call: Call) -> None:
     length = call.rows.base + call.end
     first = max(call.rows.base + 1 - op.window, 0) if op.window else 0
-    keys, values = op.keys[first:length], op.values[first:length]
-    q = op.q[: call.n].to(keys.dtype)
+    dropped, q = call.dropped(op.slides), op.q[: call.n]
+    keys, values = (x[first - dropped : length - dropped] for x in (op.keys, op.values))
+    if op.period and length > op.period:
+        q = q * (1 + op.growth * (call.positions[call.new, None] // op.period).log1p())
+    q = q.to(keys.dtype)
     mask: Tensor | None = None
-    if not call.is_chain or op.sink > -math.inf or 0 < op.window < length:
-        mask = _visible(call, first, op.window)
+    if not call.is_chain or op.sink > -math.inf or 0 < op.window < length - first:
+        mask = call.visible(first, op.window)
     elif 1 < call.n < length:
-        mask = causal_lower_right(call.n, length)
+        mask = causal_lower_right(call.n, length - first)
     if op.sink > -math.inf:
         keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
         mask = F.pad(torch.where(mask, 0, -math.inf).to(q.dtype), (0, 1), value=op.sink)
@@ -50,16 +53,7 @@ def _attend(op: ops.Attend, call: Call) -> None:
     grouped(op.out[: call.n], op.group).copy_(y)
 
 
-def _visible(call: Call, first: int, window: int) -> Tensor:
-    """Which keys, from position `first` on, each row attends to."""
-    visible = F.pad(call.ancestry[call.new], (call.rows.base - first, 0), value=True)
-    if window:
-        committed = torch.arange(first, call.rows.base, device=call.device)
-        visible &= call.positions[call.new, None] - torch.cat([committed, call.positions]) < window
-    return visible
-
-
 @run.register
 def _keep_cache(op: ops.KeepCache, call: Call) -> None:
-    call.close_gaps(op.keys)
-    call.close_gaps(op.values)
+    for cache in op.keys, op.values:
+        call.close_gaps(cache, call.dropped(op.slides))

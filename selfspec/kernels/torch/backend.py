@@ -15,7 +15,7 @@ from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import BF16
 from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
-from selfspec.kernels.torch import attention, recurrent, reference  # noqa: F401
+from selfspec.kernels.torch import attention, experts, recurrent, reference  # noqa: F401
 from selfspec.kernels.torch.call import Call
 
 
@@ -54,6 +54,9 @@ class TorchBackend(Backend):
         zeros = partial(torch.zeros, capacity, dtype=self.dtype, device=self.place)
         return zeros(heads * key), zeros(heads * value)
 
+    def cache_from(self, keys: Tensor, values: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        return keys[start:], values[start:]
+
     def compile(self, steps: Sequence[ops.Op]) -> Program:
         def program(batch: Batch) -> None:
             starts = [0, *accumulate(rows.count for rows in batch)]
@@ -78,6 +81,10 @@ class TorchBackend(Backend):
     @torch.inference_mode(False)  # Buffers outlive whatever mode their first user was in.
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self.place)
+
+    @torch.inference_mode(False)
+    def indices(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int64, device=self.place)
 
     def vector(self, values: Array) -> Tensor:
         return self.zeros(*values.shape).copy_(as_tensor(values))

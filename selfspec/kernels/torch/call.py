@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from selfspec.kernels.rows import Rows, chain, path
@@ -16,6 +17,7 @@ class Call:
         self.rows, self.device, self.n = rows, device, rows.count
         self.end = len(rows.parents)
         self.new = slice(rows.first, self.end)
+        self._masks: dict[int, Tensor] = {}
 
     @cached_property
     def is_chain(self) -> bool:
@@ -53,9 +55,23 @@ class Call:
             return slice(self.end)
         return self.tensor(path(self.rows.parents, self.end - 1))
 
-    def close_gaps(self, history: Tensor) -> None:
+    def visible(self, first: int, window: int) -> Tensor:
+        """Which keys each row attends to, from the `first` that is in any row's `window`."""
+        if window not in self._masks:
+            visible = F.pad(self.ancestry[self.new], (self.rows.base - first, 0), value=True)
+            if window:
+                committed = torch.arange(first, self.rows.base, device=self.device)
+                keys = torch.cat([committed, self.positions])
+                visible &= self.positions[self.new, None] - keys < window
+            self._masks[window] = visible
+        return self._masks[window]
+
+    def dropped(self, slides: bool) -> int:
+        return self.rows.dropped if slides else 0
+
+    def close_gaps(self, history: Tensor, dropped: int = 0) -> None:
         if not self.is_chain:
-            provisional = history[self.rows.base :]
+            provisional = history[self.rows.base - dropped :]
             write(provisional, provisional[self.path])
 
     def tensor(self, values: Iterable[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """The ops in torch: the reference for the other kernels. Slots arrive here as tensors.
 
-`attention` and `recurrent` register the rest.
+`attention`, `experts` and `recurrent` register the rest.
 """
 # mypy: disable-error-code="index, list-item, arg-type, attr-defined, operator"
 
@@ -62,13 +62,28 @@ def _norm(op: ops.Norm, call: Call) -> None:
     if op.centre:
         x = x - x.mean(-1, keepdim=True)
     y = F.rms_norm(x, (op.group,), eps=op.eps).flatten(1) * op.weight
-    write(op.out, y if op.bias is None else y + op.bias)
+    write(op.out, y if op.bias is None else y + op.bias, op.add)
+
+
+@run.register
+def _scale(op: ops.Scale, call: Call) -> None:
+    op.out[: call.n].mul_(op.factor)
+
+
+@run.register
+def _clear(op: ops.Clear, call: Call) -> None:
+    op.out[: call.n].zero_()
 
 
 @run.register
 def _matmul(op: ops.MatMul, call: Call) -> None:
-    x = quantized(op.x[: call.n]) if op.format else op.x[: call.n]
-    y = F.linear(x.to(op.weight.dtype), op.weight)
+    x = op.x[: call.n * op.each]
+    x = (quantized(x) if op.format else x).to(op.weight.dtype)
+    if op.groups is None:
+        y = F.linear(x, op.weight)
+    else:
+        experts = op.weight.unflatten(0, (len(op.groups), -1))[:, : op.out.shape[1]]
+        y = F.grouped_mm(x, experts.mT, offs=op.groups[:, 0].int())
     y = y if op.scale is None else y * op.scale
     write(op.out, y if op.bias is None else y + op.bias, op.add)
 
@@ -91,13 +106,14 @@ def quantized(x: Tensor) -> Tensor:
 
 @run.register
 def _activate(op: ops.Activate, call: Call) -> None:
-    y = ACTIVATIONS[op.activation](op.x[: call.n])
-    write(op.out, y if op.times is None else y * op.times[: call.n], op.add)
+    y = ACTIVATIONS[op.activation](op.x[: call.n * op.each])
+    write(op.out, y if op.times is None else y * op.times[: len(y)], op.add)
 
 
 @run.register
 def _angles(op: ops.Angles, call: Call) -> None:
-    angles = call.positions[call.new, None] * op.frequencies
+    frequencies = op.long if call.rows.long and op.long is not None else op.frequencies
+    angles = call.positions[call.new, None] * frequencies
     write(op.out, torch.cat([angles.cos(), angles.sin()], 1) * op.factor)
 
 

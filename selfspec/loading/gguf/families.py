@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from selfspec.adapters.parts import Unsupported
+from selfspec.adapters.checks import Unsupported
 from selfspec.errors import SelfspecError
 from selfspec.loading.gguf.header import Header
 
