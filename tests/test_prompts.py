@@ -9,6 +9,8 @@ import tiny
 import torch
 
 import selfspec
+from selfspec.loading.light_tokenizer import LightTokenizer
+from selfspec.loading.tokenizer_export import export
 from selfspec.options import Options
 from selfspec.prompts import PromptFormat
 
@@ -64,6 +66,31 @@ def test_a_tool_call_needs_no_content(content):
 def test_a_template_may_want_the_arguments_as_text():
     template = "{{ '>' + messages[0].tool_calls[0].function.arguments }}"
     assert render(template, [{"role": "assistant", "tool_calls": [CALL]}]) == '>{"zone": "UTC"}'
+
+
+def test_tools_go_where_the_template_looks_for_them():
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    assert render("{{ xml_tools[0].function.name }}", "Hi", tools=tools) == "now"
+    template = "{% for m in messages %}{{ m.content }}{{ m.tools }}<|/tool|>{% endfor %}"
+    listed = '[{"name": "now"}]<|/tool|>Hi<|/tool|>'
+    assert render(template, "Hi", tools=tools, system="Hush") == f"Hush{listed}"
+    assert render(template, "Hi", tools=tools) == f"You are a helpful assistant.{listed}"
+
+
+def test_a_token_that_ends_the_templates_turns_ends_a_reply():
+    words = tiny.tokenizer(end="</s>")
+    words.add_tokens(["<turn|>", "<|end|>", "<|tool_response>"], special_tokens=True)
+    words.chat_template = "<|turn><turn|> <start_of_turn><end_of_turn> <|end|>"
+    assert PromptFormat(words, 99, 999).ends == {tiny.END, words.convert_tokens_to_ids("<turn|>")}
+
+
+def test_a_warm_start_marks_an_open_message_as_transformers_does():
+    words, options = tiny.tokenizer(), Options(continue_final_message=True)
+    words.chat_template = (
+        "{% set m = messages[-1] %}{{ m.name if 'CONTINUE_FINAL' in m.content }}{{ m.content }}"
+    )
+    for tokenizer in words, LightTokenizer(export(words), ""):
+        assert PromptFormat(tokenizer, 99, 259).render([USER | {"name": "b"}], options) == "ba"
 
 
 def test_tools_variables_and_an_open_message_reach_the_template():

@@ -12,7 +12,8 @@ from selfspec.loading.chat_template import compile_template, is_plain
 
 CHAT_KEYS = {"role", "content"}
 TOOL_KEYS = CHAT_KEYS | {"name", "tool_calls", "tool_call_id"}
-END = "\ue000"  # Marks where a message that is to be continued ends.
+# Marks where a message that is to be continued ends. Some templates look for transformers' mark.
+END = "CONTINUE_FINAL_MESSAGE_TAG"
 
 
 class SavedTokenizer(Data, frozen=True):

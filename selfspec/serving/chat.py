@@ -18,8 +18,10 @@ from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import ChatRequest, Json, Message
 from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.reply_parser import Reasoning, ReplyParser
-from selfspec.serving.tool_formats import Call, Hermes, format_of
-from selfspec.serving.tools import Tools, for_prompt, in_plain_messages
+from selfspec.serving.tool_formats import format_of
+from selfspec.serving.tool_formats.base import Call
+from selfspec.serving.tool_formats.json_calls import Hermes
+from selfspec.serving.tools import Tools, for_prompt, in_plain_messages, with_calls_in_text
 
 
 def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
@@ -36,6 +38,8 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
     shown = [for_prompt(tool) for tool in asked.tools] if tools else []
     if not prompts.reads_tools(options):
         messages, shown = in_plain_messages(messages, shown), []
+    elif "tool_calls" not in prompts.template:
+        messages = with_calls_in_text(messages, form)
     options = replace(options, system=None, tools=shown)
     ids = prompts.encode(messages, options)
 

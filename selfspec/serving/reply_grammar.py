@@ -1,7 +1,9 @@
 """The grammar of a chat reply: its reasoning, and then content or tool calls."""
 
+import re
+
 from selfspec.serving.reply_parser import Reasoning
-from selfspec.serving.tool_formats import Quote
+from selfspec.serving.tool_formats.base import Quote, until
 from selfspec.serving.tools import Tools
 
 TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*([^\s{](?s:.)*)?/"]
@@ -16,9 +18,9 @@ def reply_grammar(
     rules = _with_tools(quote, content, tools) if tools else [f"answer: {content}"]
     if not reasoning.tags:
         return "\n".join(["start: answer", *rules, *TERMINALS])
-    opener, closer = map(quote, reasoning.tags)
+    opener, closer = _tag(quote, reasoning.tags[0]), quote(reasoning.tags[1])
     thinking = "thought GAP?" if reasoning.begun else f"({opener} thought GAP?)?"
-    return "\n".join([f"start: {thinking} answer", _until("thought", closer), *rules, *TERMINALS])
+    return "\n".join([f"start: {thinking} answer", until("thought", closer), *rules, *TERMINALS])
 
 
 def _with_tools(quote: Quote, content: str | None, tools: Tools) -> list[str]:
@@ -34,14 +36,16 @@ def _with_tools(quote: Quote, content: str | None, tools: Tools) -> list[str]:
         " ".join(map(quote, parts)) for parts in (form.before, form.between, form.after)
     )
     others = f"({between} call)*" if tools.several else ""
-    rules = [f"calls: {before} call {others} {after}", f"call: {' | '.join(calls)}", form.rules]
+    named = {f"call{number}": call for number, call in enumerate(calls)}
+    rules = [f"calls: {before} call {others} {after}", f"call: {' | '.join(named)}", form.rules]
+    rules += [f"{name}: {call}" for name, call in named.items()]
     if tools.required:
         return [f"answer: {opener} calls", *rules]
     if content or form.leading:
         return [f"answer: {opener} calls | {content or 'PROSE'}", *rules]
-    return ["answer: preface calls | TEXT", _until("preface", opener), *rules]
+    return ["answer: preface calls | TEXT", until("preface", opener), *rules]
 
 
-def _until(name: str, term: str) -> str:
-    """A rule for any text up to the first `term`. No text holds a special token."""
-    return f"{name}{'' if term.startswith('<') else '[lazy]'}: TEXT {term}"
+def _tag(quote: Quote, tag: str) -> str:
+    """It may be a special token and then text."""
+    return " ".join(map(quote, filter(None, re.split("(?<=>)", tag))))

@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import dataclass
+from itertools import groupby
 
 from selfspec.messages import for_template, with_system
 from selfspec.serving.errors import ApiError
 from selfspec.serving.protocol import ChatRequest, Function, Json, Tool
-from selfspec.serving.tool_formats import ToolFormat
+from selfspec.serving.tool_formats.base import ToolFormat
+from selfspec.serving.tool_formats.json_calls import Hermes
 
 INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -15,6 +17,7 @@ To call one, write its name and arguments in this form:
 <tool_call>
 {{"name": "...", "arguments": {{...}}}}
 </tool_call>"""
+RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def for_prompt(tool: Tool) -> Json:
 
 def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
     """For a chat template that knows nothing of tools, they go into the text."""
-    messages = [_plain(message) for message in messages]
+    messages = _with_results_in_text(with_calls_in_text(messages, Hermes()))
     if not tools:
         return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -60,16 +63,26 @@ def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
     return with_system(messages, "\n\n".join([*systems, INSTRUCTIONS.format(tools=listed)]))
 
 
-def _plain(message: Json) -> Json:
-    text = message["content"]
-    if message["role"] == "tool":
-        return {"role": "user", "content": _tagged("tool_response", text)}
-    if not message.get("tool_calls"):
-        return message
-    functions = (call["function"] for call in for_template(message)["tool_calls"])
-    calls = (_tagged("tool_call", json.dumps(x, ensure_ascii=False)) for x in functions)
-    return {"role": message["role"], "content": "\n".join(filter(None, [text, *calls]))}
+def with_calls_in_text(messages: list[Json], form: ToolFormat) -> list[Json]:
+    """For a chat template that would leave a message's calls out."""
+
+    def plain(message: Json) -> Json:
+        calls = form.write([call["function"] for call in for_template(message)["tool_calls"]])
+        text = "\n".join(filter(None, [message["content"], calls]))
+        return {"role": message["role"], "content": text}
+
+    return [plain(x) if x.get("tool_calls") else x for x in messages]
 
 
-def _tagged(tag: str, text: str) -> str:
-    return f"<{tag}>\n{text}\n</{tag}>"
+def _with_results_in_text(messages: list[Json]) -> list[Json]:
+    """Results and the user's words beside them make one turn, since roles may have to alternate."""
+    plain: list[Json] = []
+    for _, group in groupby(messages, lambda x: x["role"] in ("tool", "user")):
+        run = list(group)
+        if any(x["role"] == "tool" for x in run):
+            texts = (
+                RESULT.format(x["content"]) if x["role"] == "tool" else x["content"] for x in run
+            )
+            run = [{"role": "user", "content": "\n".join(texts)}]
+        plain += run
+    return plain

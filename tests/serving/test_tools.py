@@ -1,6 +1,7 @@
 """Tool calls and reasoning, in each format."""
 
 import json
+from itertools import product
 
 import jsonschema
 import openai
@@ -11,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from served import HI, serving
 
+from selfspec.pipeline import Pipeline
+from selfspec.serving.chat import chat_choices
 from selfspec.serving.protocol import ChatRequest
 from selfspec.serving.reply_parser import Reasoning, ReplyParser
 from selfspec.serving.tool_formats import format_of
@@ -35,6 +38,7 @@ TOOLS = [
 ]
 CALLS = [("time", {"zone": "12", "days": [1], "exact": True}), ("note", {"text": '"a"\n}'})]
 ONE, TWO = (json.dumps(arguments) for _, arguments in CALLS)
+LISTED = json.dumps([{"name": name, "arguments": arguments} for name, arguments in CALLS])
 # What gives a format away in a chat template, and the calls as it writes them.
 FORMATS = {
     "<tool_call>": f'<tool_call>\n{{"name": "time", "arguments": {ONE}}}\n</tool_call>\n'
@@ -48,13 +52,32 @@ FORMATS = {
     "[TOOL_CALLS][ARGS]": f"[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS]{ONE}[TOOL_CALLS]note[ARGS]{TWO}",
     "ipython": f'<|python_tag|>{{"name": "time", "parameters": {ONE}}}; '
     f'{{"type": "function", "name": "note", "parameters": {TWO}}}',
+    "<|tool_call|>": f"<|tool_call|>{LISTED}",
+    "<|/tool|>": f"<|tool_call|>{LISTED}<|/tool_call|>",
+    "<|tool_call>": '<|tool_call>call:time{days:[1],exact:true,zone:<|"|>12<|"|>}<tool_call|>'
+    '<|tool_call>call:note{text:<|"|>"a"\n}<|"|>}<tool_call|>',
+    "List of tools: [": """<|tool_call_start|>[time(zone='12', days=[1], exact=True), """
+    """note(text='"a"\\n}')]<|tool_call_end|>""",
+}
+# Two marks of a format that are special tokens, where they are not Hermes's.
+SPECIAL = {
+    "[TOOL_CALLS]": ["[TOOL_CALLS]", "[ARGS]"],
+    "[TOOL_CALLS][ARGS]": ["[TOOL_CALLS]", "[ARGS]"],
+    "<|tool_call|>": ["<|tool_call|>", "</think>"],
+    "<|/tool|>": ["<|tool_call|>", "<|/tool_call|>"],
+    "<|tool_call>": ["<|tool_call>", '<|"|>'],
+    "List of tools: [": ["<|tool_call_start|>", "<|tool_call_end|>"],
+    "<|channel>thought": ["<|channel>", "<channel|>"],
 }
 HERMES = FORMATS["<tool_call>"]
+# Starting a server is slow, so the later formats, which share these ones' code, get fewer.
+SERVED = list(FORMATS)[:5]
+BOTH_WAYS = list(product(SERVED, [False, True]))
 
 
-def parse(text, template="", cuts=(), prompt=""):
+def parse(text, template="", cuts=(), prompt="", thinks="<think>"):
     tools = Tools.of(ChatRequest(messages=HI, tools=TOOLS), format_of(template))
-    parser, ends = ReplyParser(Reasoning.after(prompt, "<think>"), tools, False), sorted(cuts)
+    parser, ends = ReplyParser(Reasoning.after(prompt, thinks), tools, False), sorted(cuts)
     parts = [
         parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
     ]
@@ -78,8 +101,13 @@ def test_each_format_is_read(template, cuts):
         (HERMES.replace("[1]", "1e999"), ""),
         ("<tool_call>" + "[" * 5000, ""), ('{"name": "time", "age": 3}', "ipython"),
         ('Try {"name": "time", "parameters": {}}', "ipython"),
+        *((f"<|tool_call_start|>[{x}]<|tool_call_end|>", "<|tool_call_start|>") for x in (
+            "", "time(1)", "time(a=exit())", "time(a=1+1)", "time(a=1e999)", "time(a='b)",
+            r"time(a='\ud800')", "time(a=" + "[" * 5000,
+        )),
+        ('<|tool_call>call:time{a:<|"|>b}<tool_call|>', "<|tool_call>"),
     ],
-    ids=range(9),
+    ids=range(18),
 )  # fmt: skip
 def test_what_is_no_call_stays_content(text, template):
     assert parse(text, template) == parse(text, template, range(200)) == ("", text, [])
@@ -94,6 +122,27 @@ def test_reasoning_may_begin_in_the_prompt_and_hold_a_call():
     assert parse(f"\n{HERMES}</think> b", prompt="<think>\n") == (HERMES, "b", [])
     assert parse("[THINK]a[/THINK]b") == ("a", "b", [])
     assert parse("<think>unfinished") == ("unfinished", "", [])
+
+
+@pytest.mark.parametrize(
+    "template, text, content",
+    [
+        ("<|channel>thought", "<|channel>thought\nHm\n<channel|>Yes", "Yes"),
+        ("<think><response>", "<think>Hm</think> <response>a</response>b</response>\n", "a</response>b"),
+        ("<think><response>", "<think>Hm</think><res", "<res"),
+        ("<think>", "<think>Hm</think><response>a</response>", "<response>a</response>"),
+        ("Here is my response:", "Here is my thought process:\nHm\n\nHere is my response:\na", "a"),
+    ],
+    ids=range(5),
+)  # fmt: skip
+def test_each_family_sets_its_reasoning_apart(template, text, content):
+    for cuts in (), range(99):
+        assert parse(text, cuts=cuts, thinks=template) == ("Hm", content, [])
+
+
+def test_ordinary_words_are_no_tags():
+    for text in "Here is my thought process: a", "<response>a</response>":
+        assert parse(text, thinks="<think><response>") == ("", text, [])
 
 
 PIECES = "<think>", "</think>", "<tool_call>", "<", " ", "\n", "a", "{", HERMES, FORMATS["ipython"]
@@ -114,7 +163,7 @@ def speaking(template, opened="", special=False):
     words = tiny.tokenizer(end="</s>")
     if special:
         core = json.loads(words.backend_tokenizer.to_str())
-        names = ["[TOOL_CALLS]", "[ARGS]"] if "[" in template else ["<tool_call>", "</think>"]
+        names = SPECIAL.get(template, ["<tool_call>", "</think>"])
         for token, name in zip(core["added_tokens"][1:], names, strict=True):
             token["content"] = name
         core = tiny.Tokenizer.from_str(json.dumps(core))
@@ -141,7 +190,7 @@ def calls_of(choice):
     ]
 
 
-@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize("template", SERVED)
 def test_calls_and_reasoning_come_in_their_own_fields(template):
     reciter = Reciter(words := speaking(template), f"<think>Hm</think>{FORMATS[template]}")
     with serving(words, logits_processors=[reciter], max_new_tokens=400) as server:
@@ -154,8 +203,7 @@ def test_calls_and_reasoning_come_in_their_own_fields(template):
         assert (choice.message.content, choice.finish_reason) == (FORMATS[template], "stop")
 
 
-@pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize("template, special", [*BOTH_WAYS, ("<|tool_call>", True)])
 def test_a_call_that_is_required_fits_its_schema(template, special):
     with serving(speaking(template, special=special), max_new_tokens=900, temperature=1) as server:
         choices = server.chat(tools=TOOLS[:2], tool_choice="required", n=8, seed=0).choices
@@ -168,8 +216,7 @@ def test_a_call_that_is_required_fits_its_schema(template, special):
             assert [name for name, _ in calls_of(choice)] == ["time"]
 
 
-@pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("template", FORMATS)
+@pytest.mark.parametrize("template, special", [*BOTH_WAYS, *product(list(FORMATS)[5:], [True])])
 def test_a_model_that_may_choose_is_held_to_one_call_or_to_the_content(template, special):
     text = FORMATS[template].removeprefix("<|python_tag|>").replace(', "id": "a1b2c3d4e"', "")
     reciter = Reciter(words := speaking(template, special=special))
@@ -198,17 +245,39 @@ def test_a_schema_begins_after_the_reasoning(opened, special):
     assert (message.reasoning_content, message.content) == ("Not <JSON>.", "7")
 
 
+@pytest.mark.parametrize("special", [False, True])
+def test_a_schema_begins_after_a_channel_of_thought(special):
+    words = speaking("<|channel>thought", special=special)
+    reciter = Reciter(words, "<|channel>thought\nHm<channel|>no")
+    with serving(words, logits_processors=[reciter], max_new_tokens=99) as server:
+        message = server.chat(extra_body={"json_schema": {"const": 7}}).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm", "7")
+
+
 def test_tools_go_into_the_text_if_the_template_has_no_place_for_them():
     reciter = Reciter(words := tiny.tokenizer(end="</s>"), HERMES)
     with serving(words, logits_processors=[reciter], max_new_tokens=300, system="Hush") as server:
         tools = [{"type": "function", "function": {"name": name}} for name in ("time", "note")]
         message = server.chat(tools=tools).choices[0].message
         answer = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
-        server.chat([*HI, message, answer], tools=tools, max_tokens=1)
+        server.chat([*HI, message, answer, answer, *HI], tools=tools, max_tokens=1)
     assert reciter.prompt.startswith(
         '<s>system:Hush\n\nYou can call these functions:\n{"name": "time", '
     )
-    assert f"assistant:{HERMES}</s><s>user:<tool_response>\nnoon\n" in reciter.prompt
+    result = "<tool_response>\nnoon\n</tool_response>\n"
+    assert f"assistant:{HERMES}</s><s>user:{result}{result}Hi</s>" in reciter.prompt
+
+
+@pytest.mark.parametrize(
+    "template", ["<tool_call>", "<|tool_call|>", "<|/tool|>", "List of tools: ["]
+)
+def test_past_calls_go_into_the_text_if_the_template_would_leave_them_out(template):
+    calls = [{"function": {"name": name, "arguments": json.dumps(x)}} for name, x in CALLS]
+    past = {"role": "assistant", "content": "So.", "tool_calls": calls}
+    asked = ChatRequest(messages=[*HI, past, {"role": "tool", "content": "noon"}], tools=TOOLS)
+    (choice,) = chat_choices(Pipeline(tiny.target(), words := speaking(template)), asked)
+    prompt = words.decode(choice.generation.tokens)
+    assert f"assistant:So.\n{FORMATS[template]}</s><s>tool:noon" in prompt
 
 
 def test_a_template_that_knows_tools_is_given_them():
@@ -250,6 +319,11 @@ def test_a_history_is_put_as_the_template_insists():
     asking, answer = format_of("[TOOL_CALLS]").history(history)
     first, second = (call["id"] for call in asking["tool_calls"])
     assert first != second == answer["tool_call_id"] and len(first) == 9 and first.isalnum()
+    assert (
+        format_of("assistant_tool_call<|tool_call|>").history(history)[1]["role"] == "tool_response"
+    )
+    said = [x | {"content": "So."} for x in history]
+    assert [x["content"] for x in format_of("<|tool_call>").history(said)] == ["", "So."]
 
 
 OPTIONAL = {"anyOf": [{"type": "string"}, {"type": "null"}]}

@@ -4,16 +4,13 @@ A grammar has no way to bound text without quotes. So text with a pattern or a l
 """
 
 import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from selfspec.decoding.grammars import json_rule
+from selfspec.serving.tool_formats.base import NOTES, Schema, json_prefix
 
-Schema = Mapping[str, Any]
-DEFINITIONS = "$defs", "definitions"
-NOTES = {"title", "description", "default", "examples", "$schema", "$comment", *DEFINITIONS}
 PYTHONS = {"True": "true", "False": "false", "None": "null"}  # Templates write these.
 
 
@@ -43,19 +40,6 @@ def rule(schema: Schema, strict: bool) -> str | None:
     free, words, _ = _kinds(schema)
     bare = (json.dumps(word, ensure_ascii=False) for word in words if word)
     return None if free else " | ".join([*bare, json_rule(schema, strict)])
-
-
-def json_prefix(text: str) -> tuple[Any, str]:
-    """The value that `text` begins with, and the rest of it."""
-    decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
-    value, end = decoder.raw_decode(text := text.lstrip())
-    return value, text[end:]
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError("JSON has no such number")
-    return number
 
 
 def _kinds(schema: Schema) -> Kinds:

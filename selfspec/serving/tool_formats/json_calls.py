@@ -1,0 +1,160 @@
+"""The formats whose calls are JSON."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from selfspec.decoding.grammars import json_rule
+from selfspec.serving.protocol import Json
+from selfspec.serving.tool_formats.base import (
+    Call,
+    Quote,
+    Schema,
+    ToolFormat,
+    closed,
+    json_prefix,
+    match,
+)
+
+
+class Hermes(ToolFormat):
+    """Also Qwen2.5, Qwen3, Falcon-H1, Granite 4, SmolLM3, and models that were taught none:
+
+    <tool_call>\\n{"name": "f", "arguments": {...}}\\n</tool_call>
+    """
+
+    openers = ("<tool_call>",)
+    before, after = ("\n",), ("\n", "</tool_call>")
+    between = *after, "\n", *openers, *before
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+        calls, rest = _calls(text.removeprefix("<tool_call>"))
+        return calls, closed(rest, "</tool_call>")
+
+    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
+        return _object_rule(f'{{"name": "{name}", "arguments": ', schema, strict)
+
+    def write(self, functions: list[Json]) -> str:
+        calls = (json.dumps(function, ensure_ascii=False) for function in functions)
+        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+
+class Listed(ToolFormat):
+    """An opener, and then [{"name": "f", "arguments": {...}}, ...]"""
+
+    before: tuple[str, ...] = ("[",)
+    between: tuple[str, ...] = (", ",)
+    after: tuple[str, ...] = ("]",)
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+        return _calls(text.removeprefix(next(x for x in self.openers if text.startswith(x))))
+
+    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
+        return _object_rule(f'{{"name": "{name}", "arguments": ', schema, strict)
+
+    def write(self, functions: list[Json]) -> str:
+        return self.openers[0] + json.dumps(functions, ensure_ascii=False)
+
+
+class Granite(Listed):
+    """Granite 3. It may spell its opener in either way."""
+
+    openers = "<|tool_call|>", "<tool_call>"
+
+
+class FirstGranite(Granite):
+    """Granite 3.0."""
+
+    def history(self, messages: list[Json]) -> list[Json]:
+        """A result is left out unless its role has another name."""
+        return [x | {"role": "tool_response"} if x["role"] == "tool" else x for x in messages]
+
+
+class Phi(Listed):
+    """Phi-4-mini."""
+
+    openers, after = ("<|tool_call|>",), ("]", "<|/tool_call|>")
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+        calls, rest = super().read(text, schemas)
+        return calls, closed(rest, self.after[-1])
+
+    def write(self, functions: list[Json]) -> str:
+        return super().write(functions) + self.after[-1]
+
+
+class Mistral(Listed):
+    """Mistral 7B and Nemo."""
+
+    openers = ("[TOOL_CALLS]",)
+
+    def history(self, messages: list[Json]) -> list[Json]:
+        """An id must be nine letters and digits."""
+
+        def short(holder: Json, key: str) -> Json:
+            if key not in holder:
+                return holder
+            return holder | {key: hashlib.sha256(holder[key].encode()).hexdigest()[:9]}
+
+        return [
+            x | {"tool_calls": [short(call, "id") for call in x["tool_calls"]]}
+            if x.get("tool_calls")
+            else short(x, "tool_call_id")
+            for x in messages
+        ]
+
+
+class MistralSmall(Mistral):
+    """From 3.2 on, and Ministral 3: [TOOL_CALLS]f[ARGS]{...}, some with [CALL_ID] and an id."""
+
+    before, between, after = (), Mistral.openers, ()
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+        head = match(r"\[TOOL_CALLS\]\s*([^\s\[]+)\s*(\[CALL_ID\]\w*)?\[ARGS\]", text)
+        arguments, rest = json_prefix(text[head.end() :])
+        return [_call({"name": head[1], "arguments": arguments})], rest
+
+    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
+        call_id = f"({quote('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)?"
+        return f"{quote(name)} {call_id} {quote('[ARGS]')} {json_rule(schema, strict)}"
+
+
+class Llama(ToolFormat):
+    """Llama 3: the whole reply is {"name": "f", "parameters": {...}}."""
+
+    openers, leading, between = ("{", "<|python_tag|>"), True, ("; ", "{")
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+        calls, rest = _calls(text.removeprefix("<|python_tag|>"))
+        return calls, rest.removeprefix(";")
+
+    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
+        return _object_rule(f'"name": "{name}", "parameters": ', schema, strict)
+
+    def history(self, messages: list[Json]) -> list[Json]:
+        """A message may have only one call."""
+        parts = (
+            [x | {"tool_calls": [y]} for y in x.get("tool_calls", ())] or [x] for x in messages
+        )
+        return [message for part in parts for message in part]
+
+
+def _object_rule(head: str, schema: Schema, strict: bool) -> str:
+    return f'{json.dumps(head)} {json_rule(schema, strict)} "}}"'
+
+
+def _calls(text: str) -> tuple[list[Call], str]:
+    """From JSON for one call, or for a list of them."""
+    value, rest = json_prefix(text)
+    return [_call(x) for x in (value if isinstance(value, list) and value else [value])], rest
+
+
+def _call(value: Any) -> Call:
+    if isinstance(value, dict) and isinstance(value.get("name"), str):
+        arguments = value.get("arguments", value.get("parameters"))
+        if isinstance(arguments, str):
+            arguments = json_prefix(arguments)[0]
+        if isinstance(arguments, dict) or value.keys() == {"name"}:
+            return Call(value["name"], arguments or {})
+    raise ValueError("this is no call")
