@@ -22,7 +22,7 @@ PROMPT, REPLY = 2000, 8
 
 
 class OnTorch(ModuleWeights):
-    chosen = TorchBackend(torch.device("cpu"))
+    chosen = TorchBackend(torch.device("cpu"), torch.bfloat16)
 
     def backend(self, name: str) -> Backend:
         return self.chosen
@@ -44,11 +44,11 @@ def operations(generate: Callable[[int], object], tokens: int) -> int:
     return counter.count
 
 
-def main(args: Namespace) -> None:
-    module = Checkpoint(args.model).module(torch.float32)
+def counts(module: Any, length: int) -> dict[str, tuple[int, float]]:
+    """Ours and transformers': for a prompt of `length`, and for each token after it."""
     model = build(describe(module), OnTorch(module))
-    pipeline = Pipeline(Target(model, Facts(args.model, ("",), 0, {}, (), (), "")), head="none")
-    prompt = torch.randint(model.vocabulary, (min(PROMPT, model.max_positions - REPLY - 1),))
+    pipeline = Pipeline(Target(model, Facts("", ("",), 0, {}, (), (), "")), head="none")
+    prompt = torch.randint(model.vocabulary, (length,))
 
     def ours(tokens: int) -> None:
         pipeline.engine.forget()
@@ -57,8 +57,16 @@ def main(args: Namespace) -> None:
     def theirs(tokens: int) -> None:
         time_generate(module, prompt.tolist(), tokens)
 
-    rows = [("", f"a prompt of {len(prompt)} tokens", "each new token")]
+    found = {}
     for name, generate in ("selfspec", ours), ("transformers", theirs):
         first, all_ = operations(generate, 1), operations(generate, 1 + REPLY)
-        rows.append((name, str(first), f"{(all_ - first) / REPLY:.0f}"))
-    output.table(rows)
+        found[name] = first, (all_ - first) / REPLY
+    return found
+
+
+def main(args: Namespace) -> None:
+    checkpoint = Checkpoint(args.model)
+    length = min(PROMPT, checkpoint.prompts.max_positions - REPLY - 1)
+    found = counts(checkpoint.module(torch.bfloat16), length)
+    rows = [(name, str(first), f"{each:.0f}") for name, (first, each) in found.items()]
+    output.table([("", f"a prompt of {length} tokens", "each new token"), *rows])

@@ -39,7 +39,7 @@ class Parts:
         self._names = {parameter: name for name, parameter in module.named_parameters()}
 
     def name(self, parameter: Tensor) -> str:
-        return self._names[parameter]  # type: ignore[index]
+        return self._names[parameter]
 
     def bias(self, module: Any) -> str | None:
         return None if getattr(module, "bias", None) is None else self.name(module.bias)

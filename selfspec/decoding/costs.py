@@ -18,6 +18,7 @@ class Terms(NamedTuple):
 
 
 GPU_ARITHMETIC = 8  # A GPU is taken to compute this many times faster, for its memory's speed.
+GPU_STEP = 0.1  # What any draft step costs there besides: its launches, and a wait for the host.
 MOST_ROWS, MOST_GPU_ROWS = 24, 32  # In one tree. No guess beyond these has been worth its row.
 ROUNDED_MULTIPLY, MOST_ROUNDED_ROWS = 0.2, 10  # The same, for a pass over integers.
 CORNER = 4  # Reading and arithmetic overlap imperfectly: they add as a norm of this order.
@@ -48,6 +49,7 @@ class Costs:
         self.share = 1.0  # Of the target's weights, that these passes read.
         self._copies: dict[float, Costs] = {}
         self.fixed, self.most_rows = fixed, MOST_GPU_ROWS if gpu else MOST_ROWS
+        self.least_step = GPU_STEP if gpu else 0
         read, *others, _ = Terms()
         others = [term / GPU_ARITHMETIC if gpu else term for term in others]
         self.table, self.sparsity = [read, *others, sparsity.share], sparsity
@@ -90,7 +92,7 @@ class Costs:
 
     def step(self, nominal: float) -> float:
         """The cost of a draft step that reads a share `nominal` of the target's weights."""
-        return nominal / self.share * self._overhead(nominal)
+        return (nominal / self.share + self.least_step) * self._overhead(nominal)
 
     def _overhead(self, nominal: float) -> float:
         return self.overheads.get(nominal, STEP_OVERHEAD)

@@ -79,8 +79,8 @@ def places(module: Any, files: list[str]) -> dict[str, Place]:
     names, found = {x: name for name, x in text_parameters(module).items()}, dict[str, Place]()
     for alias, x in module.named_parameters(remove_duplicate=False):  # A tied one has two names.
         ordered = [place for _, place in sorted(pieces[alias], key=itemgetter(0))]
-        if x in names and (place := _joined(ordered, tuple(x.shape))):
-            found.setdefault(names[x], place)
+        if x in names and (whole := _joined(ordered, tuple(x.shape))):
+            found.setdefault(names[x], whole)
     return found
 
 

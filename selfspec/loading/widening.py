@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 STEP = 4096  # Outputs of the LM head that are widened at once.
+READ_DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -55,7 +56,7 @@ class _ByRows(TorchFunctionMode):
         self.tables, self.dtype = tables, dtype
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.dtype.__get__ and any(args[0] is x for x in self.tables):
+        if func == READ_DTYPE and any(args[0] is x for x in self.tables):
             return self.dtype  # Some models round a constant to their embedding's dtype.
         if func not in (F.embedding, F.linear) or not any(args[1] is x for x in self.tables):
             return func(*args, **kwargs or {})

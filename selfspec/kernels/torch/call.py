@@ -18,6 +18,7 @@ class Call:
         self.end = len(rows.parents)
         self.new = slice(rows.first, self.end)
         self._masks: dict[int, Tensor] = {}
+        self._taps: dict[int, Tensor] = {}
 
     @cached_property
     def is_chain(self) -> bool:
@@ -66,6 +67,14 @@ class Call:
             self._masks[window] = visible
         return self._masks[window]
 
+    def taps(self, kept: int) -> Tensor:
+        """For each row, it and the `kept` before it, in a list of so many and then the rows."""
+        if kept not in self._taps:
+            rows = range(self.rows.first, self.end)
+            lines = [[*range(-kept, 0), *path(self.rows.parents, row)] for row in rows]
+            self._taps[kept] = self.tensor([line[-kept - 1 :] for line in lines]) + kept
+        return self._taps[kept]
+
     def dropped(self, slides: bool) -> int:
         return self.rows.dropped if slides else 0
 
@@ -74,13 +83,27 @@ class Call:
             provisional = history[self.rows.base - dropped :]
             write(provisional, provisional[self.path])
 
-    def tensor(self, values: Iterable[int]) -> Tensor:
+    def tensor(self, values: Iterable[object]) -> Tensor:
         return torch.tensor(list(values), device=self.device)
 
 
-def causal(size: int, device: torch.device) -> Tensor:
-    return torch.ones(size, size, dtype=torch.bool, device=device).tril()
+def causal(size: int, device: torch.device, dtype: torch.dtype = torch.bool) -> Tensor:
+    return torch.ones(size, size, dtype=dtype, device=device).tril()
 
 
-def write(out: Tensor, y: Tensor, add: bool = False) -> None:
-    (out[: len(y)].add_ if add else out[: len(y)].copy_)(y)
+def write(
+    out: Tensor, y: Tensor, add: bool = False, scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Puts y * scale + bias in the first rows of `out`, in as few operations as may be."""
+    out = out[: len(y)]
+    if add:
+        bias = out if bias is None else out + bias
+    if scale is not None and bias is not None:
+        torch.addcmul(bias, y, scale, out=out)
+    elif scale is not None:
+        torch.mul(y, scale, out=out)
+    elif bias is not None:
+        torch.add(y, bias, out=out)
+    else:
+        out.copy_(y)

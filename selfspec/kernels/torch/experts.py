@@ -1,13 +1,10 @@
-"""The ops around the experts' products, with no wait for the host.
-
-The first column of `groups` is where each expert's picks end.
-"""
+"""The ops around the experts' products, with no wait for the host."""
 
 import torch
 
 from selfspec.kernels import ops
 from selfspec.kernels.torch.call import Call, write
-from selfspec.kernels.torch.reference import run
+from selfspec.kernels.torch.reference import ends, run
 
 
 @run.register
@@ -15,11 +12,11 @@ def _route(op: ops.Route, call: Call) -> None:
     scores = op.x[: call.n]
     best, chosen = scores.topk(op.order.shape[1])
     shares = best.softmax(1) if op.normalise else scores.softmax(1).gather(1, chosen)
-    write(op.times, shares * op.scale[chosen])
+    write(op.times, shares, scale=op.scale[chosen])
     experts, picks = chosen.flatten().sort()
     write(op.order, picks.argsort().view_as(chosen))
     everyone = torch.arange(len(op.groups), device=call.device)
-    op.groups[:, 0] = torch.searchsorted(experts, everyone, right=True)
+    torch.searchsorted(experts, everyone, right=True, out_int32=True, out=ends(op.groups))
 
 
 @run.register
@@ -29,5 +26,4 @@ def _scatter(op: ops.Scatter, call: Call) -> None:
 
 @run.register
 def _combine(op: ops.Combine, call: Call) -> None:
-    picks = op.x[op.order[: call.n]]
-    write(op.out, (op.times[: call.n, None] @ picks)[:, 0], add=True)
+    op.out[: call.n, None].baddbmm_(op.times[: call.n, None], op.x[op.order[: call.n]])

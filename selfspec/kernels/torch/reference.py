@@ -59,10 +59,8 @@ def _keep_rows(op: ops.KeepRows, call: Call) -> None:
 @run.register
 def _norm(op: ops.Norm, call: Call) -> None:
     x = op.x[: call.n].unflatten(1, (-1, op.group))
-    if op.centre:
-        x = x - x.mean(-1, keepdim=True)
-    y = F.rms_norm(x, (op.group,), eps=op.eps).flatten(1) * op.weight
-    write(op.out, y if op.bias is None else y + op.bias, op.add)
+    y = (F.layer_norm if op.centre else F.rms_norm)(x, (op.group,), eps=op.eps)
+    write(op.out, y.flatten(1), op.add, op.weight, op.bias)
 
 
 @run.register
@@ -83,9 +81,13 @@ def _matmul(op: ops.MatMul, call: Call) -> None:
         y = F.linear(x, op.weight)
     else:
         experts = op.weight.unflatten(0, (len(op.groups), -1))[:, : op.out.shape[1]]
-        y = F.grouped_mm(x, experts.mT, offs=op.groups[:, 0].int())
-    y = y if op.scale is None else y * op.scale
-    write(op.out, y if op.bias is None else y + op.bias, op.add)
+        y = F.grouped_mm(x, experts.mT, offs=ends(op.groups))
+    write(op.out, y, op.add, op.scale, op.bias)
+
+
+def ends(groups: Tensor) -> Tensor:
+    """All that we keep in `groups`: where each expert's picks end, in int32."""
+    return groups.view(torch.int32).flatten()[: len(groups)]
 
 
 def rounded(weight: Tensor, bits: int) -> Tensor:
@@ -107,7 +109,7 @@ def quantized(x: Tensor) -> Tensor:
 @run.register
 def _activate(op: ops.Activate, call: Call) -> None:
     y = ACTIVATIONS[op.activation](op.x[: call.n * op.each])
-    write(op.out, y if op.times is None else y * op.times[: len(y)], op.add)
+    write(op.out, y, op.add, None if op.times is None else op.times[: len(y)])
 
 
 @run.register
@@ -121,7 +123,9 @@ def _angles(op: ops.Angles, call: Call) -> None:
 def _rotate(op: ops.Rotate, call: Call) -> None:
     x = op.x[: call.n].unflatten(1, (-1, op.group))[..., : op.angles.shape[1]]
     (a, b), (cos, sin) = x.chunk(2, -1), op.angles[: call.n, None].chunk(2, -1)
-    x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
+    old = b.clone()
+    torch.addcmul(a * sin, b, cos, out=b)
+    a.mul_(cos).addcmul_(old, sin, value=-1)
 
 
 @run.register
