@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +49,9 @@ def check_writable(folder: Path) -> None:
     """Finds out now, and not after the slow work, that results could not be saved."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        trial = folder / f".{uuid.uuid4().hex}"
+        trial.touch()  # On Windows, `tempfile` takes a refusal for a clash and tries other names.
+        trial.unlink()
     except OSError as error:
         raise SelfspecError(f"cannot write to the folder {folder}: {error.strerror}") from error
 

@@ -1,5 +1,6 @@
 """What this machine has, found out without importing torch."""
 
+import ctypes
 import os
 import shutil
 import sys
@@ -14,10 +15,10 @@ CONTROLLERS = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "t
 
 
 def may_have_gpu() -> bool:
-    """If so, only torch can tell."""
+    """One that device `auto` would take, which a Mac's is not. If so, only torch can tell."""
     if sys.platform == "win32":
         return bool(shutil.which("nvidia-smi"))
-    return sys.platform == "darwin" or any(map(os.path.exists, GPU_FILES))
+    return any(map(os.path.exists, GPU_FILES))
 
 
 def default_threads() -> int:
@@ -26,9 +27,18 @@ def default_threads() -> int:
         return int(torch.get_num_threads())
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
+    if sys.platform == "darwin" and (cores := _performance_cores()):
+        return cores
     import psutil
 
     return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _performance_cores() -> int:
+    """A Mac's, or 0 if it does not say. torch leaves out the efficiency cores too."""
+    count, size = ctypes.pointer(ctypes.c_int32()), ctypes.pointer(ctypes.c_size_t(4))
+    ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", count, size, None, ctypes.c_size_t(0))
+    return count.contents.value
 
 
 def free_memory() -> int:

@@ -11,10 +11,11 @@ from selfspec.kernels.torch.backend import TorchBackend
 
 
 def choose_device(name: str) -> torch.device:
+    """`auto` takes the first that is present, so MPS runs only when it is asked for."""
     available = {
         "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
         "cpu": True,
+        "mps": torch.backends.mps.is_available(),
     }
     usable = [kind for kind, present in available.items() if present]
     kind, _, index = (usable[0] if name == "auto" else name).partition(":")

@@ -7,14 +7,40 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
+from numba.core.codegen import get_host_cpu_features, initialize_llvm
 from numba.extending import intrinsic
 
-FEATURES = set(
-    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_PROBE = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define i32 @probe(<16 x i8> %bytes) {
+  %wide = sext <16 x i8> %bytes to <16 x i32>
+  %squares = mul <16 x i32> %wide, %wide
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %squares)
+  ret i32 %sum
+}"""
+
+
+def target_features(triple: str, cpu: str, listed: str) -> set[str]:
+    """On Arm, LLVM does not list what the processor's name implies, and on a Mac it lists nothing.
+
+    An instruction that its target lacks would abort the process, so we see what it emits itself.
+    """
+    features = set(listed.split(","))
+    if not triple.startswith(("aarch64", "arm64")):
+        return features
+    initialize_llvm()
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu, listed)
+    has_dot = "sdot" in machine.emit_assembly(binding.parse_assembly(_PROBE))
+    return features | {"+neon", "+dotprod" if has_dot else "-dotprod"}
+
+
+FEATURES = target_features(
+    binding.get_process_triple(),
+    config.CPU_NAME or binding.get_host_cpu_name(),
+    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
 )
 _NAMED_NARROW = config.CPU_NAME and config.CPU_FEATURES is None and "512" not in config.CPU_NAME
 
