@@ -6,11 +6,16 @@ cd "$(dirname "$0")/.."
 
 say() { echo "$*" >&2; }
 
-features="fp asimd aes pmull sha1 sha2 crc32"
-case "${CPU:=neoverse-n1}" in
-  neoverse-n1) part=0xd0c dot=_neon features+=" atomics fphp asimdhp asimdrdm asimddp" ;;
-  cortex-a72) part=0xd08 dot=_portable ;;
-  *) say "CPU is '$CPU'; choose neoverse-n1, or cortex-a72, which has no dot product." && exit 2 ;;
+unset NUMBA_CPU_NAME NUMBA_CPU_FEATURES PYTHONHOME PYTHONDONTWRITEBYTECODE
+model=${CPU:=neoverse-n1} part=0xd0c dot=_neon features="fp asimd crc32 atomics asimdhp asimddp"
+case "$CPU" in
+  neoverse-n1) ;;
+  cortex-a72) part=0xd08 dot=_portable features="fp asimd crc32" ;;
+  apple-m1) # As on a Mac, Numba gets a name and no features.
+    model=max,pauth=off,sve=off
+    export NUMBA_CPU_NAME=apple-m1 NUMBA_CPU_FEATURES=
+    ;;
+  *) say "CPU is '$CPU'; choose neoverse-n1, cortex-a72 or apple-m1." && exit 2 ;;
 esac
 if ! command -v qemu-aarch64 > /dev/null; then
   say "qemu-aarch64 is missing: sudo apt-get install qemu-user"
@@ -19,7 +24,7 @@ fi
 
 home=${XDG_CACHE_HOME:-$HOME/.cache}/selfspec-arm
 root=$home/root site=$home/site PYTHON=${PYTHON:-python3}
-arm() { qemu-aarch64 -L "$root" -cpu "$CPU" "$root/usr/bin/python3" -s "$@"; }
+arm() { qemu-aarch64 -L "$root" -cpu "$model" "$root/usr/bin/python3" -s "$@"; }
 
 if [ ! -e "$root/unpacked" ]; then
   say "Fetching Python for Arm into $home."
@@ -73,7 +78,6 @@ for ((core = 0; core < $(nproc --all); core++)); do
   echo
 done > "$root/proc/cpuinfo"
 
-unset NUMBA_CPU_NAME NUMBA_CPU_FEATURES PYTHONHOME PYTHONDONTWRITEBYTECODE
 export PYTHONPATH=$site NUMBA_CACHE_DIR=$home/numba
 
 # Emulated, LLVM is many times slower. So the host's compiles for Arm into Numba's cache, which the
@@ -87,7 +91,9 @@ import sys
 
 from llvmlite import binding
 
-triple, os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"] = sys.argv[1:]
+triple, name, features = sys.argv[1:]
+os.environ.setdefault("NUMBA_CPU_NAME", name)
+os.environ.setdefault("NUMBA_CPU_FEATURES", features)
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 binding.get_process_triple = binding.targets.get_default_triple = lambda: triple

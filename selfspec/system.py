@@ -37,7 +37,8 @@ def default_threads() -> int:
 def _performance_cores() -> int:
     """A Mac's, or 0 if it does not say. torch leaves out the efficiency cores too."""
     count, size = ctypes.pointer(ctypes.c_int32()), ctypes.pointer(ctypes.c_size_t(4))
-    ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", count, size, None, ctypes.c_size_t(0))
+    name = b"hw.perflevel0.physicalcpu"
+    ctypes.CDLL(None).sysctlbyname(name, count, size, None, ctypes.c_size_t(0))
     return count.contents.value
 
 
