@@ -64,10 +64,13 @@ install() {
   echo "$wanted" > "$folder/installed"
 }
 read -r version glibc < <(arm -c 'import platform as p; print(p.python_version(), p.libc_ver()[1])')
-mapfile -t needed < <(sed -n '/^dependencies/,/^]/s/^ *"\([[:alnum:]_-]*\).*/\1/p' pyproject.toml)
-mapfile -t tags < <(seq -f '--platform=manylinux_2_%g_aarch64' 17 "${glibc#2.}")
-install "$site" --python-version "$version" --platform=manylinux2014_aarch64 "${tags[@]}" \
-  "${needed[@]}" hypothesis pytest
+mapfile -t needed < <(sed -n '/^dependencies/,/^]/s/^ *"\([[:alnum:]_-]*\).*/\1/p' pyproject.toml |
+  grep -vx -e accelerate -e torch)
+mapfile -t for_arm < <(seq -f '--platform=manylinux_2_%g_aarch64' 17 "${glibc#2.}")
+for_arm+=(--platform=manylinux2014_aarch64 --python-version "$version")
+# pip would give torch the dependencies that it has on the host, which are gigabytes of CUDA.
+install "$home/torch" "${for_arm[@]}" --no-deps accelerate torch
+install "$site" "${for_arm[@]}" "${needed[@]}" networkx setuptools sympy hypothesis pytest
 install "$home/host" msgspec numba numpy psutil
 
 # LLVM and torch read this file, and older emulators would show them the host's.
@@ -78,7 +81,7 @@ for ((core = 0; core < $(nproc --all); core++)); do
   echo
 done > "$root/proc/cpuinfo"
 
-export PYTHONPATH=$site NUMBA_CACHE_DIR=$home/numba
+export PYTHONPATH=$site:$home/torch NUMBA_CACHE_DIR=$home/numba
 
 # Emulated, LLVM is many times slower. So the host's compiles for Arm into Numba's cache, which the
 # tests find if both Pythons have the same minor version.
