@@ -19,6 +19,7 @@ from selfspec.errors import SelfspecError
 from selfspec.files import check_writable
 from selfspec.kernels.cpu import dots, machine, packing
 from selfspec.loading.devices import choose_device
+from selfspec.loading.opening import open_checkpoint
 
 MAC, LINUX, WINDOWS = "arm64-apple-darwin", "aarch64-unknown-linux-gnu", "aarch64-pc-windows-msvc"
 
@@ -67,6 +68,16 @@ def test_auto_passes_over_mps_which_can_be_asked_for(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert [choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+
+
+def test_a_model_for_mps_is_loaded_on_the_cpu_and_then_moved(monkeypatch, folder):
+    def move(module, place):
+        raise SelfspecError(f"from {module.device} to {place}")
+
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr("transformers.PreTrainedModel.to", move)
+    with pytest.raises(SelfspecError, match="from cpu to mps"):
+        open_checkpoint(folder, "mps").load()
 
 
 def test_a_warm_start_on_a_mac_needs_no_torch_to_choose_the_device(folder):

@@ -102,6 +102,8 @@ class Unprepared:
         return target
 
     def _module(self) -> Any:
+        if self.device_map == {"": torch.device("mps")}:  # Loading straight onto it can hang.
+            return self.checkpoint.module(device_map="cpu").to(self.place)
         return self.checkpoint.module(device_map=self.device_map)
 
 

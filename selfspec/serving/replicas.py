@@ -49,7 +49,8 @@ def serve_replicas(
         serve.run(deployment.bind(), name=APPLICATION)
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         announce(settings, settings.port)
-        stop.wait()
+        while not stop.wait(1):  # On Windows, Ctrl-C cannot end a wait that has no limit.
+            pass
     except RuntimeError as error:
         raise SelfspecError(f"the replicas did not start: {first_line(error)}") from error
     finally:

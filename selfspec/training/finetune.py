@@ -57,7 +57,8 @@ def finetune(
     check_exit_layer(recipe.exit_layer, source.layers)
     pipeline = Pipeline.open(source, UNDRAFTED, start or "none", threads)  # Checks that it fits.
     target = pipeline.target
-    name = f"{Path(source.name).name}-{target.fingerprint[:8]}{recipe.suffix}"
+    label = Path(source.name).name.replace(":", "-")  # Windows forbids the : of `repo:Q8_0`.
+    name = f"{label}-{target.fingerprint[:8]}{recipe.suffix}"
     name += f"-exit{recipe.exit_layer}" if recipe.exit_layer > 1 else ""
     out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
