@@ -46,7 +46,7 @@ class Detokenizer:
 
     def drops(self, token: int) -> bool:
         """Special tokens leave no text, except for the tags of reasoning and tool calls."""
-        if self.tokenizer.decode([token], skip_special_tokens=True):
+        if self._decode([token], skip_special_tokens=True):
             return False
         name = self.name(token)
         return not name or (self._decode([token]) == name and not TAG.match(name))
@@ -73,5 +73,5 @@ class Detokenizer:
             text, self._inherited = text.removeprefix(self._inherited), ""
         return text
 
-    def _decode(self, tokens: Iterable[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+    def _decode(self, tokens: Iterable[int], **more: bool) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False, **more))

@@ -43,7 +43,8 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
     options = replace(options, system=None, tools=shown)
     ids = prompts.encode(messages, options)
 
-    reasoning = Reasoning.after(prompts.tokenizer.decode(ids[-16:]), prompts.template)
+    ending = prompts.tokenizer.decode(ids[-16:], clean_up_tokenization_spaces=False)
+    reasoning = Reasoning.after(ending, prompts.template)
     if (content := rule_of(options)) and tools and tools.required:
         pipeline.grammars.constraint(f"start: {content}", ())  # Unused, but refused if it is bad.
     grammar = reply_grammar(pipeline.grammars.literal, content, reasoning, tools)
