@@ -1,4 +1,4 @@
-"""Downloaded checkpoints. The hybrids run only on request: pytest -m published"""
+"""Downloaded checkpoints. The large ones and the hybrids run only on request: pytest -m published"""
 
 from pathlib import Path
 
@@ -54,6 +54,21 @@ def test_logits_and_greedy_text_are_transformers(name):
         )
     if name == tiny.SMOL:  # Loaded as fp32, it packs back to bf16 and still finds its head.
         assert pipeline.drafts.heads.default and pipeline.model.lm_head.matrix.packed.itemsize == 2
+
+
+@pytest.mark.published
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "ibm-granite/granite-3.3-2b-instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+    ],
+)
+def test_larger_models_pass_the_check(capsys, name):
+    command = "check", "Why is the sky blue?", "--max-new-tokens", 16, "--draft", "auto"
+    status, output, _ = tiny.cli(capsys, *command, "--model", name)
+    assert status == 0 and "ok     logits against transformers" in output
 
 
 @pytest.mark.parametrize("sampling", [dict(temperature=0), dict(temperature=0.7, seed=1)])

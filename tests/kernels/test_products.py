@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from selfspec.description import Activation
 from selfspec.kernels import ops
 from selfspec.kernels.bf16 import widen
+from selfspec.kernels.cpu import dots, machine
 from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.rows import Rows
 from selfspec.kernels.torch.backend import TorchBackend, as_array
@@ -49,6 +50,7 @@ def test_activations_hold_over_the_whole_range(activation):
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 CPU")
+@pytest.mark.skipif(dots.dot is dots._avx and machine.LANES == 8, reason="all tests take it here")
 def test_the_avx2_path():
     features = "+avx,+avx2,+fma,+f16c"
     env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
