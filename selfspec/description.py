@@ -177,12 +177,11 @@ Block = Attention | Mlp | Experts | LayerEmbedding | ShortConvolution | Mamba2 |
 
 
 class Stage(Data, frozen=True):
-    """residual = scale * (residual + post_norm(the sum of the blocks, each on norm(residual)))"""
+    """residual += post_norm(the sum of the blocks, each on norm(residual))"""
 
     norm: Norm | None
     blocks: tuple[Block, ...]
     post_norm: Norm | None = None
-    scale: float = 1.0
     # In place of `norm`, and only with a `post_norm`: each block's own, before it and after it.
     own_norms: tuple[tuple[Norm, Norm], ...] = ()
 
@@ -201,6 +200,7 @@ class Description(Data, frozen=True):
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     positions: Linear | None = None  # A row for each position, if they are learned.
+    layer_scales: tuple[float, ...] = ()  # On the residual, after each layer.
     logit_cap: float = 0.0  # If it has one, logits become cap * tanh(logits / cap).
     longest_short: int = 0  # A longer text has its RoPE's `long` frequencies at every position.
 

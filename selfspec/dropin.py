@@ -139,7 +139,8 @@ def pipeline_for(model: Any, head: str | Path | None = None) -> Pipeline:
     """Prepares a model once, and again if its weights or hooks have changed."""
     weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
     # Merging a LoRA adapter goes through `.data`, which leaves the version as it was.
-    samples = [x.flatten()[:8].tolist() for x in model.parameters() if x.ndim > 1 and not x.is_meta]
+    matrices = (x for x in model.parameters() if x.ndim > 1 and not x.is_meta)
+    samples = [x[(0,) * (x.ndim - 1)][:8].tolist() for x in matrices]
     key = head, weights, samples, hooks(model)
     with _LOCK:
         if model not in _PIPELINES or _PIPELINES[model][0] != key:

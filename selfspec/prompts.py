@@ -1,25 +1,19 @@
 """From a prompt to token ids. Generation and training both come through here."""
 
 import inspect
-import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+from selfspec import templates
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
 from selfspec.messages import Message, as_messages, for_template, with_system
 from selfspec.options import Options
 
 Prompt = str | Sequence[Message] | Sequence[int]
 PLAIN, RAW = Options(), Options(raw=True)
-# Tokens that end a turn of Gemma 3, Gemma 4 or Phi, where a template has them and their mark.
-TURN_ENDS = {
-    "<end_of_turn>": "<start_of_turn>", "<turn|>": "<|turn>", "<|tool_response>": "<|turn>",
-    "<|end|>": "<|assistant|>",
-}  # fmt: skip
 log = logging.getLogger(__name__)
 
 
@@ -44,8 +38,8 @@ class PromptFormat:
     @property
     def ends(self) -> set[int]:
         """The tokenizer's end token and the template's. A configuration may name others."""
-        end, template = getattr(self.tokenizer, "eos_token_id", None), self.template
-        names = [name for name, mark in TURN_ENDS.items() if name in template and mark in template]
+        end = getattr(self.tokenizer, "eos_token_id", None)
+        names = templates.turn_ends(self.template)
         lasts = (token for name in names for token in self.tokenize(name)[-1:])
         turns = {token for token in lasts if self.tokenizer.convert_ids_to_tokens(token) in names}
         return turns if end is None else {end, *turns}
@@ -55,7 +49,7 @@ class PromptFormat:
         return not self._templated(options) or options.continue_final_message or _is_ids(prompt)
 
     def reads_tools(self, options: Options) -> bool:
-        return self._templated(options) and bool(re.search(r"\b(xml_)?tools\b", self.template))
+        return self._templated(options) and templates.reads_tools(self.template)
 
     def encode(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
         """Checked ids for text, chat messages or ready-made ids."""
@@ -114,18 +108,15 @@ class PromptFormat:
         return self.chat and not options.raw
 
     def _apply_template(self, messages: Sequence[Message], options: Options) -> str:
-        tools, variables = list(options.tools or ()), dict(options.chat_template_kwargs or {})
-        if tools and "xml_tools" in self.template:  # SmolLM3's name for them.
-            variables.setdefault("xml_tools", tools)
-        if tools and "<|/tool|>" in self.template:
-            messages = _with_tools_in_system(messages, tools)
+        tools = list(options.tools or ())
+        messages, variables = templates.with_tools(self.template, messages, tools)
         text = self.tokenizer.apply_chat_template(
             messages,
             tools=tools or None,
             tokenize=False,
             add_generation_prompt=not options.continue_final_message,
             continue_final_message=bool(options.continue_final_message),
-            **variables,
+            **variables | dict(options.chat_template_kwargs or {}),
         )
         return str(text)
 
@@ -161,14 +152,6 @@ def reserved_names(tokenizer: Any) -> Sequence[str]:
     return sorted(
         inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
     )
-
-
-def _with_tools_in_system(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """Phi-4-mini's template takes them as JSON text, in a field of the system message."""
-    if messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": "You are a helpful assistant."}, *messages]
-    functions = [tool.get("function", tool) for tool in tools]
-    return [{"tools": json.dumps(functions, ensure_ascii=False), **messages[0]}, *messages[1:]]
 
 
 def _is_ids(prompt: Prompt) -> bool:

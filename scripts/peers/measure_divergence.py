@@ -41,4 +41,4 @@ def _log_probabilities(model: Model, text: list[int]) -> torch.Tensor:
 
 def _bytes(model: Model) -> int:
     tied = model.embedding.matrix is model.lm_head.matrix
-    return model.bytes(model.route) + (0 if tied else int(model.embedding.matrix.packed.nbytes))
+    return model.stored_bytes + (0 if tied else int(model.embedding.matrix.packed.nbytes))

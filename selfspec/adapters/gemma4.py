@@ -39,12 +39,13 @@ def describe(body: Any, parts: Parts) -> Description:
         if layer.hidden_size_per_layer_input:
             after = parts.norm(layer.post_per_layer_input_norm)
             found.append(Stage(None, (_embedding(layer, body, parts),), after))
-        return [*found[:-1], replace(found[-1], scale=float(layer.layer_scalar))]
+        return found
 
     return parts.model(
         map(stages, body.layers),
         parts.norm(body.norm),
         embedding_scale=float(body.embed_tokens.embed_scale),
+        layer_scales=tuple(float(layer.layer_scalar) for layer in body.layers),
         logit_cap=body.config.final_logit_softcapping or 0.0,
     )
 

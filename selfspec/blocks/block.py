@@ -10,6 +10,7 @@ from selfspec.kernels.ops import Buffer, Slot
 from selfspec.kernels.rows import Array
 
 Arrays = dict[str, Array]
+RESIDUAL = "residual"  # The scratch buffer. A stage with a post-norm leaves it alone till its end.
 
 
 @dataclass(eq=False)

@@ -16,7 +16,8 @@ from selfspec.blocks.layer_embedding import LayerEmbedding
 from selfspec.blocks.mlp import Mlp
 from selfspec.blocks.model import Branch, Embedding, Model
 from selfspec.blocks.recurrent import DeltaNet, Mamba2, Recurrent
-from selfspec.blocks.weights import Weights, cut, quantize
+from selfspec.blocks.weights import Weights, quantize, sliced
+from selfspec.errors import SelfspecError
 from selfspec.kernels.backend import ALIGNMENT, Backend, Matrix
 from selfspec.kernels.rows import Array
 from selfspec.precision import FULL, Precision
@@ -51,7 +52,8 @@ def layer_by_layer(
     norm = builder.norm(description.norm, lm_head.backend)
     limits = description.max_positions, description.longest_short
     for layer, stages in enumerate(description.layers):
-        route = tuple(x for stage in enumerate(stages) for x in builder.stage(layer, *stage))
+        scale = description.layer_scales[layer] if description.layer_scales else 1.0
+        route = tuple(x for stage in enumerate(stages) for x in builder.stage(layer, scale, *stage))
         yield Model(embedding, positions, route, norm, lm_head, *limits)
 
 
@@ -63,6 +65,11 @@ def _aligned(weight: Array, experts: int) -> list[Array]:
     return [weight[[*range(i, i + each), *[i] * padding]] for i in range(0, len(weight), each)]
 
 
+def _check_together(*backends: Backend) -> None:
+    if len(set(backends)) > 1:
+        raise SelfspecError("this model's layers share weights or caches, so it needs one device")
+
+
 class _Builder:
     def __init__(
         self, description: spec.Description, weights: Weights, precision: Precision
@@ -70,7 +77,7 @@ class _Builder:
         self.weights, self.half_cache = weights, precision.half_cache
         self.roundings = precision.roundings(description)
         self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
-        self.attentions: dict[int, str] = {}  # Their names, by layer.
+        self.attentions: dict[int, tuple[str, Backend]] = {}  # Their names, by layer.
         self.tokens = self.embedding(description.embedding, description.embedding_scale)
 
     def backend(self, linear: spec.Linear) -> Backend:
@@ -79,7 +86,7 @@ class _Builder:
     def matrix(self, linear: spec.Linear, experts: int = 1) -> Matrix:
         backend, slices = self.backend(linear), linear.slices
         stored = {name: self.weights.read(name) for name in {x.weight for x in slices}}
-        parts = [cut(stored[x.weight], x) for x in slices]
+        parts = [sliced(stored[x.weight], x) for x in slices]
         if experts > 1:
             parts = _aligned(parts[0], experts)
         rounding = self.roundings.get(linear)
@@ -120,12 +127,12 @@ class _Builder:
             self.ropes[rope, backend] = Rope(frequencies, rope.factor, angles, long)
         return self.ropes[rope, backend]
 
-    def stage(self, layer: int, index: int, stage: spec.Stage) -> Iterator[Branch]:
+    def stage(self, layer: int, scale: float, index: int, stage: spec.Stage) -> Iterator[Branch]:
         backend = self.backend(stage.blocks[0].project)
         norm = cache(lambda x: x and self.norm(x, backend))  # Branches share their stage's.
         for before, x, after in stage.branches():
             block = self.block(layer, f"{layer}.{index}.{x.kind}", x)
-            ending = norm(after), norm(stage.post_norm), stage.scale
+            ending = norm(after), norm(stage.post_norm), scale
             yield Branch(layer, index, x.kind, norm(before), block, *ending)
 
     def block(self, layer: int, name: str, x: spec.Block) -> Block:
@@ -135,7 +142,7 @@ class _Builder:
         common = name, backend, self.matrix(x.project, experts), self.matrix(x.out, experts)
         match x:
             case spec.Attention():
-                self.attentions[layer] = name
+                self.attentions[layer] = name, backend
                 return self.attention(common, x, backend)
             case spec.Mlp():
                 return Mlp(*common, x.activation)
@@ -147,6 +154,7 @@ class _Builder:
                     self.norm(x.router_norm, backend) if x.router_norm else None,
                 )  # fmt: skip
             case spec.LayerEmbedding():
+                _check_together(backend, self.tokens.backend, *map(self.backend, x.linears()))
                 return LayerEmbedding(
                     *common, x.activation, self.tokens, self.matrix(x.context),
                     self.norm(x.norm, backend), self.embedding(x.table, x.table_scale),
@@ -158,7 +166,8 @@ class _Builder:
     def attention(self, common: Common, x: spec.Attention, backend: Backend) -> Attention:
         rope = self.rope(x.rope, backend) if x.rope else None
         norm = self.norm(x.norm, backend) if x.norm else None
-        source = None if x.cache_of is None else self.attentions[x.cache_of]
+        source, home = (None, backend) if x.cache_of is None else self.attentions[x.cache_of]
+        _check_together(backend, home)
         return Attention(
             *common, x.key_heads, x.head_width, x.factor, rope, norm, x.window, x.growth, x.period,
             self.half_cache, source,

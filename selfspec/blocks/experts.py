@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from selfspec.blocks.block import Block, Norm, split
+from selfspec.blocks.block import RESIDUAL, Block, Norm, split
 from selfspec.description import Activation
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Matrix
@@ -42,11 +42,11 @@ class Experts(Block):
         steps: list[ops.Op] = []
         routed = backend.scratch("routed", width) if self.router_norm else x
         if self.router_norm:
-            steps.append(self.router_norm.op(backend.scratch("residual", width), routed))
+            steps.append(self.router_norm.op(backend.scratch(RESIDUAL, width), routed))
         return [
             *steps,
             self.router.matmul(routed, scores),
-            ops.Route(scores, order, shares, groups, self.scales, self.normalise),
+            ops.Pick(scores, order, shares, groups, self.scales, self.normalise),
             ops.Scatter(x, picks, order),
             product(self.project, picks, wide),
             ops.Activate(inner, inner, self.activation, value, each=top),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from selfspec.blocks.attention import Attention, Rope
-from selfspec.blocks.block import Arrays, Norm, Stateful
+from selfspec.blocks.block import RESIDUAL, Arrays, Norm, Stateful
 from selfspec.blocks.model import Model, Route
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Program
@@ -80,15 +80,18 @@ class ProgramBuilder:
     def move(self, backend: Backend) -> Buffer:
         """The residual, on the device that the next ops will run on."""
         if not self.stretches or self.stretches[-1][0] is not backend:
-            self.stretches.append((backend, backend.scratch("residual", self.width), []))
+            self.stretches.append((backend, backend.scratch(RESIDUAL, self.width), []))
         return self.stretches[-1][1]
 
     def add(self, *steps: ops.Op) -> None:
         self.stretches[-1][2].extend(steps)
 
     def follow(self, route: Route) -> None:
-        for _, stage in groupby(route, lambda branch: branch.place):
-            self._stage(tuple(stage))
+        for (_, scale), layer in groupby(route, lambda branch: (branch.layer, branch.scale)):
+            for _, stage in groupby(layer, lambda branch: branch.stage):
+                self._stage(tuple(stage))
+            if scale != 1:
+                self.add(ops.Scale(self.stretches[-1][1], scale))
 
     def _stage(self, branches: Route) -> None:
         first, backend = branches[0], branches[0].block.backend
@@ -103,8 +106,6 @@ class ProgramBuilder:
                     self.add(branch.norm.op(residual, normed))
                 with self._through(branch.own_norm, total, "block's output") as out:
                     self.add(*block.forward(normed if branch.norm else residual, out))
-        if first.scale != 1:
-            self.add(ops.Scale(residual, first.scale))
 
     @contextmanager
     def _through(self, norm: Norm | None, out: Buffer, name: str) -> Iterator[Buffer]:

@@ -25,8 +25,8 @@ class Branch:
     norm: Norm | None
     block: Block
     own_norm: Norm | None = None  # On the block's output.
-    post_norm: Norm | None = None  # These two are its stage's.
-    scale: float = 1.0
+    post_norm: Norm | None = None  # Its stage's.
+    scale: float = 1.0  # Its layer's. A layer that has one cannot be cut in two.
     _thinned: dict[int, "Branch"] = field(default_factory=dict, init=False)
 
     @property
@@ -107,6 +107,11 @@ class Model:
     def bytes(self, route: Route) -> int:
         """The weights that one row reads on `route` and in the LM head."""
         return int(self.lm_head.matrix.packed.nbytes) + sum(x.block.bytes for x in route)
+
+    @property
+    def stored_bytes(self) -> int:
+        """As `bytes` of the whole route, but with every expert."""
+        return self.bytes(()) + sum(round(x.block.bytes / x.block.density) for x in self.route)
 
     @property
     def bits(self) -> float:

@@ -45,7 +45,7 @@ class Runner:
         return batch
 
     def run_onward(self, route: Route, batch: Batch) -> None:
-        """Moves the cut of `batch` up through `route`, which holds whole stages."""
+        """Moves the cut of `batch` up through `route`, which holds whole layers."""
         self._run(onward, route, batch)
 
     def run_upper(self, route: Route, batch: Batch) -> None:
@@ -101,7 +101,7 @@ class Runner:
     def most_bytes(self, length: int) -> int:
         """The most memory that the state of a text of `length` tokens can come to."""
         fixed, each, sliding, reach = self._sizes
-        windows = sliding * (min(length, reach) + WINDOW_MARGIN)
+        windows = sliding * (min(length, reach) + self.model.chunk + WINDOW_MARGIN)
         return int(fixed + each * (GROWTH * (length + MAX_ROWS) + GRAIN) + windows)
 
     @cached_property

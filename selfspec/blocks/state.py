@@ -11,7 +11,7 @@ from selfspec.kernels.rows import MAX_ROWS, Array, Memory
 GRAIN = 256  # Caches grow in multiples of this many positions.
 GROWTH = 1.5  # And by at least this factor, so that a long text is not copied too often.
 STRIDE = 128  # A window slides once in this many positions.
-WINDOW_MARGIN = MAX_ROWS + STRIDE + 2 * ALIGNMENT  # The most that it holds beyond its reach.
+WINDOW_MARGIN = STRIDE + 2 * ALIGNMENT  # The most that it holds beyond its reach and a chunk.
 MOST_SNAPSHOTS, MOST_WINDOW_SNAPSHOTS = 8, 2  # A window is far larger than a summary.
 
 
@@ -28,7 +28,7 @@ class State:
 
     def __init__(self, blocks: Sequence[Stateful], long: bool = False) -> None:
         self.blocks, self.long, self.memory = blocks, long, Memory()
-        self.length = self.capacity = self.dropped = self._pending = 0
+        self.length = self.capacity = self._pending = 0
         self.summaries: list[Array] = []
         self.snapshots: dict[int, Snapshot] = {}  # The last used comes last.
         self.window = Window(blocks)
@@ -98,7 +98,7 @@ class State:
         """Another state, at the resumable place `length`. Snapshots never change, so are shared."""
         other = State(self.blocks, self.long)
         other.reserve(length)
-        for block in self._growing:
+        for block in self._growing if length else ():
             for name, extent in block.cache(length).items():
                 used = block.slot(name).of(self.memory)[tuple(map(slice, extent.shape))]
                 copy_corner(used, block.slot(name).of(other.memory))
@@ -106,8 +106,7 @@ class State:
             target[:] = source
         other.length, other.snapshots, other.window = self.length, self.snapshots, self.window
         other.rewind(length)
-        if other.window is self.window:
-            other._slide(self.window)
+        other._slide(other.window)  # So far it may only have borrowed ours.
         return other
 
     def _needs_snapshot(self, length: int) -> bool:
@@ -115,7 +114,6 @@ class State:
 
     def _slide(self, source: Window) -> None:
         self.window = source.slid(self.length, self._pending + STRIDE)
-        self.dropped = self.window.start
         for block, arrays in self.window.caches.items():
             self._keep(block, arrays)
 

@@ -50,4 +50,5 @@ class Tree:
     def rows(self, first: int = 0, end: int | None = None) -> Rows:
         """The nodes from `first` to `end`, for the kernels."""
         state, parents, tokens = self.state, self.parents[:end], self.tokens[:end]
-        return Rows(state.length, parents, first, tokens, state.memory, state.dropped, state.long)
+        dropped = state.window.start
+        return Rows(state.length, parents, first, tokens, state.memory, dropped, state.long)

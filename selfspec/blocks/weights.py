@@ -36,7 +36,7 @@ class Weights(ABC):
         """Hears that a weight has been copied, and will not be read again."""
 
 
-def cut(stored: Array, part: spec.Slice) -> Array:
+def sliced(stored: Array, part: spec.Slice) -> Array:
     """As [outputs, inputs]. Experts are stored with one more axis in front."""
     whole = stored.reshape(-1, stored.shape[-1]) if len(stored.shape) > 2 else stored
     outputs = (whole.T if part.transposed else whole)[part.start : part.stop]

@@ -36,7 +36,7 @@ class Prefixes:
     def __init__(self, model: Model) -> None:
         self.kept: list[Text] = []
         self.model, self.chunk = model, model.chunk
-        self.most_bytes = max(KEPT_SHARE * model.bytes(model.route), LEAST_BYTES)
+        self.most_bytes = max(KEPT_SHARE * model.stored_bytes, LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
         self.kept.append(Text(sequence.runner, sequence.tokens, sequence.state))

@@ -63,6 +63,8 @@ class LayerSkip(Drafter):
 def shared_part(model: Model, route: Route) -> Route:
     """The whole stages below the first branch that `route` leaves out."""
     skipped = next((branch for branch in model.route if branch not in route), None)
+    if skipped and skipped.scale != 1:
+        return model.below(skipped.layer)
     return tuple(x for x in model.route if not skipped or x.place < skipped.place)
 
 
@@ -104,7 +106,11 @@ def without(model: Model, spec: str) -> Route:
     if not kept:
         raise SelfspecError(f"skip {spec} leaves nothing to draft with; keep at least one branch")
     needed = lenders(model.route, kept)
-    return tuple(kept.get(x, x) for x in model.route if x in kept or x in needed)
+    route = tuple(kept.get(x, x) for x in model.route if x in kept or x in needed)
+    if route == model.route:
+        cause = "other layers read those caches" if needed - set(kept) else "it keeps every expert"
+        raise SelfspecError(f"skip {spec} leaves nothing out, because {cause}")
+    return route
 
 
 def lenders(route: Route, readers: Iterable[Branch]) -> set[Branch]:

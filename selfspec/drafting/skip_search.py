@@ -73,13 +73,13 @@ class Probe:
         return float(np.mean([np.minimum(p, _softmax(x)).sum(1) for p, x in pairs]))
 
     def without_each(self, route: Route) -> Iterator[float]:
-        """The cut moves up as it goes, so that each stage below a branch runs only once."""
+        """The cut moves up as it goes, so that each layer below a branch runs only once."""
         rest = route
-        for stage in (tuple(x) for _, x in groupby(route, lambda branch: branch.place)):
-            for skipped in stage:
+        for layer in (tuple(x) for _, x in groupby(route, lambda branch: branch.layer)):
+            for skipped in layer:
                 yield self.acceptance(tuple(x for x in rest if x is not skipped))
-            self.runner.run_onward(stage, self.batch)
-            rest = rest[len(stage) :]
+            self.runner.run_onward(layer, self.batch)
+            rest = rest[len(layer) :]
         self._embed()
 
     def _embed(self) -> None:
@@ -110,7 +110,8 @@ def search(model: Model, prompts: list[list[int]], copy: RoundedCopy | None) -> 
                 if share >= MOST_SHARE or found[-1][2] < DECLINE * max(x[2] for x in found):
                     break
     best = max(found, key=lambda x: x[2])
-    each = {_name(branch): acceptance for branch, acceptance in alone.items()}
+    needed = lenders(route, route)  # Without them, their readers saw the target's own rows.
+    each = {_name(x): acceptance for x, acceptance in alone.items() if x not in needed}
     return SkipSet(*(best if best[2] > 1 else found[0]), max(speedup(route, whole), 1), each)
 
 

@@ -12,7 +12,7 @@ A slot marked *pending* has a row for each provisional row of its text. A *histo
 each committed position, and after those one for each provisional row. `Keep...` ops commit the
 path that ends at the text's last row. A cache that `slides` lacks the text's `dropped` positions.
 
-Experts work on *picks*: a row has one for each expert that it takes. `Route` sorts them by expert,
+Experts work on *picks*: a row has one for each expert that it takes. `Pick` sorts them by expert,
 and an op with `each` above 1 runs on buffers that have that many picks in place of every row.
 """
 
@@ -113,7 +113,7 @@ class MatMul:
     """out = (x @ weight.T) * scale + bias, added to `out` if `add`. `weight` is packed.
 
     If it has a `format`, then x is rounded too: see `rounded`. `order` is that of `Quantized`.
-    With `groups` from `Route`, `weight` has an equal part for each expert, for that expert's picks.
+    With `groups` from `Pick`, `weight` has an equal part for each expert, for that expert's picks.
     """
 
     x: Buffer
@@ -129,7 +129,7 @@ class MatMul:
 
 
 @dataclass
-class Route:
+class Pick:
     """Picks each row's experts by their scores in `x`, which it may spoil.
 
     It fills `order`, [rows, picks], with each pick's place among the sorted ones, and `times` with
@@ -330,7 +330,7 @@ class KeepScan(Recurrence):
 Op = (
     Embed | Write | Read | KeepRows | Norm | MatMul | Activate | Angles | Rotate | Store | Attend
     | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan | Round | Quantize | Scale | Clear
-    | Route | Scatter | Combine
+    | Pick | Scatter | Combine
 )  # fmt: skip
 
 

@@ -26,6 +26,7 @@ from selfspec.loading.reference import (
 # Limits on the error's RMS as a share of the logits' spread, by what our products round to.
 FULL_PRECISION, HALF_PRECISION = 0.002, 0.1
 POSITIONS = 16
+SWAPPED = 1  # Positions that may be off because rounding swapped two experts that nearly tie.
 
 
 class Audit:
@@ -35,11 +36,12 @@ class Audit:
     and say how they will run.
     """
 
-    def __init__(self, module: Any, weights: Weights, *facts: object) -> None:
+    def __init__(self, module: Any, weights: Weights, experts: bool, *facts: object) -> None:
         key = repr([*facts, module.config.to_json_string(), code_version()])
         self.note = cache_folder() / "checked" / hashlib.sha256(key.encode()).hexdigest()[:32]
         self.hooked, self.family = bool(hooks(module)), module.config.model_type
         self.theirs: Tensor | None = None
+        self.spared = SWAPPED if experts else 0
         if skips_check() or (self.note.exists() and not self.hooked):
             return
         logging.getLogger(__name__).info("Checking this checkpoint against transformers, once.")
@@ -63,13 +65,11 @@ class Audit:
             return
         ours, model = logits_in_parts(parts, self.tokens)
         dtype, spread = product_dtype(model), max(float(theirs.std(-1).mean()), 1e-9)
-        # Where two experts nearly tie, rounding may swap them, and so move that position alone.
-        size = _typical_rms if model.sparsity.share else _rms
-        error = size(ours - theirs) / spread
+        error = self._rms(ours - theirs) / spread
         limit = FULL_PRECISION if dtype.itemsize > 2 else HALF_PRECISION
         if not error <= limit:  # Some models magnify rounding, in transformers too.
             rounding = their_rounding(reload(), self.tokens, theirs, model)
-            limit = max(limit, MARGIN * size(rounding) / spread)
+            limit = max(limit, MARGIN * self._rms(rounding) / spread)
         if not error <= limit:
             cause = (
                 "its forward hooks change its output, and we cannot run them; remove them"
@@ -90,15 +90,11 @@ class Audit:
             self.note.parent.mkdir(parents=True, exist_ok=True)
             self.note.touch()
 
+    def _rms(self, errors: Tensor) -> float:
+        squares = errors.square().mean(-1).sort().values
+        return float(squares[: len(squares) - self.spared].mean().sqrt())
+
 
 def hooks(module: nn.Module) -> list[int]:
     """The ids of the forward hooks on a model."""
     return [key for x in module.modules() for key in (*x._forward_pre_hooks, *x._forward_hooks)]
-
-
-def _rms(x: Tensor) -> float:
-    return float(x.square().mean().sqrt())
-
-
-def _typical_rms(x: Tensor) -> float:
-    return float(x.square().mean(-1).median().sqrt())

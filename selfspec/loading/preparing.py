@@ -12,7 +12,7 @@ from selfspec.adapters import describe
 from selfspec.blocks.build import layer_by_layer
 from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
-from selfspec.description import Description
+from selfspec.description import Description, Experts
 from selfspec.errors import SelfspecError
 from selfspec.files import model_location
 from selfspec.loading import generation_config, prepared
@@ -128,7 +128,8 @@ def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) 
 def _audit(module: Any, description: Description, facts: Facts, weights: Weights) -> Audit:
     backend = weights.backend(description.lm_head.slices[0].weight)
     how = type(weights).__name__, backend.device.partition(":")[0], backend.precision
-    return Audit(module, weights, facts.fingerprints[0], *how)
+    experts = any(isinstance(block, Experts) for _, block in description.branches())
+    return Audit(module, weights, experts, facts.fingerprints[0], *how)
 
 
 def _to_check(

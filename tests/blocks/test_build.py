@@ -12,7 +12,9 @@ from selfspec.blocks.build import build
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.description import Description, Rope
-from selfspec.drafting.layer_skip import without
+from selfspec.drafting.layer_skip import shared_part, without
+from selfspec.errors import SelfspecError
+from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.loading.module_weights import ModuleWeights
 
 
@@ -54,3 +56,28 @@ def test_a_rounded_copy_runs_on_the_same_state_and_leaves_no_trace(family):
 def test_attention_is_not_skipped_while_a_later_layer_reads_its_cache():
     model = tiny.model("gemma4_text")  # Layers 2 and 3 read the caches of 0 and 1.
     assert [(x.layer, x.kind) for x in without(model, "0-2") if x.layer < 3] == [(1, "attention")]
+    with pytest.raises(SelfspecError, match="nothing out, because other layers read"):
+        without(model, "0:attention")
+
+
+def test_skipping_a_layers_last_branch_keeps_the_layers_scale():
+    module, tokens = tiny.build("gemma4_text"), tiny.tokens(20)
+    for layer in module.model.layers:
+        layer.post_per_layer_input_norm.weight.data.zero_()
+    model = tiny.ours(module)
+    route = without(model, "1-3:embedding")
+    lower = shared_part(model, route)
+    runner = Runner(model, lower, route[len(lower) :])
+    runner.run([tree := Tree.chain(runner.new_state(), tokens)])
+    assert np.array_equal(runner.logits([tree.rows()])[0], tiny.logits(model, tokens))
+
+
+@pytest.mark.parametrize(
+    "options", [dict(num_kv_shared_layers=0), dict(hidden_size_per_layer_input=0)]
+)
+def test_layers_that_share_weights_or_caches_are_refused_on_two_devices(options):
+    weights = ModuleWeights(module := tiny.build("gemma4_text", **options))
+    first, second = CpuBackend(), CpuBackend()
+    weights.backend = lambda name: second if ".layers.3." in name else first
+    with pytest.raises(SelfspecError, match="needs one device"):
+        build(describe(module), weights)

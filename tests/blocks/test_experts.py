@@ -53,7 +53,7 @@ def test_a_route_with_fewer_experts_is_the_model_with_a_smaller_top(family):
     assert copy.route(route)[1].block.out is copy.route(model.route)[1].block.out
 
 
-@pytest.mark.parametrize("skip", ["0-3:experts=1", "1-2:experts", "0:experts=2,2", "0-3:experts=9"])
+@pytest.mark.parametrize("skip", ["0-3:experts=1", "1-2:experts", "0:experts=2,2"])
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text+experts"])
 def test_drafts_with_fewer_experts_change_no_token(family, skip):
     pipeline, options = tiny.pipeline(family), dict(max_new_tokens=20, logprobs=True)
@@ -66,7 +66,11 @@ def test_drafts_with_fewer_experts_change_no_token(family, skip):
 
 @pytest.mark.parametrize(
     ("family", "skip", "words"),
-    [("llama", "1:experts=2", "no experts branch"), ("granitemoe", "1:attention=2", "cannot read")],
+    [
+        ("llama", "1:experts=2", "no experts branch"),
+        ("granitemoe", "1:attention=2", "cannot read"),
+        ("granitemoe", "1:experts=9", "keeps every expert"),
+    ],
 )
 def test_fewer_experts_need_experts(family, skip, words):
     with pytest.raises(SelfspecError, match=words):

@@ -36,7 +36,7 @@ def test_rounds_of_trees_across_slides_match_a_cache_that_keeps_all(family, back
             runner.run([tree])
             logits += runner.logits([tree.rows()])
             runner.commit([(tree, last)])
-        assert (state.dropped > 64) == (stride == 8)
+        assert (state.window.start > 64) == (stride == 8)
         found.append(logits)
     np.testing.assert_allclose(*found, atol=1e-5 * (backend == "torch"), rtol=0)
 
@@ -48,6 +48,6 @@ def test_the_cache_is_bounded_by_the_window(family):
     for _ in runner.read(state, TEXT):
         state.snapshot()
         positions = state.memory["0.0.attention.values"].shape[2]
-        assert positions <= 24 + states.WINDOW_MARGIN < len(TEXT) / 2
+        assert positions <= 24 + 288 < len(TEXT) / 2
         assert state.bytes <= runner.most_bytes(len(TEXT))
     assert len(state.snapshots) == 2

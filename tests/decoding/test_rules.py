@@ -44,7 +44,7 @@ class Bigrams:
     """In place of a runner."""
 
     model = SimpleNamespace(
-        lock=Lock(), max_positions=99, route=(), bytes=lambda _: 0, check=lambda *_: None,
+        lock=Lock(), max_positions=99, stored_bytes=0, check=lambda *_: None,
         chunk=96, longest_short=0, is_long=lambda _: False,
     )  # fmt: skip
 

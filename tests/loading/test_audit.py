@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -34,6 +35,21 @@ def test_a_slightly_wrong_multiplier_is_refused_every_time(fresh_cache, monkeypa
     for _ in range(2):
         with pytest.raises(selfspec.SelfspecError, match="differ from transformers'"):
             selfspec.load(tiny.build("falcon_h1").bfloat16())
+
+
+@pytest.mark.parametrize("swapped", [[7], [3, 7]])
+def test_with_experts_one_position_may_be_off_and_no_more(fresh_cache, monkeypatch, swapped):
+    def their_logits(module, tokens):
+        logits = reference.their_logits(module, tokens)
+        logits[swapped] *= 1.1
+        return logits
+
+    monkeypatch.setattr(audit, "their_logits", their_logits)
+    monkeypatch.setattr(audit, "their_rounding", lambda *_: torch.zeros(16, 1))
+    for family in "qwen3_moe", "qwen3":
+        passes = family == "qwen3_moe" and len(swapped) == 1
+        with nullcontext() if passes else pytest.raises(selfspec.SelfspecError, match="differ"):
+            selfspec.load(tiny.build(family))
 
 
 def test_the_check_can_be_skipped(fresh_cache, monkeypatch):

@@ -119,3 +119,8 @@ def test_a_schema_that_would_make_a_huge_grammar_is_refused():
     properties = {f"p{n}": NODE | {"maxProperties": n} for n in range(400)}
     with pytest.raises(SelfspecError, match="too large for this model"):
         constraint(Gemma, {"properties": properties, "$defs": SCHEMA["$defs"]})
+
+
+def test_a_text_in_triple_quotes_loses_them_all():
+    calls, _ = Pythonic().read(FRAMES[Pythonic].format("a='''it's''', b='', c=\"\"\"x\"\"\""), {})
+    assert calls[0].arguments == {"a": "it's", "b": "", "c": "x"}

@@ -30,7 +30,7 @@ def read_group(op: Any, index: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _pick(op: Any, row: int, chosen: Any) -> None:
+def _choose(op: Any, row: int, chosen: Any) -> None:
     """Writes the row's experts to `chosen`, the best first, and their shares to `times`."""
     x, shares, top = row_of(op.x, row, 0), row_of(op.times, row, 0), float32(-inf)
     for i in range(op.x.width):
@@ -49,18 +49,18 @@ def _pick(op: Any, row: int, chosen: Any) -> None:
 
 
 @kernel
-def route(op: Any, rows: int, scratch: int) -> None:
+def pick(op: Any, rows: int, scratch: int) -> None:
     """A counting sort."""
     experts, picks = op.x.width, rows * op.order.width
     order, counts = integers(op.order.at), integers(scratch)
     for row in range(rows):
-        _pick(op, row, integers(op.order.at + 8 * row * op.order.width))
+        _choose(op, row, integers(op.order.at + 8 * row * op.order.width))
     for expert in range(experts):
         counts[expert] = _group(op, expert)[2] = 0
     used = 0
-    for pick in range(picks):
-        used += counts[order[pick]] == 0
-        counts[order[pick]] += 1
+    for i in range(picks):
+        used += counts[order[i]] == 0
+        counts[order[i]] += 1
     place = seen = 0
     for expert in range(experts):
         count = counts[expert]
@@ -69,9 +69,9 @@ def route(op: Any, rows: int, scratch: int) -> None:
             group = _group(op, seen * count_groups(op, picks) // used)
             group[0], group[1], group[2] = expert, place, count
             place, seen = place + count, seen + 1
-    for pick in range(picks):
-        expert = order[pick]
-        order[pick] = counts[expert]
+    for i in range(picks):
+        expert = order[i]
+        order[i] = counts[expert]
         counts[expert] += 1
 
 

@@ -31,7 +31,7 @@ CONVOLVE, KEEP_WINDOW = CODES[ops.Convolve], CODES[ops.KeepWindow]
 SCAN, KEEP_SCAN = CODES[ops.Scan], CODES[ops.KeepScan]
 EMBED, WRITE, READ = CODES[ops.Embed], CODES[ops.Write], CODES[ops.Read]
 KEEP_ROWS, ROUND, QUANTIZE = CODES[ops.KeepRows], CODES[ops.Round], CODES[ops.Quantize]
-SCALE, CLEAR, ROUTE = CODES[ops.Scale], CODES[ops.Clear], CODES[ops.Route]
+SCALE, CLEAR, PICK = CODES[ops.Scale], CODES[ops.Clear], CODES[ops.Pick]
 SCATTER, COMBINE = CODES[ops.Scatter], CODES[ops.Combine]
 LINE = 64  # Each counter has a cache line to itself.
 RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
@@ -46,7 +46,7 @@ def _tasks(op: Any, rows: Any, threads: int) -> Any:
         return op.out.height
     if op.code == ATTEND:
         return attention.count_tasks(op, rows, threads)
-    if op.code in (KEEP_WINDOW, KEEP_ROWS, ROUTE):
+    if op.code in (KEEP_WINDOW, KEEP_ROWS, PICK):
         return 1
     return op.heads if op.heads else rows.count * max(op.each, 1)
 
@@ -69,8 +69,8 @@ def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
         dense.scale(op, task)
     elif op.code == CLEAR:
         dense.clear(op, task)
-    elif op.code == ROUTE:
-        experts.route(op, rows.count, scratch)
+    elif op.code == PICK:
+        experts.pick(op, rows.count, scratch)
     elif op.code == SCATTER:
         experts.scatter(op, task)
     elif op.code == COMBINE:

@@ -8,7 +8,7 @@ from selfspec.kernels.torch.reference import ends, run
 
 
 @run.register
-def _route(op: ops.Route, call: Call) -> None:
+def _pick(op: ops.Pick, call: Call) -> None:
     scores = op.x[: call.n]
     best, chosen = scores.topk(op.order.shape[1])
     shares = best.softmax(1) if op.normalise else scores.softmax(1).gather(1, chosen)

@@ -12,6 +12,7 @@ from selfspec.serving.tool_formats.json_calls import (
 )
 from selfspec.serving.tool_formats.literal_calls import Gemma, Pythonic
 from selfspec.serving.tool_formats.qwen import Qwen
+from selfspec.templates import PHI_TOOLS
 
 
 def format_of(template: str) -> ToolFormat:
@@ -29,7 +30,7 @@ def format_of(template: str) -> ToolFormat:
     # These templates write no calls, so other marks give them away.
     if "<|tool_list_start|>" in template or "List of tools: [" in template:
         return Pythonic()
-    if "<|/tool|>" in template:
+    if PHI_TOOLS in template:
         return Phi()
     if "<|tool_call|>" in template:
         return FirstGranite() if "assistant_tool_call" in template else Granite()

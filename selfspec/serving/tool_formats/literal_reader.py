@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 MARKED = r'<\|"\|>(.*?)<\|"\|>'
 # Some templates escape nothing, so a quote ends a text only where the text could end.
-QUOTED = r"""(["'])((?:\\.|[^\\])*?)\1(?=\s*[,:=)\]}])"""
+QUOTED = r"""('{3}|"{3}|["'])((?:\\.|[^\\])*?)\1(?=\s*[,:=)\]}])"""
 ESCAPE = re.compile(r"""\\([\\'"/abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
 BARE_KEY = r"[\w$@.-]+( [\w$@.-]+)*"
 
