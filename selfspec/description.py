@@ -87,7 +87,7 @@ class Attention(_Block, frozen=True, tag="attention"):
     head_width: int
     factor: float  # On the scores.
     rope: Rope | None = None
-    norm: Norm | None = None  # On [queries | keys], and any values that it reaches, head by head.
+    norm: Norm | None = None  # On [queries | keys], and any values that it reaches.
     window: int = 0
     growth: float = 0.0  # Queries are scaled by 1 + growth * log(1 + position // period).
     period: int = 0

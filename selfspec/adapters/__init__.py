@@ -20,7 +20,7 @@ ADAPTERS: dict[str, ModuleType] = {
 def check_family(model_type: object) -> None:
     if not isinstance(model_type, str) or model_type not in ADAPTERS:
         nearest = difflib.get_close_matches(str(model_type), ADAPTERS, cutoff=0.55)
-        others = "the nearest supported are" if nearest else "those that are:"
+        others = "the nearest supported:" if nearest else "those that are:"
         raise SelfspecError(
             f"model type {model_type!r} is not supported; {others} "
             f"{', '.join(nearest or ADAPTERS)}. A family takes one short file: see "
@@ -38,9 +38,11 @@ def check_config(config: Any) -> ModuleType:
             "a quantised checkpoint",
             "bf16, fp16 and fp32 weights, often published under the same name with -BF16",
         )
+    (adapter := ADAPTERS[text.model_type]).check(text)
     if not getattr(text, "is_causal", True):
         raise Unsupported("is_causal=False", "causal self-attention")
-    (adapter := ADAPTERS[text.model_type]).check(text)
+    if text.num_hidden_layers < 1:
+        raise Unsupported(f"num_hidden_layers={text.num_hidden_layers}", "1 or more")
     return adapter
 
 

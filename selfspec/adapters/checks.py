@@ -40,6 +40,12 @@ def check_off(config: Any, *options: str) -> None:
             raise Unsupported(f"{name}={value}", f"a {config.model_type} model without it")
 
 
+def checked_top(top: int, experts: int) -> int:
+    if not 1 <= top <= experts:
+        raise Unsupported(f"taking {top} of {experts} experts", f"1 to {experts}")
+    return top
+
+
 def check_usual(config: Any) -> None:
     """For a family whose only choices are its activation and its RoPE."""
     activation(config.hidden_act)

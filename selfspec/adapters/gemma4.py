@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from selfspec.adapters import gemma3
-from selfspec.adapters.checks import Unsupported, activation, check_rope
+from selfspec.adapters.checks import Unsupported, activation, check_rope, checked_top
 from selfspec.adapters.parts import Parts
 from selfspec.description import (
     Attention,
@@ -25,6 +25,8 @@ def check(config: Any) -> None:
     activation(config.hidden_activation)
     for layer_type in set(config.layer_types):
         check_rope(config.rope_parameters[layer_type])
+    if config.use_bidirectional_attention == "all":
+        raise Unsupported("use_bidirectional_attention='all'", "causal self-attention on text")
     if config.num_kv_shared_layers >= config.num_hidden_layers:
         raise Unsupported("a model that reads another's cache", "one with a cache of its own")
     if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input < config.vocab_size:
@@ -79,7 +81,7 @@ def _feed_forward(x: Any, parts: Parts) -> Stage:
         parts.matrix(x.experts.down_proj),
         activation(act),
         parts.linear(x.router.proj, scale=x.router.scalar_root_size),
-        x.config.top_k_experts,
+        checked_top(x.config.top_k_experts, x.config.num_experts),
         scales=parts.name(x.router.per_expert_scale),
         router_norm=Norm((parts.name(x.router.scale),), x.router.eps, x.hidden_size),
     )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from selfspec.adapters.checks import Unsupported, activation
+from selfspec.adapters.checks import Unsupported, activation, checked_top
 from selfspec.description import (
     Attention,
     Block,
@@ -63,8 +63,10 @@ class Parts:
         return Linear((Slice(self.name(parameter), 0, parameter.shape[:-1].numel(), scale=scale),))
 
     def norm(self, *modules: Any, offset: float = 0, group: int = 0) -> Norm:
-        """`modules` side by side. By default each normalises its own columns."""
+        """`modules` side by side, all of one width. By default each normalises its own columns."""
         first = modules[0]
+        if len({len(module.weight) for module in modules}) > 1:
+            raise Unsupported("a norm beside one of another width", "norms of equal widths")
         return Norm(
             tuple(self.name(module.weight) for module in modules),
             first.eps if hasattr(first, "eps") else first.variance_epsilon,
@@ -81,6 +83,8 @@ class Parts:
         return Rope(tuple(frequencies.tolist()), getattr(rotary, f"{prefix}attention_scaling"))
 
     def window(self, size: int | None) -> int:
+        if size and size < 0:
+            raise Unsupported(f"sliding_window={size}", "a window of 1 or more")
         return size if size and size < self._positions else 0
 
     def attention(
@@ -98,7 +102,9 @@ class Parts:
         heads = module.o_proj.in_features // width
         key_heads = heads // module.num_key_value_groups
         if hasattr(module, "q_norm"):
-            norms = [module.q_norm] * heads + [module.k_norm] * key_heads
+            norms = [module.q_norm, module.k_norm]
+            if len(module.q_norm.weight) == width:  # Each head has the same one.
+                norms = [module.q_norm] * heads + [module.k_norm] * key_heads
             norm = self.norm(*norms, offset=norm_offset)
         project = project or self.linear(module.q_proj, module.k_proj, module.v_proj)
         out, window = self.linear(module.o_proj, scale=out_scale), self.window(window)
@@ -111,8 +117,8 @@ class Parts:
     def experts(self, module: Any, router: Any, act: str, **more: Any) -> Experts:
         """`more` holds the optional fields of `Experts`."""
         project, out = self.matrix(module.gate_up_proj), self.matrix(module.down_proj)
-        scores = self.matrix(router.weight)
-        return Experts(project, out, activation(act), scores, router.top_k, **more)
+        scores, top = self.matrix(router.weight), checked_top(router.top_k, len(router.weight))
+        return Experts(project, out, activation(act), scores, top, **more)
 
     def recurrence(self, module: Any, out_scale: float = 1) -> dict[str, Any]:
         """What Mamba-2's and DeltaNet's modules name alike."""

@@ -56,8 +56,10 @@ def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
             )
     block = torch.ones(max(model.bytes(model.route), 1 << 28) // 4, device=model.backend.device)
     jobs["read"] = lambda: float(block.sum())
+    jobs["warm"] = jobs[1]  # Or the first job alone would follow a sweep of the processor's caches.
 
     seconds = _medians(jobs, state)
+    del seconds["warm"]
     bandwidth, one = block.nbytes / seconds.pop("read"), seconds[1]
     return {
         "context": positions,

@@ -79,8 +79,8 @@ def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None, int]]:
         if not match or match[3] not in (("experts",) if match[4] else (None, *KINDS)):
             raise SelfspecError(
                 f"cannot read {item!r} in the skip set; write 12-17 or 3,5, with :attention, "
-                ":mlp, :recurrent or :experts after a range to skip that branch alone, or "
-                ":experts=2 to keep each token's best two"
+                ":mlp, :recurrent, :experts or :embedding after a range to skip that branch alone, "
+                "or :experts=2 to keep each token's best two"
             )
         first, last = int(match[1]), int(match[2] or match[1])
         if not first <= last < layers:

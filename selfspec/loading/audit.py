@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
-from selfspec.errors import SelfspecError
+from selfspec.errors import SelfspecError, first_line
 from selfspec.files import cache_folder
 from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
 from selfspec.loading.reference import (
@@ -49,10 +49,14 @@ class Audit:
         vocabulary = module.get_output_embeddings().out_features
         generator = torch.Generator().manual_seed(0)
         self.tokens = torch.randint(vocabulary, (count,), generator=generator).tolist()
-        self.theirs = their_logits(module, self.tokens)
+        try:
+            self.theirs = their_logits(module, self.tokens)
+        except (LookupError, ArithmeticError, TypeError) as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise SelfspecError(f"transformers cannot run this configuration ({cause})") from error
         if not self.theirs.isfinite().all():
             raise SelfspecError(
-                "the checkpoint gives NaN or infinite logits; its weights are damaged"
+                "the checkpoint gives NaN or infinite logits; its weights or settings are damaged"
             )
         self.product_error = max(product_errors(module, weights), default=0)
 

@@ -55,9 +55,11 @@ class Checkpoint:
                 raise SelfspecError(
                     f"say which of the repository's files to use, as in {name}:Q4_K_M"
                 )
+            if not family:
+                raise SelfspecError(f"the config.json of {name} has no model_type")
             check_family(family)
             self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-        check_config(self.config)
+            check_config(self.config)
         with reading("tokenizer", self.name):
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):

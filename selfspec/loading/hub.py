@@ -29,7 +29,12 @@ def latest(file: Path) -> str:
 
 def explain(error: BaseException) -> str:
     """Why a file could not be had from the Hub or the disk, and what to do."""
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        HFValidationError,
+        RepositoryNotFoundError,
+        StrictDataclassError,
+    )
 
     cause: BaseException | None = error
     unreachable = False
@@ -41,6 +46,8 @@ def explain(error: BaseException) -> str:
             return "not found, as a folder or on the Hub; check the name, or log in if private"
         if isinstance(cause, SafetensorError):
             return f"a safetensors file is truncated or damaged ({cause}); fetch it again"
+        if isinstance(cause, StrictDataclassError):  # Its own first line names only a validator.
+            return first_line(cause.__cause__ or cause)
         unreachable |= type(cause).__name__ == "LocalEntryNotFoundError"
         cause = cause.__cause__ or cause.__context__
     if unreachable:

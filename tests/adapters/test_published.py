@@ -7,6 +7,7 @@ except under `-m published`.
 import json
 import re
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import tiny
@@ -147,4 +148,25 @@ def test_fp8_weights_are_refused_with_a_way_out(tmp_path):
     settings = PUBLISHED["Ministral-3-3B"] | dict(quantization_config=dict(quant_method="fp8"))
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(SelfspecError, match="quantised checkpoint.*-BF16"):
+        tiny.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "words"),
+    [
+        ("phi3", dict(sliding_window="8"), "'sliding_window' expected int"),
+        ("phi3", dict(num_hidden_layers=0), "num_hidden_layers=0"),
+        ("phi3", dict(model_type=None), "has no model_type"),
+        ("gemma4_text", dict(rope_parameters={}), "cannot load the configuration"),
+        (
+            "lfm2",
+            dict(layer_types=["conv", "conv", "sliding_attention", "conv"]),
+            "cannot run this",
+        ),
+    ],
+)
+def test_a_broken_configuration_gets_a_short_error(tmp_path, family, change, words):
+    file = Path(tiny.save(tmp_path, family), "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(SelfspecError, match=words):
         tiny.load(tmp_path)

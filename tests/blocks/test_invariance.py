@@ -125,7 +125,7 @@ def test_a_state_that_is_copied_or_rewound_equals_a_cold_one(family):
     state = runner.prefill(text[:150])
     state.snapshot()
     list(runner.read(state, text[150:]))
-    forgets = "layer_types" in FAMILIES[family] or family in ("mistral", *tiny.HYBRIDS)
+    forgets = any(x.kind == "recurrent" or 0 < x.block.reach() < 100 for x in model.route)
     assert state.resumable(200) == (150 if forgets else 200)
     for length in 0, 150, 420:
         assert_same_state(model, state.copy(length), runner.prefill(text[:length]))
