@@ -51,7 +51,7 @@ END
 fi
 
 # Later releases of torch for Arm need CUDA's libraries. Here it only computes references.
-pins=$(sed 's/^torch==.*/torch==2.9.1/' constraints.txt)
+pins=$(sed 's/^torch==.*/torch==2.10.0/' constraints.txt)
 install() {
   local folder=$1 wanted
   shift
