@@ -28,9 +28,12 @@ from selfspec.kernels.cpu.machine import (
 )
 from selfspec.kernels.cpu.moves import read_fp16
 from selfspec.kernels.cpu.rounding import LARGEST_FP16
-from selfspec.kernels.cpu.tile import FP16, SIZES, lone_tile
+from selfspec.kernels.cpu.tile import FP16, SIZES, tiles
 from selfspec.kernels.cpu.tree import depth, trace
 from selfspec.kernels.rows import MAX_ROWS
+
+QUERIES = 4 * TILE  # The most in one task. They share a reading of their head's cache.
+PAD = 16  # Floats between two queries' scores, which keeps them in different sets of the cache.
 
 
 @instruction(types.void(types.int64, types.float32))
@@ -139,37 +142,42 @@ def _weigh(op: Any, rows: Any, row: int, address: int, low: int, high: int, path
     return divisor
 
 
+def workspace(key_width: int) -> int:
+    """A task's floats, beside the scores: a path, the queries, their divisors, sums and padding."""
+    return 2 * MAX_ROWS + QUERIES * (key_width + 1 + PANEL + PANEL + PAD)
+
+
 @kernel
 def count_tasks(op: Any, rows: Any, threads: int) -> int:
     """A multiple of `threads`, so that an odd number of heads leaves none of them idle."""
-    most = threads * 4 * TILE
+    most = threads * QUERIES
     return int((op.heads * rows.count * op.group + most - 1) // most * threads)
 
 
 @kernel
 def attend(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
-    """An equal share of all the heads' queries, in even tiles."""
+    """An equal share of all the heads' queries."""
     each = rows.count * op.group
     at, end = op.heads * each * task // tasks, op.heads * each * (task + 1) // tasks
     while at < end:
         head, start = divmod(at, each)
-        left = min(end - at, each - start)
-        count = left // ((left + TILE - 1) // TILE)
-        _attend_tile(op, rows, head, start, count, scratch)
+        count = min(end - at, each - start)
+        _attend_head(op, rows, head, start, count, scratch)
         at += count
 
 
 @kernel
-def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch: int) -> None:
+def _attend_head(op: Any, rows: Any, head: int, start: int, count: int, scratch: int) -> None:
+    """All the queries take each panel in turn, so their arithmetic overlaps the next's reading."""
     key_width, value_width = op.keys.width, op.out.width // (op.heads * op.group)
     high = _base(op, rows) + rows.first + (start + count - 1) // op.group + 1
     low = max(0, _base(op, rows) + 1 - op.window) // PANEL * PANEL if op.window else 0
-    kind, stride = op.keys.kind, (high // PANEL + 1) * PANEL + 16
+    kind, stride = op.keys.kind, (high // PANEL + 1) * PANEL + PAD
 
     path, divisors = integers(scratch), floats(scratch + 8 * MAX_ROWS)
-    sums = scratch + 8 * MAX_ROWS + 64
-    scores = sums + 4 * TILE * PANEL
-    queries = scores + 4 * TILE * stride
+    sums = scratch + 8 * MAX_ROWS + 4 * QUERIES
+    scores = sums + 4 * QUERIES * PANEL
+    queries = scores + 4 * count * stride
     for j in range(count):
         row, member = divmod(start + j, op.group)
         q = row_of(op.q, row, (head * op.group + member) * key_width)
@@ -181,13 +189,13 @@ def _attend_tile(op: Any, rows: Any, head: int, start: int, count: int, scratch:
             query[i] = q[i] * factor
     for slot in range(low, high, PANEL):
         keys = _key(op, head, slot)
-        lone_tile(kind, count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
+        tiles(kind, count, keys, key_width, queries, key_width, scores + 4 * slot, stride)
     for j in range(count):
         row = rows.first + (start + j) // op.group
         divisors[j] = _weigh(op, rows, row, scores + 4 * j * stride, low, high, path)
     for column in range(0, value_width, PANEL):
         values = _value(op, head, low, column)
-        lone_tile(kind, count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
+        tiles(kind, count, values, high - low, scores + 4 * low, stride, sums, int64(PANEL))
         for j in range(count):
             row, member = divmod(start + j, op.group)
             out = row_of(op.out, row, (head * op.group + member) * value_width + column)

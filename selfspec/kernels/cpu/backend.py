@@ -18,7 +18,7 @@ from numba.core import event
 from selfspec.errors import SelfspecError
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
-from selfspec.kernels.cpu import packing
+from selfspec.kernels.cpu import attention, packing
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
 from selfspec.kernels.cpu.integer_tile import INTEGER_TILE
 from selfspec.kernels.cpu.interpreter import interpret
@@ -148,7 +148,7 @@ class _Compiled:
 
     def __call__(self, batch: Batch) -> None:
         notes = [rows.memory.addresses.get(self) or self._locate(rows.memory) for rows in batch]
-        scores = TILE * max(rows.base + len(rows.parents) for rows in batch)
+        scores = attention.QUERIES * max(rows.base + len(rows.parents) for rows in batch)
         encoded = encode_batch(batch, [address for address, _, _ in notes])
         self.backend.run(self.records, encoded, len(batch), scores + notes[0][1])
 
@@ -160,8 +160,9 @@ class _Compiled:
             numbers = self.records[field]["source"]
             return int(views[measure][numbers[numbers >= SLOT] - SLOT].max(initial=0))
 
-        # Beside attention's scores, a task holds a row, one head's state or a tile of queries.
-        floats = max(self.widest, most("state", "stride"), TILE * most("keys", "width"))
+        # Beside attention's scores, a task holds a row, one head's state or attention's queries.
+        queries = attention.workspace(most("keys", "width"))
+        floats = max(self.widest, most("state", "stride"), queries)
         memory.addresses[self] = note = views.ctypes.data, floats, views
         return note
 

@@ -9,7 +9,6 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numpy import int64
 
 from selfspec.kernels.cpu.machine import (
     EARLY_ZEN,
@@ -30,7 +29,7 @@ from selfspec.kernels.cpu.machine import (
 FP32, BF16, FP16 = range(3)
 SIZES = (4, 2, 2)
 AHEAD = 16384  # Bytes between a load and the prefetch, into L2, that goes with it.
-LIGHT = 1  # Up to this many multiply-adds a byte, a loop is light: see `EARLY_ZEN`.
+LIGHT_ROWS = 2 if EARLY_ZEN else 0  # Up to these, a loop leaves prefetching to the processor.
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -70,7 +69,7 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             value = spread(b, b.load(b.gep(trio, [b.mul(I64(row % 3), x_stride)])), LANES)
             for weight, total in zip(weights, sums[row], strict=True):
                 b.store(multiply_add(b, weight, value, b.load(total)), total)
-        for line in () if EARLY_ZEN and rows * PANEL / step <= LIGHT else range(0, step, 64):
+        for line in () if rows <= LIGHT_ROWS else range(0, step, 64):
             prefetch(b, b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))]))
     for row in range(rows):
         for half, total in enumerate(sums[row]):
@@ -98,7 +97,8 @@ def lookahead(panel: int, steps: int, step: int, turn: int, turns: int) -> tuple
 
     If `turns` tiles share the panel, each prefetches its part of the next, so memory never idles.
     """
-    ahead = panel + (AHEAD if turns == 1 else steps * step * (turns + turn) // turns)
+    size = steps * step
+    ahead = panel + (AHEAD if turns == 1 else max(size, AHEAD) + size * turn // turns)
     return ahead, (step + turns - 1) // turns
 
 
@@ -113,8 +113,13 @@ def tile(
 
 
 @kernel
-def lone_tile(
+def tiles(
     kind: int, rows: int, panel: int, inputs: int, x: int, x_stride: int, y: int, y_stride: int
 ) -> None:
-    """A tile that has a panel to itself."""
-    tile(kind, rows, panel, inputs, x, x_stride, y, y_stride, int64(0), int64(1))
+    """`tile`, for any number of rows."""
+    turns, first = (rows + TILE - 1) // TILE, 0
+    for turn in range(turns):
+        count = rows * (turn + 1) // turns - first
+        own_x, own_y = x + 4 * first * x_stride, y + 4 * first * y_stride
+        tile(kind, count, panel, inputs, own_x, x_stride, own_y, y_stride, turn, turns)
+        first += count
