@@ -16,11 +16,12 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
+from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.loading.audit import hooks
 from selfspec.loading.light_tokenizer import full_tokenizer
 from selfspec.loading.preparing import InMemory
 from selfspec.locks import Lock
-from selfspec.options import Options
+from selfspec.options import Options, check_number
 from selfspec.pipeline import Pipeline
 
 _PIPELINES: WeakKeyDictionary[Any, tuple[object, Pipeline]] = WeakKeyDictionary()
@@ -41,9 +42,17 @@ def speculate(
     head: str | Path | None = None,
     draft: str = "auto",
     draft_bits: int | str | None = None,
+    exit_layer: int | None = None,
+    skip: str | None = None,
+    num_draft_tokens: int | None = None,
+    threads: int | None = None,
     **model_kwargs: Any,
 ) -> Any:
-    """transformers' sampling loop, step for step, with a sequence in our engine for each row."""
+    """transformers' sampling loop, step for step, with a sequence in our engine for each row.
+
+    `head`, `threads` and the options of drafts are those of `selfspec.load`. Give them to
+    `generate` or to a pipeline, which hand on the arguments that this signature names.
+    """
     config, theirs = generation_config, _streamer_given_to_generate()
     if streamer is not None and streamer is not theirs:
         streamer.put(input_ids.cpu())
@@ -51,16 +60,23 @@ def speculate(
     rows: list[Sequence] = []
     try:
         prompts = _prompts(input_ids, config, model_kwargs)
-        if stop_strings:
-            stop = StopStringCriteria(tokenizer or _tokenizer(model.name_or_path), stop_strings)
-            stopping_criteria = type(stopping_criteria)([*stopping_criteria, stop])
-        pipeline = pipeline_for(model, head)
-        options = Options(
+        options = Options().but(
             draft=draft,
             draft_bits=draft_bits,
+            exit_layer=exit_layer,
+            skip=skip,
+            num_draft_tokens=num_draft_tokens,
             temperature=(config.temperature or 1.0) if config.do_sample else 0,
             repetition_penalty=config.repetition_penalty or 1.0,
         )
+        check_number("threads", threads, 1, whole=True)
+        if stop_strings:
+            tokenizer = tokenizer or _tokenizer(model.name_or_path, "stop_strings")
+            stop = StopStringCriteria(tokenizer, stop_strings)
+            stopping_criteria = type(stopping_criteria)([*stopping_criteria, stop])
+        pipeline = pipeline_for(model, head, threads)
+        if skip == "auto":  # The search has prompts of its own to encode.
+            pipeline.prompts.tokenizer = tokenizer or _tokenizer(model.name_or_path, "skip='auto'")
         new = config.max_length - input_ids.shape[1]
         for ids in prompts:
             rows.append(pipeline.add_sequence(ids, len(ids) + new, options, len(prompts)))
@@ -135,7 +151,9 @@ def _prompts(ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> list[lis
     return [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
 
 
-def pipeline_for(model: Any, head: str | Path | None = None) -> Pipeline:
+def pipeline_for(
+    model: Any, head: str | Path | None = None, threads: int | None = None
+) -> Pipeline:
     """Prepares a model once, and again if its weights or hooks have changed."""
     weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
     # Merging a LoRA adapter goes through `.data`, which leaves the version as it was.
@@ -145,17 +163,20 @@ def pipeline_for(model: Any, head: str | Path | None = None) -> Pipeline:
     with _LOCK:
         if model not in _PIPELINES or _PIPELINES[model][0] != key:
             _PIPELINES.pop(model, None)
-            _PIPELINES[model] = key, Pipeline(InMemory(model).load(), head=head)
-        return _PIPELINES[model][1]
+            _PIPELINES[model] = key, Pipeline(InMemory(model).load(threads), head=head)
+        pipeline = _PIPELINES[model][1]
+    if isinstance(backend := pipeline.model.backend, CpuBackend):
+        backend.threads = CpuBackend(threads).threads  # The packing does not depend on it.
+    return pipeline
 
 
 @lru_cache(4)
-def _tokenizer(name: str) -> Any:
+def _tokenizer(name: str, use: str) -> Any:
     """`generate` withholds the caller's own."""
     if name:
         with suppress(SelfspecError):
             return full_tokenizer(name)
-    raise SelfspecError("stop_strings needs functools.partial(selfspec.speculate, tokenizer=...)")
+    raise SelfspecError(f"{use} needs functools.partial(selfspec.speculate, tokenizer=...)")
 
 
 def _streamer_given_to_generate() -> Any:

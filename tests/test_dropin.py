@@ -7,10 +7,13 @@ from functools import partial
 import pytest
 import tiny
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
 import selfspec
 from selfspec import dropin
+from selfspec.kernels.cpu import backend
+from selfspec.pipeline import Pipeline
 
 TOKENIZER = tiny.tokenizer()
 TOKENIZER.padding_side = "left"
@@ -45,6 +48,100 @@ def test_it_makes_a_rounded_copy_only_when_asked(caplog):
     asking = partial(selfspec.speculate, draft_bits="auto")
     assert torch.equal(module.generate(**ONE, max_new_tokens=30, custom_generate=asking), expected)
     assert "a copy of the weights" in caplog.text
+
+
+@pytest.fixture
+def added(monkeypatch):
+    """For each row that the engine is given: what drafts for it, and its longest chain."""
+    add, rows = Pipeline.add_sequence, []
+
+    def noting(*arguments):
+        row = add(*arguments)
+        rows.append((row.draft.source, getattr(row.planner, "length", None)))
+        return row
+
+    monkeypatch.setattr(Pipeline, "add_sequence", noting)
+    return rows
+
+
+@pytest.fixture
+def threads_used(monkeypatch):
+    """The number of threads in each call of the kernels."""
+    interpret, counts = backend.interpret, []
+    monkeypatch.setattr(backend, "interpret", lambda *x: (counts.append(len(x[-1])), interpret(*x)))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("options", "source"),
+    [
+        (dict(draft="none"), ""),
+        (dict(draft="lookup", num_draft_tokens=3), "lookup"),
+        (dict(exit_layer=3), "an exit at layer 3 and lookup"),
+        (dict(draft="layer-skip", skip="2:mlp", num_draft_tokens=2), "skipping 2:mlp"),
+        (dict(draft="low-bit", draft_bits=8), "the model at 8 bits"),
+    ],
+)
+def test_generate_hands_on_the_options_of_drafts(added, options, source):
+    module = tiny.build("llama")
+    ours = module.generate(**ONE, max_new_tokens=30, custom_generate=selfspec.speculate, **options)
+    assert torch.equal(ours, module.generate(**ONE, max_new_tokens=30))
+    assert added == [(source, options.get("num_draft_tokens"))]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(draft="quick"), dict(draft_bits=5), dict(exit_layer=0), dict(exit_layer=4),
+        dict(skip="9"), dict(exit_layer=1, skip="2"), dict(draft="lookup", exit_layer=1),
+        dict(num_draft_tokens=65), dict(threads=0), dict(threads=1.5),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_options_are_refused_as_load_refuses_them(options):
+    module = tiny.build("llama")
+    with pytest.raises(selfspec.SelfspecError) as loading:
+        selfspec.load(module, **options)
+    with pytest.raises(selfspec.SelfspecError) as generating:
+        module.generate(**ONE, max_new_tokens=3, custom_generate=selfspec.speculate, **options)
+    assert str(generating.value) == str(loading.value)
+
+
+def test_a_search_for_a_skip_set_finds_a_tokenizer_or_asks_for_one(folder, fresh_cache, added):
+    settings = dict(ONE, max_new_tokens=3, skip="auto", custom_generate=selfspec.speculate)
+    with pytest.raises(selfspec.SelfspecError, match="skip='auto' needs functools"):
+        tiny.build("llama").generate(**settings)
+    AutoModelForCausalLM.from_pretrained(folder).generate(**settings)
+    assert added[0][0].startswith("skipping")
+
+
+@pytest.mark.skipif(backend.MOST_THREADS < 2, reason="one core")
+def test_threads_change_between_calls_with_no_new_packing(threads_used, monkeypatch):
+    module = tiny.build("llama")
+    monkeypatch.setattr(backend, "default_threads", lambda: 2)
+    for threads, expected in (1, 1), (2, 2), (1, 1), (None, 2), (10**6, backend.MOST_THREADS):
+        threads_used.clear()
+        module.generate(
+            **ONE, max_new_tokens=3, custom_generate=selfspec.speculate, threads=threads
+        )
+        assert set(threads_used) == {expected}
+        monkeypatch.setattr(dropin, "InMemory", None)
+
+
+@pytest.mark.parametrize("chat", [False, True], ids=["text", "chat"])
+def test_a_pipeline_takes_options_when_made_and_when_called(folder, added, threads_used, chat):
+    prompts = [[{"role": "user", "content": x}] if chat else x for x in ("abc abc abc", "z")]
+    make = partial(
+        transformers.pipeline, "text-generation", folder, max_new_tokens=12, do_sample=False
+    )
+    plain = make()
+    expected = plain(prompts, batch_size=2)
+    options = dict(custom_generate=selfspec.speculate, draft="early-exit", exit_layer=1, threads=1)
+    made = make(**options)
+    assert made(prompts, batch_size=2) == plain(prompts, batch_size=2, **options) == expected
+    assert made(prompts[0], exit_layer=3, num_draft_tokens=2) == expected[0]
+    assert added == [("an exit at layer 1", None)] * 4 + [("an exit at layer 3", 2)]
+    assert set(threads_used) == {1}
 
 
 @pytest.mark.parametrize(
