@@ -13,12 +13,16 @@ MODEL_TYPES = "gemma3", "gemma3_text"
 
 
 def check(config: Any) -> None:
-    activation(config.hidden_activation)
-    for layer_type in set(config.layer_types):
-        check_rope(config.rope_parameters[layer_type])
+    check_layers(config)
     check_off(
         config, "use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping"
     )
+
+
+def check_layers(config: Any) -> None:
+    activation(config.hidden_activation)
+    for layer_type in set(config.layer_types):
+        check_rope(config.rope_parameters[layer_type])
 
 
 def describe(body: Any, parts: Parts) -> Description:

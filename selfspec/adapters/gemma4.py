@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from selfspec.adapters import gemma3
-from selfspec.adapters.checks import Unsupported, activation, check_rope, checked_top
+from selfspec.adapters.checks import Unsupported, activation, checked_top
 from selfspec.adapters.parts import Parts
 from selfspec.description import (
     Attention,
@@ -22,9 +22,7 @@ restore_constants = gemma3.restore_constants
 
 
 def check(config: Any) -> None:
-    activation(config.hidden_activation)
-    for layer_type in set(config.layer_types):
-        check_rope(config.rope_parameters[layer_type])
+    gemma3.check_layers(config)
     if config.use_bidirectional_attention == "all":
         raise Unsupported("use_bidirectional_attention='all'", "causal self-attention on text")
     if config.num_kv_shared_layers >= config.num_hidden_layers:

@@ -58,9 +58,9 @@ class Parts:
     def linear(self, *modules: Any, scale: float = 1) -> Linear:
         return Linear(tuple(self.slice(module, scale) for module in modules))
 
-    def matrix(self, parameter: Tensor, scale: float = 1) -> Linear:
+    def matrix(self, parameter: Tensor) -> Linear:
         """A bare weight, such as an embedding's. Its last axis has the inputs."""
-        return Linear((Slice(self.name(parameter), 0, parameter.shape[:-1].numel(), scale=scale),))
+        return Linear((Slice(self.name(parameter), 0, parameter.shape[:-1].numel()),))
 
     def norm(self, *modules: Any, offset: float = 0, group: int = 0) -> Norm:
         """`modules` side by side, all of one width. By default each normalises its own columns."""
