@@ -109,16 +109,19 @@ class Model:
         return int(self.lm_head.matrix.packed.nbytes) + sum(x.block.bytes for x in route)
 
     @property
+    def _matrices(self) -> list[Matrix]:
+        return [m for x in self.route for m in (x.block.project, x.block.out)]
+
+    @property
     def stored_bytes(self) -> int:
         """As `bytes` of the whole route, but with every expert."""
-        return self.bytes(()) + sum(round(x.block.bytes / x.block.density) for x in self.route)
+        return self.bytes(()) + sum(int(x.packed.nbytes) for x in self._matrices)
 
     @property
     def bits(self) -> float:
         """Of a weight in its blocks, on average."""
-        matrices = [m for x in self.route for m in (x.block.project, x.block.out)]
-        stored: int = sum(m.packed.nbytes for m in matrices)
-        return 8 * stored / sum(m.outputs * m.inputs for m in matrices)
+        weights = sum(x.outputs * x.inputs for x in self._matrices)
+        return 8 * (self.stored_bytes - self.bytes(())) / weights
 
     @property
     def sparsity(self) -> Sparsity:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,15 @@ from selfspec.blocks.state import GRAIN, GROWTH, WINDOW_MARGIN, State
 from selfspec.blocks.tree import Tree
 from selfspec.kernels.backend import Program
 from selfspec.kernels.rows import MAX_ROWS, Array, Batch, Rows, calls
+
+
+class _Sizes(NamedTuple):
+    """The bytes of a state that has all its snapshots."""
+
+    fixed: int
+    per_position: float
+    per_window_position: float
+    reach: int  # Of its window, in positions.
 
 
 class Runner:
@@ -100,19 +110,22 @@ class Runner:
 
     def most_bytes(self, length: int) -> int:
         """The most memory that the state of a text of `length` tokens can come to."""
-        fixed, each, sliding, reach = self._sizes
-        windows = sliding * (min(length, reach) + self.model.chunk + WINDOW_MARGIN)
-        return int(fixed + each * (GROWTH * (length + MAX_ROWS) + GRAIN) + windows)
+        sizes, capacity = self._sizes, GROWTH * (length + MAX_ROWS) + GRAIN
+        window = min(length, sizes.reach) + self.model.chunk + WINDOW_MARGIN
+        return int(sizes.fixed + sizes.per_position * capacity + sizes.per_window_position * window)
 
     @cached_property
-    def _sizes(self) -> tuple[int, float, float, int]:
-        """Of a state with all its snapshots, a position in it, and one in its window; the reach."""
+    def _sizes(self) -> _Sizes:
         state = self.new_state()
         empty, summary = state.bytes, sum(x.nbytes for x in state.summaries)
         state.reserve(GRAIN)
         window, saved = state.window, state.most_snapshots
-        fixed, each = empty - window.bytes + saved * summary, (state.bytes - empty) / GRAIN
-        return fixed, each, (1 + saved) * window.bytes / max(window.end, 1), window.reach
+        return _Sizes(
+            fixed=empty - window.bytes + saved * summary,
+            per_position=(state.bytes - empty) / GRAIN,
+            per_window_position=(1 + saved) * window.bytes / max(window.end, 1),
+            reach=window.reach,
+        )
 
     @cached_property
     def _commits(self) -> list[Program]:

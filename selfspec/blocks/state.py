@@ -99,14 +99,14 @@ class State:
         other = State(self.blocks, self.long)
         other.reserve(length)
         for block in self._growing if length else ():
-            for name, extent in block.cache(length).items():
-                used = block.slot(name).of(self.memory)[tuple(map(slice, extent.shape))]
-                copy_corner(used, block.slot(name).of(other.memory))
+            for slot in map(block.slot, block.cache(0)):
+                copy_corner(slot.of(self.memory), slot.of(other.memory))
         for source, target in zip(self.summaries, other.summaries, strict=True):
             target[:] = source
         other.length, other.snapshots, other.window = self.length, self.snapshots, self.window
         other.rewind(length)
-        other._slide(other.window)  # So far it may only have borrowed ours.
+        if other.window is self.window:  # No snapshot has given it one of its own.
+            other._slide(self.window)
         return other
 
     def _needs_snapshot(self, length: int) -> bool:
