@@ -13,3 +13,8 @@ def first_line(error: BaseException | str) -> str:
     """Another library's error, cut down to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200] if lines else type(error).__name__
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    """As in "1 line" and "2 lines"."""
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from selfspec.cli import flags, output
+from selfspec.errors import counted
 from selfspec.options import check_number
 from selfspec.prompt_file import Entry, read_prompts
 
@@ -46,7 +47,7 @@ def run(args: Namespace) -> int:
                 output.json_line({"prompt": number} | finding)
             else:
                 print(f"prompt {number}: {_describe(finding)}", flush=True)
-    output.note(f"{failures} checks failed." if failures else "All checks passed.")
+    output.note(f"{counted(failures, 'check')} failed." if failures else "All checks passed.")
     return int(bool(failures))
 
 

@@ -14,7 +14,7 @@ from selfspec.cli import flags, output
 from selfspec.cli.out_file import open_out
 from selfspec.decoding.results import Chunk, Result, result_of
 from selfspec.decoding.stats import Stats, total
-from selfspec.errors import SelfspecError
+from selfspec.errors import SelfspecError, counted
 from selfspec.options import Options
 from selfspec.prompt_file import Entry, PromptFile
 
@@ -57,7 +57,7 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
         out.require(model=[pipeline.target.fingerprint, checkpoint.settings_digest()])
         out.skip_done(entries := iter(file))
         if out.done:
-            output.note(f"Resuming after the {out.done} lines in {args.out}.")
+            output.note(f"Resuming after the {counted(out.done, 'line')} in {args.out}.")
         stats, began = Stats(), perf_counter()
         with closing(_replies(pipeline, entries)) as replies:
             for entry, chunks in tqdm(replies, "Generating", count, unit=UNIT, initial=out.done):
@@ -76,7 +76,7 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
             output.summary(stats, pipeline.drafts.choose(options).source, first_token=False)
         )
     failed = f', {out.failed} of them with an "error"' if out.failed else ""
-    output.note(f"{args.out} holds {out.done} lines{failed}.")
+    output.note(f"{args.out} holds {counted(out.done, 'line')}{failed}.")
     return int(bool(out.failed))
 
 

@@ -16,6 +16,7 @@ from selfspec.drafting.head_drafter import HeadDrafter
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.heads import Heads
 from selfspec.drafting.skips import Skips
+from selfspec.errors import counted
 from selfspec.loading.target import Target
 from selfspec.options import DRAFTS, Options
 from selfspec.prompts import PromptFormat
@@ -125,7 +126,8 @@ class Drafts:
     def _found(self, spec: str) -> tuple[Route, str]:
         """A search's set is too long to spell out."""
         route = layer_skip.without(self.model, spec)
-        return route, f"skipping {len(self.model.route) - len(route)} branches"
+        skipped = counted(len(self.model.route) - len(route), "branch", "branches")
+        return route, f"skipping {skipped}"
 
     def _ladder(
         self, copy: RoundedCopy, route: Route, words: str, below: DraftConfig

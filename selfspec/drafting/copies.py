@@ -68,4 +68,5 @@ class Copies:
 
 
 def _named(copy: RoundedCopy) -> str:
-    return f"a copy of the weights at {copy.bits} bits ({copy.whole_bytes / 1e6:,.0f} MB)"
+    size = f"{copy.whole_bytes / 1e6:,.0f}" if copy.whole_bytes >= 1e6 else "under 1"
+    return f"a copy of the weights at {copy.bits} bits ({size} MB)"

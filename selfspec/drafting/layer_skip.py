@@ -84,9 +84,9 @@ def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None, int]]:
             )
         first, last = int(match[1]), int(match[2] or match[1])
         if not first <= last < layers:
+            known = f"the layers are 0 to {layers - 1}" if layers > 1 else "the only layer is 0"
             raise SelfspecError(
-                f"skip {item.strip()} is out of range: the layers are 0 to {layers - 1}, "
-                "and a range runs upward"
+                f"skip {item.strip()} is out of range: {known}, and a range runs upward"
             )
         items.append((range(first, last + 1), match[3], int(match[4] or 0)))
     return items
@@ -98,7 +98,9 @@ def without(model: Model, spec: str) -> Route:
     for layers, kind, top in parse_skip(spec, model.layers):
         chosen = [b for b in model.route if b.layer in layers and kind in (None, b.kind)]
         if not chosen:
-            raise SelfspecError(f"layers {layers[0]} to {layers[-1]} have no {kind} branch to skip")
+            first, last = layers[0], layers[-1]
+            which = f"layer {first} has" if first == last else f"layers {first} to {last} have"
+            raise SelfspecError(f"{which} no {kind} branch to skip")
         if top:
             kept |= {x: x.thinned(top) for x in chosen if x in kept}
         else:
@@ -134,6 +136,8 @@ def recurrent_path(model: Model) -> Route:
 
 
 def check_exit_layer(exit_layer: int, layers: int) -> None:
+    if layers == 1:
+        raise SelfspecError("a model with one layer has no early exit; try layer-skip")
     if not 1 <= exit_layer < layers:
         raise SelfspecError(
             f"exit layer {exit_layer} is out of range: the model has {layers} layers, "

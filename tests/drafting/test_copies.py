@@ -44,7 +44,7 @@ def bits(pipeline, **options):
 def test_auto_makes_one_and_says_so_once(folder, any_size, caplog):
     pipeline = tiny.load(folder)
     assert (bits(pipeline), bits(pipeline, draft_bits=8)) == (4, 8)
-    assert caplog.text.count("MB); --draft-bits none goes without") == 1
+    assert caplog.text.count("(under 1 MB); --draft-bits none goes without") == 1
     for options in dict(draft_bits="none"), dict(draft="layer-skip"), dict(num_draft_tokens=2):
         assert not bits(pipeline, **options)
 

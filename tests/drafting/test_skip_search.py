@@ -90,3 +90,22 @@ def test_a_damaged_result_is_passed_over_or_made_again(idling, fresh_cache, dama
 def test_it_needs_a_tokenizer(fresh_cache):
     with pytest.raises(selfspec.SelfspecError, match="needs a tokenizer"):
         selfspec.load(tiny.build("llama"), skip="auto")
+
+
+def test_one_branch_is_not_plural(fresh_cache, monkeypatch):
+    monkeypatch.setattr(skips, "search", lambda *_: skips.SkipSet("1:mlp", 1.0, 1.0, 1.0, {}))
+    assert tiny.pipeline().drafts.choose(Options(skip="auto")).network == "skipping 1 branch"
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "words"),
+    [
+        (4, dict(skip="0:experts"), "layer 0 has no experts"),
+        (4, dict(skip="0-1:experts"), "layers 0 to 1 have no experts"),
+        (1, dict(skip="1"), "the only layer is 0"),
+        (1, dict(draft="early-exit"), "one layer has no early exit"),
+    ],
+)
+def test_nor_is_one_layer(layers, options, words):
+    with pytest.raises(selfspec.SelfspecError, match=words):
+        tiny.pipeline(num_hidden_layers=layers).drafts.choose(Options(**options))
