@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +22,7 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from selfspec.adapters import check_config, check_family, restore_constants
-from selfspec.errors import SelfspecError
+from selfspec.errors import SelfspecError, counted
 from selfspec.files import model_location
 from selfspec.loading import prepared, weights
 from selfspec.loading.hub import explain
@@ -102,9 +103,11 @@ class Checkpoint:
             )
         if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise SelfspecError(
-                f"the weights of {self.name} do not fit its configuration: {len(wrong)} tensors "
-                f"are missing or misshapen, such as {min(wrong)}"
+                f"the weights of {self.name} do not fit its configuration: "
+                f"{counted(len(wrong), 'tensor is', 'tensors are')} missing or misshapen, "
+                f"such as {min(wrong)}"
             )
+        self._warn_of_spare_layers(report["unexpected_keys"])
         if dtype is None:
             weights.restore_precision(module, self.places(module))
             restore_constants(module)
@@ -128,6 +131,16 @@ class Checkpoint:
             self.warnings.append(fault)
             return None
         return None if settings is None else GenerationConfig.from_dict(settings)
+
+    def _warn_of_spare_layers(self, unused: Iterable[str]) -> None:
+        """Other tensors may well go unused, such as those of a vision tower."""
+        spare = re.compile(rf"(^|model\.|transformer\.)(layers|h)\.{self.layers}\.")
+        warning = (
+            f"config.json asks for {counted(self.layers, 'layer')}, but the weights hold more, "
+            "which are not used."
+        )
+        if any(map(spare.search, unused)) and warning not in self.warnings:
+            self.warnings.append(warning)
 
     def _file(self, name: str) -> bytes | None:
         path = cached_file(

@@ -1,3 +1,5 @@
+import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -80,3 +82,25 @@ def test_shards_are_found(tmp_path):
     revision, files = weights.locate(str(tmp_path), True, None)
     assert revision == "main" and len(files) > 1
     assert sorted(files) == sorted(map(str, tmp_path.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "key"),
+    [("llama", "model.", "num_hidden_layers"), ("gpt2", "transformer.", "n_layer"), ("gpt2", "", "n_layer")],
+)  # fmt: skip
+def test_layers_that_the_config_leaves_out_are_warned_of(tmp_path, caplog, family, prefix, key):
+    save_mixed(tmp_path, family, lambda x: re.sub(r"^(model|transformer)\.", prefix, x))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {key: 3}))
+    for _ in "first start", "prepared":
+        caplog.clear()
+        assert tiny.load(tmp_path).model.layers == 3
+        assert caplog.text.count("asks for 3 layers, but the weights hold more") == 1
+
+
+def test_other_unused_tensors_are_not(tmp_path):
+    file = f"{tiny.save(tmp_path)}/model.safetensors"
+    others = "mtp.layers.4.weight", "model.vision_tower.encoder.layers.4.weight"
+    stored = {name: x.clone() for name, x in load_file(file).items()}
+    save_file(stored | {name: torch.ones(3) for name in others}, file)
+    assert not tiny.load(tmp_path).target.facts.warnings
