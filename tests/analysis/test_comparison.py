@@ -14,6 +14,7 @@ import selfspec
 from selfspec.analysis.comparison import folder as results
 from selfspec.analysis.comparison import running, tally
 from selfspec.analysis.comparison.advice import recommend
+from selfspec.analysis.comparison.choices import layout
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
 from selfspec.drafting import copies
@@ -160,6 +161,19 @@ def test_a_spreadsheet_keeps_users_text_as_text(tmp_path, monkeypatch, name):
     results.write_results(tmp_path, Settings(), {}, [row])
     with (tmp_path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.DictReader(file)) == [row | dict(model="'" + name, alpha="-1.5")]
+
+
+@pytest.mark.parametrize(
+    ("family", "label"),
+    [
+        ("llama", "dense"),
+        ("qwen3_moe", "dense + experts"),
+        ("granitemoehybrid", "interleaved Mamba2"),
+        ("granitemoehybrid+experts", "interleaved Mamba2 + experts"),
+    ],
+)
+def test_a_models_label_names_its_blocks(family, label):
+    assert layout(tiny.model(family)) == label
 
 
 def test_named_drafts_get_no_new_rows(folder):

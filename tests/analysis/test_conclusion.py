@@ -96,9 +96,10 @@ def test_no_model_is_best_if_the_order_changes():
     assert "On a, " in text and "is not shown to beat" in text
 
 
-def test_drift_is_a_fall_with_depth_among_the_guesses_that_are_reached():
+@pytest.mark.parametrize("layout", ["dense", "dense + experts"])
+def test_drift_is_a_fall_with_depth_among_the_guesses_that_are_reached(layout):
     rows = [
-        row("dense", "low-bit", 0.9, k=8),
+        row("dense", "low-bit", 0.9, k=8, layout=layout),
         row("drifting", "low-bit", np.linspace(0.95, 0.7, 8), k=8),
     ]
     supported, unsupported = words(rows).split("Not supported")

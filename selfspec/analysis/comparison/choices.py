@@ -63,10 +63,11 @@ def choices(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -
 
 def layout(model: Model) -> str:
     blocks = {b.layer: type(b.block).__name__ for b in model.route if b.kind == "recurrent"}
+    experts = " + experts" * any(b.kind == "experts" for b in model.route)
     if not blocks:
-        return "dense"
+        return f"dense{experts}"
     parallel = any(b.kind == "attention" and b.layer in blocks for b in model.route)
-    return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}"
+    return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}{experts}"
 
 
 def _usual(drafts: Drafts, settings: Settings) -> Iterator[Choice]:

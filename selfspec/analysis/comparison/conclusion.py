@@ -115,7 +115,7 @@ def _drift(rows: Sequence[Row]) -> Iterator[Claim]:
     measure = f"From guesses 1-{half} to {half + 1}-{k}, low-bit's acceptance changes by"
     yield from _falls("Drift", measure, paired.each(changes))
 
-    dense = [model for model in changes if grid.cells[model, "low-bit"][0]["layout"] == "dense"]
+    dense = [x for x in changes if grid.cells[x, "low-bit"][0]["layout"].startswith("dense")]
     for control in dense[:1]:
         gaps = {key[1:]: gap for key, gap in paired.between({"": changes}).items()}
         gaps |= {(b, a): -gap for (a, b), gap in gaps.items()}
