@@ -22,6 +22,7 @@ KINDS = {
     "runs": r"[0-9a-f]{16}-[0-9a-f]{8}",
     "matched": r".*-[0-9a-f]{8}-\d+.*",
     "peers": r"[0-9a-f]{16}",
+    "soak": r"[0-9a-f]{16}\.json",
 }
 
 

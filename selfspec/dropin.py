@@ -166,7 +166,7 @@ def pipeline_for(
             _PIPELINES[model] = key, Pipeline(InMemory(model).load(threads), head=head)
         pipeline = _PIPELINES[model][1]
     if isinstance(backend := pipeline.model.backend, CpuBackend):
-        backend.threads = CpuBackend(threads).threads  # The packing does not depend on it.
+        backend.use_threads(threads)
     return pipeline
 
 

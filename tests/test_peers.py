@@ -30,7 +30,7 @@ def test_a_cut_run_resumes_and_another_is_refused(folder, tmp_path):
     args = "--engines", "selfspec"
     done = peers(folder, tmp_path, *args)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("3/3") == 8
+    assert done.stdout.count("3/3") == 10
     whole, path = replies(tmp_path), tmp_path / "run.json"
     record = json.loads(path.read_text()) | {"prompts_done": 2}
     for mode in record["modes"].values():

@@ -124,6 +124,7 @@ class Contest:
         terms = {name: getattr(args, name) for name in names} | {
             "prompts": _digest([json.dumps(self.prompts).encode()]),
             "audition": args.audition,
+            "original": args.original and [args.original, args.bits],
             "files": prepared.stamp([locate(x) for x in files]),
             "code_and_heads": _digest(path.read_bytes() for path in sorted(ours)),
             "versions": {
@@ -146,20 +147,20 @@ class Contest:
 
 
 def _modes(checkpoint: Checkpoint | GgufCheckpoint, args: Namespace) -> list[Mode]:
+    for name in args.draft_models:
+        if GgufCheckpoint(name).prompts.vocabulary != checkpoint.prompts.vocabulary:
+            raise SelfspecError(f"the draft model {name} has another vocabulary")
     if isinstance(checkpoint, GgufCheckpoint):
-        for name in args.draft_models:
-            if GgufCheckpoint(name).prompts.vocabulary != checkpoint.prompts.vocabulary:
-                raise SelfspecError(f"the draft model {name} has another vocabulary")
-        return file_modes(args.draft_models)
-    if args.draft_models:
-        raise SelfspecError("--draft-models goes with a GGUF file as --model")
+        return file_modes(args.draft_models, args.original, args.bits)
+    if args.original:
+        raise SelfspecError("--original goes with a GGUF file as --model")
     if "llama.cpp" in args.engines and not suits_llama_cpp(checkpoint):
         raise SelfspecError("llama.cpp needs a Llama model with unscaled RoPE; set --engines")
     if "transformers" in args.engines and (
         Checkpoint(args.assistant).prompts.vocabulary != checkpoint.prompts.vocabulary
     ):
         raise SelfspecError(f"{args.assistant} has another vocabulary; set --assistant")
-    return all_modes(checkpoint.layers, args.assistant)
+    return all_modes(checkpoint.layers, args.assistant, args.draft_models)
 
 
 def end_tokens(checkpoint: Checkpoint | GgufCheckpoint) -> frozenset[int]:

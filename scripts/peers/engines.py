@@ -44,14 +44,14 @@ class Engine(ABC):
 
 
 class Selfspec(Engine):
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: Terms, head: str | None = None) -> None:
         from selfspec.loading.opening import open_checkpoint
         from selfspec.options import Options
         from selfspec.pipeline import Pipeline
 
         source = open_checkpoint(terms.model, "cpu")
         greedy = Options(temperature=0, repetition_penalty=1)
-        self.pipeline = Pipeline.open(source, greedy, threads=terms.threads)
+        self.pipeline = Pipeline.open(source, greedy, head, terms.threads)
 
     def reply(self, prompt: list[int], most: int, **settings: Any) -> Reply:
         chunks = self.pipeline.stream(prompt, max_new_tokens=most, **settings)
@@ -66,10 +66,14 @@ class Selfspec(Engine):
 
 
 class Transformers(Engine):
-    def __init__(self, terms: Terms, dtype: str, assistant: str | None = None) -> None:
+    def __init__(
+        self, terms: Terms, dtype: str, assistant: str | None = None, **quantized: str
+    ) -> None:
         from selfspec.loading.checkpoint import Checkpoint
 
-        self.module = Checkpoint(terms.model).module(dtype)
+        self.module = (
+            _quantized(dtype, **quantized) if quantized else Checkpoint(terms.model).module(dtype)
+        )
         self.settings: dict[str, Any] = {"min_new_tokens": 0, "repetition_penalty": 1.0}
         self.settings["eos_token_id"] = sorted(terms.ends) or None
         if assistant:
@@ -127,6 +131,22 @@ ENGINES: dict[str, Any] = {
     "transformers": Transformers,
     "llama.cpp": LlamaCpp,
 }
+
+
+def _quantized(dtype: str, original: str, quantizer: str) -> Any:
+    from torchao.quantization import Int8WeightOnlyConfig
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
+
+    config = {
+        "torchao int8": TorchAoConfig(Int8WeightOnlyConfig()),
+        "bitsandbytes int8": BitsAndBytesConfig(load_in_8bit=True),
+        "bitsandbytes nf4": BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        ),
+    }[quantizer]
+    return AutoModelForCausalLM.from_pretrained(
+        original, dtype=dtype, quantization_config=config, device_map="cpu", use_safetensors=True
+    )
 
 
 def _timed(tokens: Iterable[int]) -> Reply:

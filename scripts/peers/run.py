@@ -24,6 +24,8 @@ def parse() -> argparse.Namespace:
     add("--out", type=user_path, required=True, metavar="FILE", help="JSON, saved as it goes")
     add("--model", default=DEFAULT_MODEL, help="a checkpoint or GGUF file (default: %(default)s)")
     add("--draft-models", nargs="+", default=[], metavar="GGUF", help="for llama.cpp to try")
+    add("--original", metavar="NAME", help="the GGUF file's source, for transformers to quantise")
+    add("--bits", type=int, choices=[8, 4], default=8, help="of that (default: %(default)s)")
     add("--assistant", default=ASSISTANT, help="transformers' second model (default: %(default)s)")
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: all")
     add("--limit", type=int, metavar="N", help="use only the first N prompts")

@@ -40,11 +40,14 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__()
-        self.threads = min(threads or default_threads(), MOST_THREADS)
+        self.use_threads(threads)
         self._slabs = packing.Slabs()
         self._workspace = self._own = np.empty((0, 0), np.float32)
         with _LOCK:
             _start()
+
+    def use_threads(self, threads: int | None) -> None:
+        self.threads = min(threads or default_threads(), MOST_THREADS)
 
     def pack(self, parts: Sequence[Any], lasting: bool = True) -> Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
