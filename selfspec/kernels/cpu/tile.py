@@ -29,7 +29,7 @@ from selfspec.kernels.cpu.machine import (
 FP32, BF16, FP16 = range(3)
 SIZES = (4, 2, 2)
 AHEAD = 16384  # Bytes between a load and the prefetch, into L2, that goes with it.
-LIGHT_ROWS = 2 if EARLY_ZEN else 0  # Up to these, a loop leaves prefetching to the processor.
+LIGHT = 1  # Up to this many multiply-adds a byte, a loop is light: see `EARLY_ZEN`.
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -69,7 +69,7 @@ def _loop(b: Any, kind: int, rows: int, *args: Any) -> None:
             value = spread(b, b.load(b.gep(trio, [b.mul(I64(row % 3), x_stride)])), LANES)
             for weight, total in zip(weights, sums[row], strict=True):
                 b.store(multiply_add(b, weight, value, b.load(total)), total)
-        for line in () if rows <= LIGHT_ROWS else range(0, step, 64):
+        for line in range(0, step, 64):
             prefetch(b, b.gep(ahead, [b.add(b.mul(loop.index, pace), I64(line))]))
     for row in range(rows):
         for half, total in enumerate(sums[row]):
@@ -109,6 +109,8 @@ def tile(
 ) -> None:  # fmt: skip
     """y[:rows, :PANEL] = x[:rows, :inputs] @ panel. Addresses count bytes; strides, floats."""
     ahead, pace = lookahead(panel, inputs, PANEL * SIZES[kind], turn, turns)
+    if EARLY_ZEN and turns == 1 and rows <= LIGHT * SIZES[kind]:
+        ahead, pace = x, 0  # So it prefetches nothing new.
     _dispatch(kind * TILE + rows, panel, inputs, x, x_stride, y, y_stride, ahead, pace)
 
 
