@@ -74,7 +74,7 @@ def test_the_script_trains_a_model_and_its_head(tmp_path, fresh_cache):
 
 def test_the_manual_says_what_the_stored_counts_do(capsys):
     studies.report()
-    manual = (ROOT / "docs/compare.md").read_text("utf-8")
+    manual = (ROOT / "docs/findings.md").read_text("utf-8")
     assert "\n".join(re.findall("```text\n(.*?)```", manual, re.DOTALL)) == capsys.readouterr().out
 
 
