@@ -31,11 +31,12 @@ from soak_cases import MODELS, Case, is_tiny
 import selfspec
 from selfspec.cli import Parser, output
 from selfspec.decoding.results import Result
-from selfspec.errors import SelfspecError
+from selfspec.errors import SelfspecError, counted
 from selfspec.files import cache_folder, model_location, read_versioned, shipped_folder, write_json
+from selfspec.kernels.cpu.machine import FEATURES
 from selfspec.loading.code_version import code_version
 from selfspec.loading.prepared import own_stamp
-from selfspec.options import check_number
+from selfspec.options import DRAFTS, check_number
 
 FORMAT_VERSION = 1
 COLUMNS = "tokens", "drafted", "accepted", "differences"
@@ -79,6 +80,21 @@ class Progress:
                 rows = self.tables.setdefault(title, {})
                 rows[label] = counts + Counter(rows.get(label, {}))
 
+    def faults(self) -> list[str]:
+        """Beside differences: in a long run, a draft that was never right or never wrong."""
+        rows = self.tables.get("draft", {})
+        faults = self.failures.copy()
+        for draft in sorted(set(DRAFTS) - {"none"}) if self.covers_all else ():
+            total = sum((Counter(x) for k, x in rows.items() if k.split()[0] == draft), Counter())
+            if not 0 < total["accepted"] < total["drafted"]:
+                faults.append(f"Draft {draft} was not tested: it needs right and wrong guesses.")
+        return faults
+
+    @property
+    def covers_all(self) -> bool:
+        """Whether every built-in model has had a turn, so that every draft should have run."""
+        return self.tables.get("family", {}).keys() >= set(MODELS)
+
     def report(self) -> None:
         """A token is *varied* if its reply has not yet had it after the same token."""
         for title, rows in self.tables.items():
@@ -88,10 +104,10 @@ class Progress:
                 lines.append([label, *numbers, f"{row['varied'] / row['tokens']:.0%}"])
             output.table(lines)
             print()
-        for failure in self.failures:
-            print(failure)
+        for fault in self.faults():
+            print(fault)
         verdict = f"differences in {len(self.failures)}" if self.failures else "no difference"
-        print(f"{self.tokens:,} tokens in {self.cases:,} case(s): {verdict}.")
+        print(f"{self.tokens:,} tokens in {counted(self.cases, 'case')}: {verdict}.")
 
 
 def difference(plain: Result, drafted: Result) -> str | None:
@@ -114,7 +130,9 @@ def run_case(args: Namespace, number: int) -> Outcome:
         case = Case(args.model, args.seed, number)
         for labels, text, draft, drafted in case.trials():
             if found := difference(text.plain, drafted):
-                about = f"{labels}\n  {draft | text.options}\n  prompt {text.prompt}"
+                about = (
+                    f"{labels}, {case.setting}\n  {draft | text.options}\n  prompt {text.prompt}"
+                )
                 failures.append(f"Case {number} differs: {found}\n  {about}\n{rerun}")
             counts = Counter(
                 tokens=len(drafted.token_ids),
@@ -178,7 +196,7 @@ def fingerprint(models: Sequence[str]) -> str:
         *map(Path, [__file__, soak_cases.__file__, soak_cases.tiny.__file__]),
     ]
     stamps = [own_stamp(x) for x in map(model_location, models) if Path(x).exists()]
-    versions = code_version(), version("numpy"), version("torch"), sys.version
+    versions = code_version(), version("numpy"), version("torch"), sys.version, sorted(FEATURES)
     digest = hashlib.sha256(repr((stamps, versions)).encode())
     for path in files:
         digest.update(path.read_bytes())
@@ -224,7 +242,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.note("\n".join([f"soak.py: error: {error}", *getattr(error, "__notes__", ())]))
         return 2
     progress.report()
-    return int(bool(progress.failures))
+    return int(bool(progress.faults()))
 
 
 if __name__ == "__main__":

@@ -63,10 +63,12 @@ class Case:
         precision = PRECISIONS[(seed + turn + place) % len(PRECISIONS)]
         dtype = list(DTYPES)[(turn + turn // len(PRECISIONS)) % len(DTYPES)]
         threads = self.random.choice([1, 1, 1, 1, 2, os.cpu_count()])
-        self.plain = load(self.name, dtype, precision, 1 if self.name in MODELS else None)
-        self.drafting = load(self.name, dtype, precision, threads)
+        head = self.random.random() < 0.7
+        self.plain = load(self.name, dtype, precision, 1 if self.name in MODELS else None, False)
+        self.drafting = load(self.name, dtype, precision, threads, head)
         # By the clock, a small model would hardly draft. By the table, a case also repeats exactly.
-        self.drafting.costs.fixed = self.random.random() < 0.85
+        self.drafting.costs.fixed = repeats = self.random.random() < 0.85
+        self.setting = f"{threads=}, {head=}, {repeats=}"
 
         target = self.plain.target
         self.size = LARGE_CASE if target.facts.parameters > LARGE else SMALL_CASE
@@ -108,7 +110,7 @@ class Case:
         self.beginnings[0] = text.prompt + text.plain.token_ids
 
     def _text(self) -> Text:
-        """About half have come before, as a rule with another draft and in other company."""
+        """Most have come before, as a rule with another draft and in other company."""
         if len(self.texts) > 4 and self.random.random() < 0.6:
             return self.random.choice(self.texts)
         prompt, options = self._prompt(), self._sampling()
@@ -170,15 +172,17 @@ def is_tiny(name: str) -> bool:
     return name.startswith("tiny:")
 
 
-def load(name: str, dtype: str, precision: Precision, threads: int | None) -> Pipeline:
+def load(name: str, dtype: str, precision: Precision, threads: int | None, head: bool) -> Pipeline:
     """A tiny model is built in `dtype`, with a random head. A checkpoint keeps its own of both."""
     if is_tiny(name):
         module = tiny.build(name.removeprefix("tiny:")).to(DTYPES[dtype])
         target = open_model(module, precision=precision).load(threads)
-        return Pipeline(target, tiny.tokenizer(end="</s>"), head=tiny.untrained_head(target))
+        chosen = tiny.untrained_head(target) if head else "none"
+        return Pipeline(target, tiny.tokenizer(end="</s>"), head=chosen)
     try:
-        return Pipeline.open(open_model(name, "cpu", precision=precision), threads=threads)
+        source = open_model(name, "cpu", precision=precision)
+        return Pipeline.open(source, head=None if head else "none", threads=threads)
     except SelfspecError as error:
         if "quantised already" not in str(error):
             raise
-        return load(name, dtype, Precision(None, precision.kv_cache_dtype), threads)
+        return load(name, dtype, Precision(None, precision.kv_cache_dtype), threads, head)

@@ -16,7 +16,6 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
-from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.loading.audit import hooks
 from selfspec.loading.light_tokenizer import full_tokenizer
 from selfspec.loading.preparing import InMemory
@@ -70,13 +69,14 @@ def speculate(
             repetition_penalty=config.repetition_penalty or 1.0,
         )
         check_number("threads", threads, 1, whole=True)
+        if tokenizer is None and (stop_strings or skip == "auto"):
+            tokenizer = _tokenizer(model.name_or_path)
         if stop_strings:
-            tokenizer = tokenizer or _tokenizer(model.name_or_path, "stop_strings")
             stop = StopStringCriteria(tokenizer, stop_strings)
             stopping_criteria = type(stopping_criteria)([*stopping_criteria, stop])
         pipeline = pipeline_for(model, head, threads)
         if skip == "auto":  # The search has prompts of its own to encode.
-            pipeline.prompts.tokenizer = tokenizer or _tokenizer(model.name_or_path, "skip='auto'")
+            pipeline.prompts.tokenizer = tokenizer
         new = config.max_length - input_ids.shape[1]
         for ids in prompts:
             rows.append(pipeline.add_sequence(ids, len(ids) + new, options, len(prompts)))
@@ -165,18 +165,19 @@ def pipeline_for(
             _PIPELINES.pop(model, None)
             _PIPELINES[model] = key, Pipeline(InMemory(model).load(threads), head=head)
         pipeline = _PIPELINES[model][1]
-    if isinstance(backend := pipeline.model.backend, CpuBackend):
-        backend.use_threads(threads)
+    pipeline.model.backend.use_threads(threads)
     return pipeline
 
 
 @lru_cache(4)
-def _tokenizer(name: str, use: str) -> Any:
+def _tokenizer(name: str) -> Any:
     """`generate` withholds the caller's own."""
     if name:
         with suppress(SelfspecError):
             return full_tokenizer(name)
-    raise SelfspecError(f"{use} needs functools.partial(selfspec.speculate, tokenizer=...)")
+    raise SelfspecError(
+        "for stop_strings or skip='auto', use functools.partial(selfspec.speculate, tokenizer=...)"
+    )
 
 
 def _streamer_given_to_generate() -> Any:

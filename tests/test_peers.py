@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def test_a_cut_run_resumes_and_another_is_refused(folder, tmp_path):
     args = "--engines", "selfspec"
     done = peers(folder, tmp_path, *args)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("3/3") == 10
+    assert done.stdout.count("3/3") == 8
     whole, path = replies(tmp_path), tmp_path / "run.json"
     record = json.loads(path.read_text()) | {"prompts_done": 2}
     for mode in record["modes"].values():
@@ -45,6 +46,24 @@ def test_a_cut_run_resumes_and_another_is_refused(folder, tmp_path):
     refused = peers(folder, tmp_path, *args, "--limit", 1)
     assert refused.returncode == 2 and "another run" in refused.stderr
     assert path.read_bytes() == saved
+
+
+def test_a_mode_that_skips_prompts_is_compared_on_the_rest(monkeypatch, capsys):
+    def mode(engine, **seconds):
+        fixed = dict(token_ids=[1, 2], decoded=1, prefill_seconds=1, peak_mib=1)
+        replies = {turn: fixed | {"decode_seconds": x} for turn, x in seconds.items()}
+        return dict(engine=engine, load={}, audition=[], replies=replies)
+
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    import_module("report").print_table({
+        "selfspec auto": mode("selfspec", a=1, b=9),
+        "selfspec auto, no head": mode("selfspec", a=2, b=8),
+        "their plain": mode("theirs", a=6),
+        "their lookup": mode("theirs", a=5, b=15),
+    })  # fmt: skip
+    *_, plain, lookup = (re.split("  +", x) for x in capsys.readouterr().out.strip().splitlines())
+    assert plain[2:4] == ["6.00x", "3.00x"] and lookup[2:4] == ["2.00x", "2.00x"]
+    assert (plain[-2], lookup[-2]) == ("-", "1/1")
 
 
 def measure(*args):

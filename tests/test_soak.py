@@ -50,6 +50,16 @@ def test_a_trace_left_by_rejected_rows_is_found_and_can_be_rerun(soak, capsys, m
     assert soak.main(ONE_CASE) == 1  # A resumed soak remembers it.
 
 
+def test_a_draft_that_never_ran_fails_the_soak(soak, capsys, monkeypatch):
+    monkeypatch.setattr(soak, "MODELS", ["tiny:falcon_h1"])
+    monkeypatch.setattr(
+        soak.Case, "_draft", lambda case: {"draft": "low-bit", "num_draft_tokens": 4}
+    )
+    assert soak.main([*ONE_CASE, "--jobs", "1"]) == 1
+    report = capsys.readouterr().out
+    assert "Draft lookup was not tested" in report and "Draft low-bit" not in report
+
+
 def test_only_the_same_codes_progress_is_resumed(soak, capsys, monkeypatch):
     monkeypatch.setattr(soak.Case, "trials", lambda case: case._batch(1))
 

@@ -121,15 +121,14 @@ class Contest:
         ours += [*shipped_folder().rglob("head.json"), *cache_folder().glob("heads/**/*.json")]
         names = "model", "assistant", "draft_models", "threads", "max_new_tokens", "slow_every"
         files = [x for x in (args.model, *args.draft_models) if is_gguf(x)]
+        packages = [*args.engines, "torch", *(["bitsandbytes", "torchao"] if args.original else [])]
         terms = {name: getattr(args, name) for name in names} | {
             "prompts": _digest([json.dumps(self.prompts).encode()]),
             "audition": args.audition,
             "original": args.original and [args.original, args.bits],
             "files": prepared.stamp([locate(x) for x in files]),
             "code_and_heads": _digest(path.read_bytes() for path in sorted(ours)),
-            "versions": {
-                name: version(PACKAGES.get(name, name)) for name in [*args.engines, "torch"]
-            },
+            "versions": {name: version(PACKAGES.get(name, name)) for name in packages},
         }
         if not args.out.exists():
             return {
@@ -151,6 +150,11 @@ def _modes(checkpoint: Checkpoint | GgufCheckpoint, args: Namespace) -> list[Mod
         if GgufCheckpoint(name).prompts.vocabulary != checkpoint.prompts.vocabulary:
             raise SelfspecError(f"the draft model {name} has another vocabulary")
     if isinstance(checkpoint, GgufCheckpoint):
+        if (
+            args.original
+            and Checkpoint(args.original).config.vocab_size != checkpoint.config.vocab_size
+        ):
+            raise SelfspecError(f"{args.original} has another vocabulary than {args.model}")
         return file_modes(args.draft_models, args.original, args.bits)
     if args.original:
         raise SelfspecError("--original goes with a GGUF file as --model")

@@ -8,8 +8,8 @@ from selfspec.cli import output
 
 Replies = Collection[dict[str, Any]]
 HEADER = (
-    "mode", "tokens/s", "auto is", "first token, s", "whole reply, s", "reply tokens", "peak MiB",
-    "same as its plain", "same as ours",
+    "mode", "tokens/s", "auto is", "with no head", "first token, s", "whole reply, s",
+    "reply tokens", "peak MiB", "same as its plain", "same as ours",
 )  # fmt: skip
 
 
@@ -28,25 +28,34 @@ def print_table(modes: dict[str, Any]) -> None:
 
 
 def _cells(mode: dict[str, Any], modes: dict[str, Any]) -> list[str]:
-    replies, lead = mode["replies"].values(), "-"
-    if "selfspec auto" in modes and rate(replies):  # On the prompts that this mode ran.
-        auto = [modes["selfspec auto"]["replies"][turn] for turn in mode["replies"]]
-        lead = f"{rate(auto) / rate(replies):.2f}x"
+    replies = mode["replies"].values()
     return [
         f"{rate(replies):.1f}",
-        lead,
+        _lead(modes.get("selfspec auto"), mode),
+        _lead(modes.get("selfspec auto, no head"), mode),
         f"{mean(x['prefill_seconds'] for x in replies):.2f}",
         f"{mean(x['prefill_seconds'] + x['decode_seconds'] for x in replies):.2f}",
         f"{mean(len(x['token_ids']) for x in replies):.0f}",
         f"{max(x['peak_mib'] for x in replies):.0f}",
         _same(mode, _plain(mode, modes)),
-        _same(mode, modes["selfspec none"]) if "selfspec none" in modes else "-",
+        _same(mode, modes.get("selfspec none")),
     ]
 
 
-def _same(mode: dict[str, Any], other: dict[str, Any]) -> str:
+def _lead(ours: dict[str, Any] | None, mode: dict[str, Any]) -> str:
+    """On the prompts that `mode` ran."""
+    if not ours or not (theirs := rate(mode["replies"].values())):
+        return "-"
+    return f"{rate([ours['replies'][turn] for turn in mode['replies']]) / theirs:.2f}x"
+
+
+def _same(mode: dict[str, Any], other: dict[str, Any] | None) -> str:
+    """On the prompts that both ran."""
+    if other is None or other is mode:
+        return "-"
     ours, theirs = mode["replies"], other["replies"]
-    return f"{sum(ours[i]['token_ids'] == theirs[i]['token_ids'] for i in ours)}/{len(ours)}"
+    same = [ours[i]["token_ids"] == theirs[i]["token_ids"] for i in ours.keys() & theirs.keys()]
+    return f"{sum(same)}/{len(same)}"
 
 
 def _plain(mode: dict[str, Any], modes: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def parse() -> argparse.Namespace:
     add("--model", default=DEFAULT_MODEL, help="a checkpoint or GGUF file (default: %(default)s)")
     add("--draft-models", nargs="+", default=[], metavar="GGUF", help="for llama.cpp to try")
     add("--original", metavar="NAME", help="the GGUF file's source, for transformers to quantise")
-    add("--bits", type=int, choices=[8, 4], default=8, help="of that (default: %(default)s)")
+    add("--bits", type=int, choices=[8, 4], help="to which transformers quantises it")
     add("--assistant", default=ASSISTANT, help="transformers' second model (default: %(default)s)")
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: all")
     add("--limit", type=int, metavar="N", help="use only the first N prompts")
@@ -47,6 +47,10 @@ def main(args: argparse.Namespace) -> None:
     args.threads = min(args.threads or cores, cores)
     if "llama.cpp" in args.engines and not find_spec("llama_cpp"):
         raise SelfspecError("llama.cpp is missing: see docs/benchmarks.md, or set --engines")
+    if bool(args.original) != bool(args.bits):
+        raise SelfspecError("give --original and --bits together")
+    if args.original and not (find_spec("bitsandbytes") and find_spec("torchao")):
+        raise SelfspecError("--original needs bitsandbytes and torchao, from the peers extra")
     # Every worker imports this file, and llama.cpp's must not be charged for torch.
     from contest import Contest
     from report import print_table

@@ -99,6 +99,9 @@ class Backend(ABC):
     def host(self, x: Array) -> np.ndarray:
         """A copy in main memory."""
 
+    def use_threads(self, threads: int | None) -> None:  # noqa: B027
+        """None means the default. It does nothing where torch's own setting rules."""
+
     def free_bytes(self) -> int:
         return free_memory()
 

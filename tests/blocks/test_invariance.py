@@ -135,6 +135,23 @@ def test_a_state_that_is_copied_or_rewound_equals_a_cold_one(family):
         assert_same_state(model, state, runner.prefill([*text[:150], 1, 2]))
 
 
+@pytest.mark.parametrize("head_width, length", [(8, 1000), (512, 100)])
+def test_attention_stays_inside_its_workspace(head_width, length, monkeypatch):
+    model = tiny.ours(tiny.build("qwen3", head_dim=head_width, num_hidden_layers=1))
+    backend, run, rooms = model.backend, model.backend.run, []
+
+    def guarded(records, batch, texts, floats):
+        run(records[:0], batch, texts, floats)  # Makes the workspace.
+        backend._workspace[:] = np.inf
+        run(records, batch, texts, floats)
+        rooms.append((floats, (backend._workspace != np.inf).nonzero()[1].max(initial=0)))
+
+    monkeypatch.setattr(backend, "run", guarded)
+    Runner(model).prefill(tiny.tokens(length))
+    asked, used = max(rooms, key=lambda x: x[1])
+    assert asked / 2 < used < asked
+
+
 def test_the_cache_grows_with_the_text():
     runner = Runner(tiny.model("llama"))
     small, medium, large = (runner.prefill(tiny.tokens(n)).bytes for n in (250, 500, 1000))

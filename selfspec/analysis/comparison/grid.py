@@ -8,6 +8,7 @@ import numpy as np
 from selfspec.analysis.comparison import paired
 from selfspec.analysis.comparison.paired import Ratio
 from selfspec.analysis.comparison.tally import Row
+from selfspec.errors import counted
 
 Interval = tuple[float, float, float]  # A value, and the ends of its interval.
 
@@ -33,9 +34,7 @@ class Grid:
     @property
     def setting(self) -> str:
         sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
-        return (
-            f"{self.protocol} protocol, {sampling}, {self.prompts} prompt{'s' * (self.prompts > 1)}"
-        )
+        return f"{self.protocol} protocol, {sampling}, {counted(self.prompts, 'prompt')}"
 
     @property
     def seeds(self) -> list[int]:

@@ -143,8 +143,8 @@ def _weigh(op: Any, rows: Any, row: int, address: int, low: int, high: int, path
 
 
 def workspace(key_width: int) -> int:
-    """A task's floats, beside the scores: a path, the queries, their divisors, sums and padding."""
-    return 2 * MAX_ROWS + QUERIES * (key_width + 1 + PANEL + PANEL + PAD)
+    """A task's floats, beside the scores: a path, sums, padding, queries and divisors."""
+    return 2 * MAX_ROWS + QUERIES * (PANEL + (PANEL + PAD) + key_width + 1)
 
 
 @kernel
@@ -174,10 +174,10 @@ def _attend_head(op: Any, rows: Any, head: int, start: int, count: int, scratch:
     low = max(0, _base(op, rows) + 1 - op.window) // PANEL * PANEL if op.window else 0
     kind, stride = op.keys.kind, (high // PANEL + 1) * PANEL + PAD
 
-    path, divisors = integers(scratch), floats(scratch + 8 * MAX_ROWS)
-    sums = scratch + 8 * MAX_ROWS + 4 * QUERIES
+    path, sums = integers(scratch), scratch + 8 * MAX_ROWS
     scores = sums + 4 * QUERIES * PANEL
     queries = scores + 4 * count * stride
+    divisors = floats(queries + 4 * count * key_width)
     for j in range(count):
         row, member = divmod(start + j, op.group)
         q = row_of(op.q, row, (head * op.group + member) * key_width)
