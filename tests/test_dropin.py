@@ -109,7 +109,7 @@ def test_options_are_refused_as_load_refuses_them(options):
 
 def test_a_search_for_a_skip_set_finds_a_tokenizer_or_asks_for_one(folder, fresh_cache, added):
     settings = dict(ONE, max_new_tokens=3, skip="auto", custom_generate=selfspec.speculate)
-    with pytest.raises(selfspec.SelfspecError, match="skip='auto' needs functools"):
+    with pytest.raises(selfspec.SelfspecError, match="skip='auto', use functools"):
         tiny.build("llama").generate(**settings)
     AutoModelForCausalLM.from_pretrained(folder).generate(**settings)
     assert added[0][0].startswith("skipping")
