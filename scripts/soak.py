@@ -104,10 +104,10 @@ class Progress:
                 lines.append([label, *numbers, f"{row['varied'] / row['tokens']:.0%}"])
             output.table(lines)
             print()
-        for fault in self.faults():
-            print(fault)
         verdict = f"differences in {len(self.failures)}" if self.failures else "no difference"
         print(f"{self.tokens:,} tokens in {counted(self.cases, 'case')}: {verdict}.")
+        for fault in self.faults():
+            print(fault)
 
 
 def difference(plain: Result, drafted: Result) -> str | None:

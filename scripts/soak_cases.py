@@ -16,6 +16,7 @@ from selfspec.decoding.results import Result, result_of
 from selfspec.decoding.streams import in_order
 from selfspec.errors import SelfspecError
 from selfspec.files import MATCHED
+from selfspec.loading.gguf.location import is_gguf
 from selfspec.loading.opening import open_model
 from selfspec.options import DRAFTS, Options
 from selfspec.pipeline import Pipeline
@@ -179,10 +180,7 @@ def load(name: str, dtype: str, precision: Precision, threads: int | None, head:
         target = open_model(module, precision=precision).load(threads)
         chosen = tiny.untrained_head(target) if head else "none"
         return Pipeline(target, tiny.tokenizer(end="</s>"), head=chosen)
-    try:
-        source = open_model(name, "cpu", precision=precision)
-        return Pipeline.open(source, head=None if head else "none", threads=threads)
-    except SelfspecError as error:
-        if "quantised already" not in str(error):
-            raise
-        return load(name, dtype, Precision(None, precision.kv_cache_dtype), threads, head)
+    if is_gguf(name):  # It runs as it is stored, since most are quantised already.
+        precision = Precision(None, precision.kv_cache_dtype)
+    source = open_model(name, "cpu", precision=precision)
+    return Pipeline.open(source, head=None if head else "none", threads=threads)

@@ -120,8 +120,8 @@ class Model:
     @property
     def bits(self) -> float:
         """Of a weight in its blocks, on average."""
-        weights = sum(x.outputs * x.inputs for x in self._matrices)
-        return 8 * (self.stored_bytes - self.bytes(())) / weights
+        stored = sum(int(x.packed.nbytes) for x in self._matrices)
+        return 8 * stored / sum(x.outputs * x.inputs for x in self._matrices)
 
     @property
     def sparsity(self) -> Sparsity:
