@@ -131,7 +131,7 @@ class PromptFormat:
     def _warn_of_unseen_tools(self, options: Options) -> None:
         if not self.reads_tools(options) and not self._warned_of_tools:
             self._warned_of_tools = True
-            log.warning("The model will not see the tools: no chat template of its reads them.")
+            log.warning("The model will not see the tools: it has no chat template for them.")
 
     def _refuse_huge(self, text: str) -> None:
         """Tokenising takes about a second a megabyte, so rule out what cannot fit."""

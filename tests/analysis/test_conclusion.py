@@ -54,6 +54,18 @@ def test_pairing_finds_a_gap_that_the_prompts_differences_would_hide():
     assert a.high > b.low and "With component, b beats a by" in words(rows)
 
 
+@pytest.mark.parametrize(("drafts", "needed"), [(1, 6), (2, 7), (7, 9)])
+def test_too_few_prompts_for_any_gap_are_named_with_the_number_that_would_do(drafts, needed):
+    def answer(prompts):
+        chances = ("a", 0.9), ("b", 0.2)
+        return words(
+            [row(x, f"d{i}", y, prompts=prompts) for x, y in chances for i in range(drafts)]
+        )
+
+    assert f"use {needed} or more" in answer(needed - 1) and "a beats" not in answer(needed - 1)
+    assert "a beats every other model" in answer(needed) and "too few" not in answer(needed)
+
+
 def test_a_gap_within_the_luck_of_seeds_is_not_shown():
     rows = [row("a", "component", 0.5), row("b", "component", 0.65)]
     assert "b beats every other model, with component" in words(rows) and "trained once" in words(
@@ -72,7 +84,7 @@ def test_prompts_that_gave_no_round_or_no_spread_give_no_certainty():
     ]
     assert "this study shows 0" in words(rows)
     rows = [row("a", "lookup", 1, prompts=5), row("b", "lookup", 0, prompts=5)]
-    assert "this study shows 0" in words(rows) and "1.00 (0.48 to" in words(rows)
+    assert "too few to tell" in words(rows) and "1.00 (0.48 to" in words(rows)
 
 
 def test_one_of_two_that_are_level_is_not_called_best():

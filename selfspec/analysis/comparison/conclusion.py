@@ -8,6 +8,7 @@ from selfspec.analysis.comparison import paired
 from selfspec.analysis.comparison.grid import Grid
 from selfspec.analysis.comparison.paired import ENOUGH, LEVEL, Finding, Ratio
 from selfspec.analysis.comparison.tally import Row
+from selfspec.errors import counted
 
 Gaps = dict[tuple[str, str, str], Finding]  # By draft, higher model and lower model.
 Claim = tuple[bool, str]  # Whether the data support it, and the sentence.
@@ -46,6 +47,9 @@ def _shown(gaps: Gaps) -> list[tuple[str, str, str]]:
 def _best_models(grid: Grid, gaps: Gaps, elsewhere: Iterable[Gaps]) -> Iterator[str]:
     if not gaps:
         return
+    if grid.prompts < (needed := paired.prompts_needed(len(gaps))):
+        yield f"{grid.prompts} prompts are too few to tell the models apart: use {needed} or more."
+        return
     shown = _shown(gaps)
     anywhere = {*shown, *(key for other in elsewhere for key in _shown(other))}
     beaten = {lower for *_, lower in anywhere}
@@ -58,7 +62,8 @@ def _best_models(grid: Grid, gaps: Gaps, elsewhere: Iterable[Gaps]) -> Iterator[
     else:
         yield "No model is shown to draft best: none beats all the others and never trails."
     drafts = f", with {_listed(draft for draft, *_ in shown)}" if shown else ""
-    yield f"Of {len(gaps)} differences between models, this study shows {len(shown)}{drafts}."
+    tested = counted(len(gaps), "difference")
+    yield f"Of {tested} between models, this study shows {len(shown)}{drafts}."
     if both := sorted(draft for draft, a, b in anywhere if (draft, b, a) in anywhere):
         yield f"One study shows the reverse of another's order, with {_listed(both)}."
 

@@ -4,6 +4,7 @@ A ratio of sums is nearly a mean of one term for each prompt (the delta method),
 what is paired. Where a model was trained from several seeds, their spread is added to the doubt.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -74,6 +75,11 @@ def between(
             luck = variance / len(a.by_seed) + variance / len(b.by_seed)
             findings[group, higher, lower] = _test(a.averaged() - b.averaged(), luck, freedom)
     return _holm(findings)
+
+
+def prompts_needed(tests: int) -> int:
+    """With fewer, none of that many differences can be shown, however large: see `_test`."""
+    return 1 + math.ceil(math.log2(tests / LEVEL))
 
 
 def _spread(ratios: Sequence[Ratio]) -> tuple[float, int]:
