@@ -64,6 +64,7 @@ class Embedding:
     matrix: Matrix
     factor: float = 1.0
     cap: float = 0.0  # On its scores.
+    stretch: Array | None = None  # Of a rounded LM head's columns, which `scores` undoes.
 
     def op(self, out: ops.Buffer) -> ops.Embed:
         return ops.Embed(out, self.matrix.packed, self.factor, format=self.matrix.format)
@@ -72,6 +73,7 @@ class Embedding:
         return self._scaled(self.backend.unpack(self.matrix, ids))
 
     def scores(self, x: Array) -> np.ndarray:
+        x = x if self.stretch is None else x / self.stretch
         return self.capped(self._scaled(self.backend.multiply(self.matrix, x)))
 
     def capped(self, scores: np.ndarray) -> np.ndarray:

@@ -3,9 +3,13 @@
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from selfspec.blocks.model import Branch, Embedding, Model, Route
 from selfspec.kernels.backend import Backend, Matrix
 from selfspec.kernels.rounded import rounded_bytes
+
+OUTLIER = 4  # Times the median gain.
 
 
 class RoundedCopy:
@@ -49,8 +53,11 @@ class RoundedCopy:
 
     @cached_property
     def _lm_head(self) -> Embedding:
-        exact = self.model.lm_head
-        return replace(exact, matrix=exact.backend.round(exact.matrix, self.bits))
+        exact, backend = self.model.lm_head, self.model.backend
+        factors = _stretch(backend.host(self.model.norm.weight))
+        stretch = None if factors is None else backend.vector(factors)
+        matrix = backend.round(exact.matrix, self.bits, stretch=stretch)
+        return exact if matrix is exact.matrix else replace(exact, matrix=matrix, stretch=stretch)
 
     def _round(self, branch: Branch) -> Branch:
         with self.model.lock:
@@ -66,3 +73,16 @@ class RoundedCopy:
         if exact not in self._matrices:
             self._matrices[exact] = backend.round(exact, self.bits)
         return self._matrices[exact]
+
+
+def _stretch(gains: np.ndarray) -> np.ndarray | None:
+    """A factor for each of the LM head's columns, if the final norm's `gains` have outliers.
+
+    A huge input, as GPT-2 has, magnifies the rounding errors of its column, and coarsens the
+    inputs that are rounded with it. So the column takes over half of its excess, as in SmoothQuant
+    (Xiao et al., arXiv 2211.10438).
+    """
+    sizes, usual = abs(gains), np.median(abs(gains))
+    if not 0 < OUTLIER * usual < sizes.max():
+        return None
+    return np.sqrt(np.maximum(sizes / usual, 1))

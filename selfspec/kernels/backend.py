@@ -51,8 +51,14 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def round(self, matrix: Matrix, bits: int, importance: np.ndarray | None = None) -> Matrix:
-        """A copy in integers, as `rounded` describes. What has no more bits is not copied."""
+    def round(
+        self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
+        stretch: Array | None = None,
+    ) -> Matrix:  # fmt: skip
+        """A copy in integers, as `rounded` describes. What has no more bits is not copied.
+
+        In a copy, each input's weights are first multiplied by its `stretch`.
+        """
 
     @abstractmethod
     def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:

@@ -174,6 +174,7 @@ class Round:
     out: Array
     bits: int
     importance: Array | None
+    stretch: Array | None
 
 
 @dataclass

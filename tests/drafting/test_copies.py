@@ -2,11 +2,13 @@
 
 import logging
 
+import numpy as np
 import pytest
 import tiny
 
 import selfspec
 from selfspec import system
+from selfspec.blocks import rounded_copy
 from selfspec.drafting import copies
 from selfspec.kernels.quantized import FORMATS
 from selfspec.loading.opening import open_model
@@ -39,6 +41,21 @@ def full_container(monkeypatch, tmp_path, request):
 def bits(pipeline, **options):
     rounded = pipeline.drafts.choose(Options(**options)).rounded
     return rounded and FORMATS[rounded.lm_head.matrix.format - 1].bits
+
+
+def test_a_few_huge_gains_in_the_final_norm_do_not_spoil_its_lm_head(monkeypatch):
+    module = tiny.build("gpt2")
+    module.transformer.ln_f.weight.data[::32] = 30
+    model = open_model(module).load().model
+    x = np.random.default_rng(0).standard_normal((8, model.width), np.float32) * model.norm.weight
+
+    def error():
+        scores = rounded_copy.RoundedCopy(model, 4).lm_head.scores(x)
+        return np.linalg.norm(scores - model.lm_head.scores(x))
+
+    stretched = error()
+    monkeypatch.setattr(rounded_copy, "OUTLIER", np.inf)
+    assert stretched < 0.7 * error()
 
 
 def test_auto_makes_one_and_says_so_once(folder, any_size, caplog):

@@ -103,3 +103,6 @@ def test_a_copy_is_rounded_from_the_files_values_unless_it_has_no_fewer_bits(kin
     assert backend.round(matrix, 8) is matrix
     expected = matrix if "4" in kind else backend.round(backend.pack([values]), 4)
     assert np.array_equal(backend.round(matrix, 4).packed, expected.packed)
+    stretch = 1 + abs(normal(256))
+    expected = matrix if "4" in kind else backend.round(backend.pack([values * stretch]), 4)
+    assert np.array_equal(backend.round(matrix, 4, stretch=stretch).packed, expected.packed)

@@ -45,6 +45,19 @@ def test_any_shape_rounds_to_within_half_a_step(bits, outputs, inputs, dtype):
         assert (abs(values[:, start : start + 32] - group) <= half_step + 2e-4).all()  # fp16's.
 
 
+@given(
+    st.integers(1, 70),
+    st.integers(1, 200),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_stretched_columns_round_as_if_they_were_stored_so(outputs, inputs, dtype):
+    weight, stretch = torch.from_numpy(normal(outputs, inputs)).to(dtype), 1 + abs(normal(inputs))
+    for backend in CpuBackend(), TorchBackend(torch.device("cpu")):
+        copy = backend.round(backend.pack([as_array(weight)]), 4, stretch=backend.vector(stretch))
+        expected = rounded(backend, weight.float().numpy() * stretch, 4)
+        assert np.array_equal(*(backend.unpack(x, range(outputs)) for x in (copy, expected)))
+
+
 @each_precision
 @given(st.integers(1, 96), st.integers(1, 300), st.integers(1, 200))
 @example(integer_tile.INTEGER_TILE, 70, 40)

@@ -63,8 +63,12 @@ class CpuBackend(Backend):
         packing.fill(panels, parts)
         return Matrix(panels, outputs, inputs)
 
-    def round(self, matrix: Matrix, bits: int, importance: np.ndarray | None = None) -> Matrix:
+    def round(
+        self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
+        stretch: np.ndarray | None = None,
+    ) -> Matrix:  # fmt: skip
         if isinstance(matrix.packed, Stack):
+            assert stretch is None, "a part that is not copied would not be stretched"
             return replace(
                 matrix, packed=Stack(self.round(x, bits, importance) for x in matrix.packed)
             )
@@ -72,9 +76,8 @@ class CpuBackend(Backend):
             return matrix
         shape = packing.integer_shape(matrix.outputs, matrix.inputs, ROUNDED[bits])
         panels = self._slabs.zeros(shape, np.uint32)
-        self._run_once(
-            [Round(matrix.packed, matrix.format, matrix.inputs, panels, bits, importance)], 0
-        )
+        op = Round(matrix.packed, matrix.format, matrix.inputs, panels, bits, importance, stretch)
+        self._run_once([op], 0)
         return replace(matrix, packed=panels, format=ROUNDED[bits].number)
 
     def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:

@@ -6,7 +6,7 @@
 from itertools import product
 from typing import Any
 
-from numba import types
+from numba import int64, types
 from numba.core import cgutils
 
 from selfspec.kernels.cpu.codes import (
@@ -31,7 +31,7 @@ from selfspec.kernels.cpu.machine import (
     prefetch,
     spread,
 )
-from selfspec.kernels.cpu.tile import FLOATS, FP32, INTS, SIZES, widen
+from selfspec.kernels.cpu.tile import FLOATS, FP32, INTS, SIZES, tiles, widen
 from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rounded import BITS, GROUP
 
@@ -176,6 +176,18 @@ def round_panel(op: Any, panel: int, scratch: int) -> None:
         if op.format:
             dequantize_group(op.format, weights, start // GROUP, scratch)
         source = scratch if op.format else weights + start * PANEL * SIZES[kind]
+        count, source_kind = min(op.inputs - start, GROUP), kind
+        if op.stretch.at:
+            _stretch(kind, source, count, op.stretch.at + 4 * start, scratch)
+            source, source_kind = scratch, FP32
         importance = op.importance.at and op.importance.at + 4 * start
-        _round_group(kind, op.bits, source, min(op.inputs - start, GROUP), importance, target)
+        _round_group(source_kind, op.bits, source, count, importance, target)
         target += 4 * op.out.width
+
+
+@kernel
+def _stretch(kind: int, source: int, count: int, factors: int, target: int) -> None:
+    """Each input's weights times its factor, in fp32, is a product with that input alone."""
+    for i in range(count):
+        weights, out = source + i * PANEL * SIZES[kind], target + 4 * i * PANEL
+        tiles(kind, int64(1), weights, int64(1), factors + 4 * i, int64(0), out, int64(0))

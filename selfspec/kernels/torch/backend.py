@@ -34,10 +34,14 @@ class TorchBackend(Backend):
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return Matrix(weight, *weight.shape)
 
-    def round(self, matrix: Matrix, bits: int, importance: np.ndarray | None = None) -> Matrix:
+    def round(
+        self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
+        stretch: Array | None = None,
+    ) -> Matrix:  # fmt: skip
         """As a reference only: the copy is in fp32, and so saves neither memory nor time."""
         assert importance is None, "only the CPU runs a quantised target"
-        packed = reference.rounded(matrix.packed, bits)
+        weight = matrix.packed if stretch is None else matrix.packed.float() * stretch
+        packed = reference.rounded(weight, bits)
         return replace(matrix, packed=packed, format=ROUNDED[bits].number)
 
     def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
