@@ -64,12 +64,13 @@ class Embedding:
     matrix: Matrix
     factor: float = 1.0
     cap: float = 0.0  # On its scores.
-    stretch: Array | None = None  # Of a rounded LM head's columns, which `scores` undoes.
+    stretch: Array | None = None  # Of a rounded LM head's columns. Only `scores` undoes it.
 
     def op(self, out: ops.Buffer) -> ops.Embed:
         return ops.Embed(out, self.matrix.packed, self.factor, format=self.matrix.format)
 
     def __getitem__(self, ids: Sequence[int]) -> np.ndarray:
+        assert self.stretch is None
         return self._scaled(self.backend.unpack(self.matrix, ids))
 
     def scores(self, x: Array) -> np.ndarray:

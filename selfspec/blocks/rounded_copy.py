@@ -79,8 +79,8 @@ def _stretch(gains: np.ndarray) -> np.ndarray | None:
     """A factor for each of the LM head's columns, if the final norm's `gains` have outliers.
 
     A huge input, as GPT-2 has, magnifies the rounding errors of its column, and coarsens the
-    inputs that are rounded with it. So the column takes over half of its excess, as in SmoothQuant
-    (Xiao et al., arXiv 2211.10438).
+    inputs that are rounded with it. So the column is multiplied, and the input divided, by the
+    square root of its gain over the median, as in SmoothQuant (Xiao et al., arXiv 2211.10438).
     """
     sizes, usual = abs(gains), np.median(abs(gains))
     if not 0 < OUTLIER * usual < sizes.max():

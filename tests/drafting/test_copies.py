@@ -43,10 +43,14 @@ def bits(pipeline, **options):
     return rounded and FORMATS[rounded.lm_head.matrix.format - 1].bits
 
 
-def test_a_few_huge_gains_in_the_final_norm_do_not_spoil_its_lm_head(monkeypatch):
+def with_huge_gains(quantize=None):
     module = tiny.build("gpt2")
     module.transformer.ln_f.weight.data[::32] = 30
-    model = open_model(module).load().model
+    return open_model(module, precision=Precision(quantize)).load()
+
+
+def test_a_few_huge_gains_in_the_final_norm_do_not_spoil_its_lm_head(monkeypatch):
+    model = with_huge_gains().model
     x = np.random.default_rng(0).standard_normal((8, model.width), np.float32) * model.norm.weight
 
     def error():
@@ -56,6 +60,21 @@ def test_a_few_huge_gains_in_the_final_norm_do_not_spoil_its_lm_head(monkeypatch
     stretched = error()
     monkeypatch.setattr(rounded_copy, "OUTLIER", np.inf)
     assert stretched < 0.7 * error()
+
+
+def test_only_a_copied_lm_head_with_huge_gains_is_stretched():
+    even, small = tiny.target("gpt2").model, with_huge_gains("int4").model
+    assert rounded_copy.RoundedCopy(even, 4).lm_head.stretch is None
+    assert rounded_copy.RoundedCopy(small, 8).lm_head is small.lm_head
+
+
+def test_a_stretched_lm_head_guesses_well_and_changes_nothing():
+    pipeline = Pipeline(with_huge_gains(), head="none")
+    settings = dict(prompt=tiny.tokens(8), max_new_tokens=48, temperature=4, seed=0)
+    guessed = pipeline.generate(draft="low-bit", num_draft_tokens=2, **settings)
+    assert pipeline.drafts.choose(Options(draft="low-bit")).rounded.lm_head.stretch is not None
+    assert guessed.token_ids == pipeline.generate(draft="none", **settings).token_ids
+    assert guessed.stats.mean_acceptance_length > 2
 
 
 def test_auto_makes_one_and_says_so_once(folder, any_size, caplog):

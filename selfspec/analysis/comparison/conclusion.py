@@ -19,7 +19,8 @@ def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = N
     """`others` are studies of the same models by name, in which the order might differ."""
     grid = Grid(rows)
     if grid.prompts < ENOUGH:
-        return f"Nothing can be concluded from fewer than {ENOUGH} prompts."
+        more = ", and telling models apart takes more" if len(grid.models) > 1 else ""
+        return f"Nothing can be concluded from fewer than {ENOUGH} prompts{more}."
     grids = {name: Grid(own) for name, own in (others or {}).items()}
     gaps, elsewhere = _gaps(grid), {name: _gaps(other) for name, other in grids.items()}
     claims = [*_by_draft(gaps), *_drift(rows)]

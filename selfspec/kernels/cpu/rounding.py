@@ -187,7 +187,7 @@ def round_panel(op: Any, panel: int, scratch: int) -> None:
 
 @kernel
 def _stretch(kind: int, source: int, count: int, factors: int, target: int) -> None:
-    """Each input's weights times its factor, in fp32, is a product with that input alone."""
+    """Multiplies each input's weights by its factor, into fp32, as a product with one input."""
     for i in range(count):
         weights, out = source + i * PANEL * SIZES[kind], target + 4 * i * PANEL
         tiles(kind, int64(1), weights, int64(1), factors + 4 * i, int64(0), out, int64(0))
