@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING
 
 from selfspec.cli import flags
@@ -82,8 +83,16 @@ def _require(extra: str) -> None:
 
 
 def _app(args: Namespace, settings: Settings) -> "FastAPI":
+    """The model is loaded in a thread that then ends, and takes its OpenMP workers with it.
+
+    If they stayed, GNU OpenMP would count more workers than cores. The engine's own would then
+    sleep between kernels, and waking them is slow.
+    """
     from selfspec.serving.app import make_app
 
     options = flags.options(args)
-    pipeline = flags.start(args, flags.open_checkpoint(args, options), options)
+    with ThreadPool(1) as pool:  # Unlike an executor, it does not hold up Ctrl-C.
+        pipeline = pool.apply(
+            lambda: flags.start(args, flags.open_checkpoint(args, options), options)
+        )
     return make_app(pipeline, settings)
