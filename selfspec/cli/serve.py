@@ -2,9 +2,9 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
-from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING
 
 from selfspec.cli import flags
@@ -91,8 +91,10 @@ def _app(args: Namespace, settings: Settings) -> "FastAPI":
     from selfspec.serving.app import make_app
 
     options = flags.options(args)
-    with ThreadPool(1) as pool:  # Unlike an executor, it does not hold up Ctrl-C.
-        pipeline = pool.apply(
-            lambda: flags.start(args, flags.open_checkpoint(args, options), options)
-        )
+    with ThreadPoolExecutor(1) as pool:
+        load = pool.submit(lambda: flags.start(args, flags.open_checkpoint(args, options), options))
+        try:
+            pipeline = load.result()
+        except KeyboardInterrupt:
+            os._exit(130)  # The thread cannot be interrupted, and Python would wait for it.
     return make_app(pipeline, settings)

@@ -161,6 +161,20 @@ def test_a_second_ctrl_c_ends_it_at_once(tmp_path, folder):
         stream.close()
 
 
+def test_the_thread_that_loads_the_model_ends(capsys, monkeypatch, folder):
+    """Or its idle OpenMP workers would slow the engine's."""
+    loaders, start = [], serve.flags.start
+
+    def noted(*arguments):
+        loaders.append(threading.current_thread())
+        return start(*arguments)
+
+    monkeypatch.setattr(serve.flags, "start", noted)
+    monkeypatch.setattr("selfspec.serving.server.serve", lambda make_app, _: make_app() and None)
+    assert cli(capsys, "serve", "--model", folder)[0] == 0
+    assert not loaders[0].is_alive()
+
+
 def test_the_command_says_what_is_wrong(capsys, monkeypatch):
     def refusal(*flags):
         status, _, errors = cli(capsys, "serve", "--model", "./absent", *flags)
