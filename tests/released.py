@@ -1,7 +1,7 @@
 """What a release promises: its names, flags, --json fields and files.
 
-The tests hold today's code to the record in tests/release/0c61850. To record a new release, run
-this from its checkout: PYTHONPATH=. python tests/released.py tests/release/COMMIT
+The tests hold today's code to the records in tests/release. To record a new release, run this
+from its checkout: PYTHONPATH=.:scripts python tests/released.py tests/release/COMMIT
 """
 
 import argparse
@@ -11,8 +11,10 @@ import inspect
 import io
 import json
 import os
+import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -39,6 +41,8 @@ COMPARE = (
     "--threads",
     1,
 )
+GENERATE = "generate", "--prompts", "own.jsonl", "--max-new-tokens", 6, "--stop", "!!", "--seed", 1
+SKIP = "generate", "Hi", "--max-new-tokens", 4, "--draft", "layer-skip", "--skip", "auto"
 OWN_DATA = '"A line"\n{"Messages": [{"Role": "System", "content": "Hush"}, {"role": "user", "content": "é"}]}\n'
 RUNS = {
     "generate": ["generate", "Hi", "--max-new-tokens", 4, "--logprobs"],
@@ -136,8 +140,13 @@ def record(folder):
         ):
             run(*FINETUNE, "--model", "model", "--data", "own.jsonl")
         run(*COMPARE, "--model", "model", "--out", "comparison")
-    for path in [*folder.rglob("*.png"), *folder.glob("cache/checked/*")]:
-        path.unlink()
+        run(*GENERATE, "--model", "model", "--out", "replies.jsonl")
+        run(*SKIP, "--model", "model")
+        import_module("soak").main(["--model", "tiny:llama", "--tokens", "1"])
+    shutil.copy("scripts/matched/results/dense-seed0.json", folder / "matched.json")
+    for pattern in "*.png", "*.svg", "*.pdf", "*.csv", "checked/*", "prepared/*":
+        for path in folder.rglob(pattern):
+            path.unlink()
 
 
 if __name__ == "__main__":
