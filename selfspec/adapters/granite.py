@@ -19,8 +19,8 @@ def describe(body: Any, parts: Parts) -> Description:
     def mixer(layer: Any) -> Block:
         if layer.self_attn:
             return parts.attention(layer.self_attn, rope, out_scale=scale)
-        mamba = layer.mamba  # In older transformers, its norm spans all the groups.
-        norm = parts.norm(mamba.norm, group=getattr(mamba.norm, "group_size", 0))
+        mamba = layer.mamba
+        norm = parts.norm(mamba.norm, group=mamba.norm.group_size)
         return parts.mamba2(mamba, parts.linear(mamba.in_proj), norm, scale)
 
     def mlps(layer: Any) -> Iterator[Block]:

@@ -141,7 +141,7 @@ def test_the_command_skips_a_bad_model_and_keeps_results(capsys, folder, tmp_pat
     assert status == 0 and f"Skipping {tmp_path}" in errors and "at temperature 0.6" in errors
     keys = {(row["model"], row["draft"], row["k"], row["temperature"]) for row in rows}
     assert len(keys) == len(rows) == (3 + 5 + 2 * 2) * 4
-    assert [row["draft"] for row in rows[-16::4]] == ["low-bit", "layer-skip auto"] * 2
+    assert [row["model"] for row in rows] == [folder] * 20 + [hybrid] * 28
     assert json.loads((out / "results.json").read_text())["rows"] == rows
     for suffix, start in (".png", b"\x89PNG"), (".pdf", b"%PDF"), (".svg", b"<?xml"):
         assert [x.read_bytes().startswith(start) for x in out.glob(f"*{suffix}")] == [True] * 7

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.blocks.model import Model
@@ -23,8 +23,6 @@ class Choice:
     name: str
     options: Options
     head: str | None = "none"  # As in `generate`: None is the model's own.
-    # Programs count on the order of the first release's rows, so all others follow those.
-    last: bool = field(default=False, kw_only=True)
 
     @property
     def flags(self) -> str:
@@ -55,7 +53,7 @@ def choices(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -
             found += _searched(drafts)
     for name, head in heads.items():
         options = Options(draft="early-exit", exit_layer=head.exit_layer)
-        found.append(Choice(f"early-exit+head {name}", options, name, last=True))
+        found.append(Choice(f"early-exit+head {name}", options, name))
     if not found:
         raise SelfspecError("draft component needs a hybrid model, and this one is dense")
     return found
@@ -98,10 +96,10 @@ def _components(model: Model) -> Iterator[Choice]:
 def _rounded(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
     """Unless it is asked for by name, a copy that memory is short for is left out."""
     if settings.drafts or drafts.copies.choose(Options(draft_bits="auto")):
-        yield Choice("low-bit", Options(draft="low-bit", draft_bits=USUAL_BITS), None, last=True)
+        yield Choice("low-bit", Options(draft="low-bit", draft_bits=USUAL_BITS), None)
     with_auto = settings.protocol == "running" and "auto" in (settings.drafts or ["auto"])
     if with_auto and drafts.copies.choose(Options()):  # It is what `generate` does unasked.
-        yield Choice("auto+low-bit", Options(draft_bits=USUAL_BITS), None, last=True)
+        yield Choice("auto+low-bit", Options(draft_bits=USUAL_BITS), None)
 
 
 def _searched(drafts: Drafts) -> Iterator[Choice]:
@@ -110,4 +108,4 @@ def _searched(drafts: Drafts) -> Iterator[Choice]:
     except SelfspecError as error:  # The search's own prompts may not suit the model.
         log.warning("Leaving out --skip auto: %s", error)
     else:
-        yield Choice("layer-skip auto", options, None, last=True)
+        yield Choice("layer-skip auto", options, None)

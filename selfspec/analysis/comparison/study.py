@@ -52,19 +52,19 @@ def compare(
     if prompts is None:
         prompts = [entry.prompt for entry in read_prompts(Path(__file__).with_name("prompts.txt"))]
     prompts = ([prompts] if isinstance(prompts, str) else prompts)[:limit]
-    names = _listed(models)
+    names, heads = _listed(models), _listed(heads)
     if not names or not prompts:
         raise SelfspecError("give at least one model and one prompt")
     if heads and settings.protocol == "paper":
         raise SelfspecError("a head has no part in protocol paper; use running")
-    if "none" in _listed(heads):
+    if "none" in heads:
         raise SelfspecError("head none is no head to compare; draft early-exit goes without one")
-    files = {name: HeadFile.open(name) for name in _listed(heads)}
+    files = {name: HeadFile.open(name) for name in heads}
     kept = None if out is None else user_path(out)
     if kept:
         folder.check(kept)
 
-    rows, last, skipped = list[Row](), list[Row](), {}
+    rows, skipped = list[Row](), {}
     for name in names:
         try:
             source = open_checkpoint(name, device, precision=Precision(settings.quantize))
@@ -73,14 +73,13 @@ def compare(
                 log.warning("%s", warning)
             samples = _sample(subject, prompts, kept, progress)
             for choice in subject.choices:
-                own = [{"model": name} | row for row in rows_of(subject, choice, samples)]
-                (last if choice.last else rows).extend(own)
+                rows += [{"model": name} | row for row in rows_of(subject, choice, samples)]
         except SelfspecError as error:
             log.warning("Skipping %s: %s", name, error)
             skipped[name] = str(error)
         subject = None  # type: ignore[assignment]
         gc.collect()
-    if not (rows := rows + last):
+    if not rows:
         raise SelfspecError(f"no model could be measured: {skipped[names[0]]}")
     if kept:
         folder.write_results(kept, settings, skipped, rows)
