@@ -16,7 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
-from selfspec.loading.audit import hooks
+from selfspec.loading.changes import snapshot
 from selfspec.loading.light_tokenizer import full_tokenizer
 from selfspec.loading.preparing import InMemory
 from selfspec.locks import Lock
@@ -154,12 +154,8 @@ def _prompts(ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> list[lis
 def pipeline_for(
     model: Any, head: str | Path | None = None, threads: int | None = None
 ) -> Pipeline:
-    """Prepares a model once, and again if its weights or hooks have changed."""
-    weights = [(x.data_ptr(), x.is_inference() or x._version) for x in model.parameters()]
-    # Merging a LoRA adapter goes through `.data`, which leaves the version as it was.
-    matrices = (x for x in model.parameters() if x.ndim > 1 and not x.is_meta)
-    samples = [x[(0,) * (x.ndim - 1)][:8].tolist() for x in matrices]
-    key = head, weights, samples, hooks(model)
+    """Prepares a model once, and again if anything about it has changed."""
+    key = head, snapshot(model)
     with _LOCK:
         if model not in _PIPELINES or _PIPELINES[model][0] != key:
             _PIPELINES.pop(model, None)

@@ -232,6 +232,39 @@ def test_refusals_name_the_feature(settings, words):
         )
 
 
+CHANGES = {
+    "layers": lambda x: setattr(x.config, "num_hidden_layers", 2),
+    "window": lambda x: setattr(x.config, "sliding_window", 3),
+    "attribute": lambda x: setattr(x.model.layers[0].self_attn, "scaling", 5.0),
+    "buffer": lambda x: x.model.rotary_emb.inv_freq.data.mul_(3),
+    "rows": lambda x: x.lm_head.weight.data[50:].neg_(),
+    "swap": lambda x: x.lm_head.weight.data[1:].copy_(x.lm_head.weight.data[1:].roll(1, 0)),
+    "norm": lambda x: x.model.norm.weight.data[9:].mul_(-1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_the_model_shows_in_the_next_call(change):
+    before, _ = both(module := tiny.build("mistral"))
+    CHANGES[change](module)
+    theirs, ours = both(module)
+    assert torch.equal(theirs, ours) and not torch.equal(before, ours)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "granite", "lfm2", "qwen3_5_text", "smollm3"])
+def test_the_config_may_leave_out_the_last_layers(family):
+    both(module := tiny.build(family))
+    module.config.num_hidden_layers = 3
+    assert torch.equal(*both(module))
+
+
+def test_a_module_that_is_swapped_for_one_that_we_do_not_run_is_refused():
+    both(module := tiny.build("llama"))
+    module.model.layers[1].mlp.act_fn = torch.nn.Tanh()
+    with pytest.raises(selfspec.SelfspecError, match="logits differ"):
+        both(module)
+
+
 def test_a_model_is_prepared_once_until_it_changes_and_is_not_kept_alive():
     module = tiny.build("llama")
     both(module)

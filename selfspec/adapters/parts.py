@@ -35,7 +35,8 @@ class Parts:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._positions: int = module.config.get_text_config().max_position_embeddings
+        self._config = module.config.get_text_config()
+        self._positions: int = self._config.max_position_embeddings
         self._names = {parameter: name for name, parameter in module.named_parameters()}
 
     def name(self, parameter: Tensor) -> str:
@@ -156,10 +157,13 @@ class Parts:
         ]
 
     def model(self, layers: Iterable[Sequence[Stage]], norm: Norm, **more: Any) -> Description:
-        """`more` holds the optional fields of `Description`."""
+        """`more` holds the optional fields of `Description`.
+
+        If a program lowers `num_hidden_layers`, transformers runs only that many of the layers.
+        """
         return Description(
             self.matrix(self._module.get_input_embeddings().weight),
-            tuple(map(tuple, layers)),
+            tuple(map(tuple, layers))[: self._config.num_hidden_layers],
             norm,
             self.linear(self._module.get_output_embeddings()),
             self._positions,

@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
 from selfspec.errors import SelfspecError, first_line
 from selfspec.files import cache_folder
+from selfspec.loading.changes import hooks, structure
 from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
 from selfspec.loading.reference import (
     MARGIN,
@@ -37,7 +38,7 @@ class Audit:
     """
 
     def __init__(self, module: Any, weights: Weights, experts: bool, *facts: object) -> None:
-        key = repr([*facts, module.config.to_json_string(), code_version()])
+        key = repr([*facts, structure(module), code_version()])
         self.note = cache_folder() / "checked" / hashlib.sha256(key.encode()).hexdigest()[:32]
         self.hooked, self.family = bool(hooks(module)), module.config.model_type
         self.theirs: Tensor | None = None
@@ -97,8 +98,3 @@ class Audit:
     def _rms(self, errors: Tensor) -> float:
         squares = errors.square().mean(-1).sort().values
         return float(squares[: len(squares) - self.spared].mean().sqrt())
-
-
-def hooks(module: nn.Module) -> list[int]:
-    """The ids of the forward hooks on a model."""
-    return [key for x in module.modules() for key in (*x._forward_pre_hooks, *x._forward_hooks)]
