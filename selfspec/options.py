@@ -70,10 +70,9 @@ class Options:
             object.__setattr__(self, "draft_bits", int(bits) if bits.isdecimal() else bits)
         if self.draft == "low-bit" and self.draft_bits == "none":
             raise SelfspecError("draft low-bit needs a rounded copy, which draft-bits none forbids")
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else self.stop)
-        if not isinstance(self.stop, Iterable) or not all(
-            isinstance(text, str) and text for text in self.stop
-        ):
+        several = isinstance(self.stop, Iterable) and not isinstance(self.stop, str)
+        object.__setattr__(self, "stop", tuple(self.stop) if several else (self.stop,))
+        if not all(isinstance(text, str) and text for text in self.stop):
             raise SelfspecError("each stop string must be text, and not empty")
         if not isinstance(self.tools, list | tuple | None):
             raise SelfspecError("tools must be a list of JSON schemas")

@@ -88,20 +88,23 @@ class Pipeline:
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
         if isinstance(prompts, str | bytes | dict):
             raise SelfspecError("generate_batch takes a list of prompts; for one, use generate")
-        size, requests = self.defaults.but(**options).batch_size, []
+        chosen, requests = self.defaults.but(**options), []
         for number, prompt in enumerate(prompts):
             try:
-                requests.append(self.request(prompt, **options))
+                requests.append(self._request(prompt, chosen))
             except SelfspecError as error:
                 raise SelfspecError(f"prompts[{number}]: {error}") from error
-        with closing(streams.in_order(self.engine, requests, lambda x: x, size)) as replies:
+        replies = streams.in_order(self.engine, requests, lambda x: x, chosen.batch_size)
+        with closing(replies):
             return [result_of(chunks) for _, chunks in replies]
 
     def request(self, prompt: Prompt, **options: Any) -> Generation:
         """Checks a request, and makes its sequence. The engine does not have it yet."""
-        chosen = self.defaults.but(**options)
-        ids = self.prompts.encode(prompt, chosen)
-        return self.generation(ids, self.prompts.continues(prompt, chosen), chosen)
+        return self._request(prompt, self.defaults.but(**options))
+
+    def _request(self, prompt: Prompt, options: Options) -> Generation:
+        ids = self.prompts.encode(prompt, options)
+        return self.generation(ids, self.prompts.continues(prompt, options), options)
 
     def generation(
         self, ids: list[int], continues: bool, options: Options, extras: Extras = NO_EXTRAS

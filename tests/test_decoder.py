@@ -241,3 +241,15 @@ def test_a_layerskip_checkpoint_exits_early_without_a_head():
     module.config.name_or_path = "facebook/layerskip-llama3.2-1B"
     pipeline = tiny.load(module)
     assert pipeline.drafts.choose(pipeline.defaults).route == pipeline.model.below(1)
+
+
+def test_stop_strings_may_come_from_an_iterator():
+    decoder = tiny.decoder()
+    whole = decoder.generate("a", max_new_tokens=60).text
+    stop = next(x for x in whole[3:] if x.isascii())
+    cut = whole.partition(stop)[0]
+    assert decoder.generate("a", max_new_tokens=60, stop=iter([stop])).text == cut
+    results = decoder.generate_batch(["a", "a"], max_new_tokens=60, stop=iter([stop]))
+    assert [x.text for x in results] == [cut, cut]
+    loaded = selfspec.load(tiny.build("llama"), tiny.tokenizer(), stop=(x for x in [stop]))
+    assert [loaded.generate("a", max_new_tokens=60).text for _ in "12"] == [cut, cut]
