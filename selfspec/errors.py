@@ -1,4 +1,12 @@
-"""The one exception that means "the input is at fault"."""
+"""The one exception that means "the input is at fault", and words for what goes wrong."""
+
+import re
+
+OUT_OF_MEMORY = "out of memory; try a smaller or quantised model, a smaller batch or a shorter text"
+# What the system, torch, C++ and the loader of libraries say, where they raise no MemoryError.
+_NO_MEMORY = re.compile(
+    "Cannot allocate memory|can't allocate memory|out of memory|bad_alloc|failed to map segment"
+)
 
 
 class SelfspecError(ValueError):
@@ -7,6 +15,14 @@ class SelfspecError(ValueError):
 
 class PromptTooLong(SelfspecError):
     """A client of the server may want to know, to drop old messages and try again."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether that is the error, or its cause."""
+    if error is None:
+        return False
+    said = isinstance(error, OSError | RuntimeError | ImportError) and _NO_MEMORY.search(str(error))
+    return bool(said) or isinstance(error, MemoryError) or is_out_of_memory(error.__cause__)
 
 
 def first_line(error: BaseException | str) -> str:

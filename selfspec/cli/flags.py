@@ -17,6 +17,7 @@ from selfspec.files import user_path
 from selfspec.options import DEFAULT_MODEL, DRAFT_BITS, DRAFTS, RULES, Options, check_number
 from selfspec.precision import KV_CACHE_DTYPES, QUANTIZE, Precision
 from selfspec.prompt_file import Entry, read_text
+from selfspec.system import default_threads
 
 if TYPE_CHECKING:
     from selfspec.loading.opening import NamedSource
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 def add_machine(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("machine").add_argument
     add("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
-    add("--threads", type=int, metavar="N", help="CPU threads (default: all cores)")
+    add("--threads", type=int, metavar="N", help="CPU threads (default: all that we may use)")
     add("--quantize", choices=QUANTIZE, help="round the model's weights; this changes its output")
 
 
@@ -150,9 +151,9 @@ def options(args: Namespace) -> Options:
 
 
 def use_threads(args: Namespace) -> None:
-    """Holds torch to --threads, if it has been imported."""
-    if args.threads and (torch := sys.modules.get("torch")):
-        torch.set_num_threads(min(args.threads, os.cpu_count() or 1))
+    """Holds torch to our number, if it has been imported."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(min(args.threads or default_threads(), os.cpu_count() or 1))
 
 
 @contextmanager

@@ -131,10 +131,7 @@ def test_ctrl_c_and_a_closed_pipe_end_quietly(tmp_path, how):
     model = tiny.save(tmp_path, max_position_embeddings=10**6)
     command = [sys.executable, "-m", "selfspec.generate", "Hi", "--model", model]
     command += ["--temperature", "1", "--max-new-tokens", "99999"]
-    # A background job ignores Ctrl-C, and its children inherit that. A handler is not inherited.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    signal.signal(signal.SIGINT, before)
     try:
         assert len(process.stdout.read(20)) == 20
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()

@@ -13,6 +13,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features, initialize_llvm
 from numba.extending import intrinsic
 
+from selfspec.kernels.cpu.disk_cache import keep_on_disk
+
 _PROBE = """
 declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
 define i32 @probe(<16 x i8> %bytes) {
@@ -73,10 +75,8 @@ def entry_point(function: Callable[..., Any], **options: Any) -> Any:
     """Compiled code that Python calls. It is kept on disk."""
     # Numba's cache watches one file only, but is named after the function.
     function.__qualname__ += _VERSION
-    try:
-        return njit(**options, nogil=True, cache=True)(function)
-    except RuntimeError:  # There is no folder that Numba may write to.
-        return njit(**options, nogil=True)(function)
+    keep_on_disk(compiled := njit(**options, nogil=True)(function))
+    return compiled
 
 
 def instruction(signature: Any) -> Decorator:
