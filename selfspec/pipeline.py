@@ -18,11 +18,13 @@ from selfspec.decoding.planner import ChainPlanner, Planner
 from selfspec.decoding.results import Chunk, Result, result_of
 from selfspec.decoding.rules import Rejection, make_rule
 from selfspec.decoding.sampling import Bias, Sampling
+from selfspec.decoding.scoring import Scoring
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.text import TextStream
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
+from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import Source
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
@@ -60,10 +62,13 @@ class Pipeline:
         if isinstance(head, str | Path) and head != "none":
             head = HeadFile.open(head)
         tokenizer = source.prompts.tokenizer if tokenizer is None else tokenizer
-        pipeline = cls(source.load(threads), tokenizer, defaults, head)
+        target = source.load(threads)
+        if fault := target.facts.decoding.fault:
+            raise SelfspecError(f"in the generation_config.json of {source.name}, {fault}")
+        pipeline = cls(target, tokenizer, defaults, head)
         if found := pipeline.drafts.choose(defaults).head:
             log.info("Using the head for exit layer %d in %s", found.exit_layer, found.folder)
-        for warning in pipeline.target.facts.warnings:
+        for warning in target.facts.warnings:
             log.warning("%s", warning)
         return pipeline
 
@@ -111,14 +116,23 @@ class Pipeline:
     ) -> Generation:
         """`request`, for a prompt that is encoded. See `PromptFormat.continues`."""
         draft, tokenizer = self.drafts.choose(options), self.prompts.tokenizer
-        if options.stop and tokenizer is None:
+        asked = self.target.facts.decoding
+        if asked.search and options.temperature is None:
+            raise SelfspecError(
+                f"the model's generation_config.json asks for {asked.search}, which is not "
+                "supported; give a temperature to go without (0 is greedy)"
+            )
+        if (stop := options.stop or asked.stop_strings) and tokenizer is None:
             raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
         ends = set() if extras.ignore_eos else self.ends
         constraint = self._constraint(options, ends, extras.grammar)
         planner = self._planner(options, draft, extras.bias)
         planner.ends, planner.constraint = ends, constraint and constraint.copy()
-        text = TextStream(tokenizer, options.stop, ids if continues else ())
-        return Generation(ids, options, draft, planner, ends, text, constraint, extras)
+        text = TextStream(tokenizer, stop, ids if continues else ())
+        scoring = None
+        if asked.processors != Processors():
+            scoring = Scoring(asked.processors, ids, len(ids) + options.max_new_tokens, self.ends)
+        return Generation(ids, options, draft, planner, ends, text, constraint, extras, scoring)
 
     def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
         """Gives the engine one of `batch` sequences whose tokens the caller will choose."""

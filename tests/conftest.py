@@ -1,6 +1,7 @@
 import os
 import signal
 
+import mock_hub
 import pytest
 import tiny
 from hypothesis import settings
@@ -27,6 +28,11 @@ def ctrl_c():
 def fresh_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, fresh_cache):
+    yield from mock_hub.running(tmp_path / "hub", monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -141,35 +141,6 @@ def test_the_wrong_kind_of_prompt_is_told_what_to_pass(prompt, words):
         tiny.decoder().generate(prompt)
 
 
-def test_settings_that_are_not_applied_are_named_once(caplog):
-    module = tiny.build("llama")
-    module.generation_config.update(
-        no_repeat_ngram_size=3, suppress_tokens=[5], typical_p=1.0, num_beams=1, min_length=0,
-        repetition_penalty=1.1, pad_token_id=3, cache_implementation="static",
-    )  # fmt: skip
-    decoder = selfspec.load(module, tiny.tokenizer(), max_new_tokens=2)
-    decoder.generate("a"), decoder.generate("b")
-    (message,) = [x.getMessage() for x in caplog.records if "generation_config" in x.getMessage()]
-    assert message.endswith(": no_repeat_ngram_size, suppress_tokens.")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_generation_config_applies_however_it_was_saved(tmp_path, encoding):
-    folder = tiny.save(tmp_path)
-    first = selfspec.load(folder).generate("a", max_new_tokens=3).token_ids[0]
-    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": {first}}}', encoding)
-    result = selfspec.load(folder).generate("a", max_new_tokens=3)
-    assert (result.text, result.finish_reason) == ("", "stop")
-
-
-def test_a_broken_generation_config_is_named(tmp_path, caplog):
-    folder = tiny.save(tmp_path)
-    (tmp_path / "generation_config.json").write_text('{"temperature": 0.5,\ntop_k: 3}')
-    assert len(selfspec.load(folder).generate("a", max_new_tokens=3).token_ids) == 3
-    (message,) = [x.getMessage() for x in caplog.records if "generation_config" in x.getMessage()]
-    assert "not valid JSON" in message and "line 2" in message
-
-
 @pytest.mark.parametrize("terminal", [False, True])
 def test_control_characters_reach_a_pipe_but_not_a_terminal(
     capsys, tmp_path, monkeypatch, terminal

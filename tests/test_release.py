@@ -129,6 +129,8 @@ def test_an_out_file_resumes(stored):
     (line,) = released.run(*released.GENERATE, "--model", "model", "--out", out.name)
     assert line["token_ids"] == json.loads(second)["token_ids"]
     assert tiny.records(out.read_text()) == [json.loads(first), line]
+    assert len(json.loads((stored / "replies.jsonl.resume").read_text())["model"]) == 64
+    assert released.run(*released.GENERATE, "--model", "model", "--out", out.name) == []
 
 
 @since_a5efcf6

@@ -14,6 +14,7 @@ from selfspec.cli import output
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.torch.backend import TorchBackend
 from selfspec.loading.checkpoint import Checkpoint
+from selfspec.loading.generation_config import Decoding
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.target import Facts, Target
 from selfspec.pipeline import Pipeline
@@ -47,7 +48,7 @@ def operations(generate: Callable[[int], object], tokens: int) -> int:
 def counts(module: Any, length: int) -> dict[str, tuple[int, float]]:
     """Ours and transformers': for a prompt of `length`, and for each token after it."""
     model = build(describe(module), OnTorch(module))
-    pipeline = Pipeline(Target(model, Facts("", ("",), 0, {}, (), (), "")), head="none")
+    pipeline = Pipeline(Target(model, Facts("", ("",), 0, {}, (), Decoding(), (), "")), head="none")
     prompt = torch.randint(model.vocabulary, (length,))
 
     def ours(tokens: int) -> None:

@@ -55,6 +55,10 @@ def restore_constants(module: Any) -> None:
 
 def describe(module: Any) -> Description:
     """Of a multimodal model, it describes the text model."""
+    if any(type(x).__module__.startswith("peft.") for x in module.modules()):
+        raise Unsupported(
+            "a PEFT model in memory", "an adapter's folder, or merge any adapters first"
+        )
     described: Description = check_config(module.config).describe(
         module.get_decoder(), Parts(module)
     )

@@ -26,6 +26,7 @@ class Baseline:
         if device == "cpu" and self.modules[0].dtype != torch.float32:
             self.modules.append(checkpoint.module(torch.float32))
         for module in self.modules:
+            module.generation_config.update(num_beams=1, penalty_alpha=None, stop_strings=None)
             time_generate(module, [0] * 4, 2)  # Warms it up.
         self.fastest = max(
             self.modules, key=lambda m: time_generate(m, [0] * 4, 8).stats.tokens_per_second
@@ -40,7 +41,8 @@ class Baseline:
         ids = self.prompts.encode(entry.prompt, options)
         count = min(options.max_new_tokens or 1, self.prompts.max_positions - len(ids))
         ends = generation_config.ends(self.fastest.generation_config) | self.prompts.ends
-        settings |= {"min_new_tokens": 0, "eos_token_id": sorted(ends) or None} | more
+        least = self.fastest.generation_config.min_new_tokens
+        settings |= {"min_new_tokens": least, "eos_token_id": sorted(ends) or None} | more
         return Trial(entry.task, time_generate(self.fastest, ids, count, **settings))
 
 

@@ -1,8 +1,12 @@
 """Checks our logits against transformers', and speculative output against plain."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
+from selfspec.loading.generation_config import Decoding
 from selfspec.loading.reference import (
     MARGIN,
     our_logits,
@@ -37,7 +41,7 @@ def check(
         difference = {"position": at, "expected": expected[at], "got": got[at], "gap": gap}
         return {"check": name, "ok": gap < tie, "first_difference": difference}
 
-    greedy = pipeline.generate(prompt, draft="none", **BARE).token_ids
+    greedy = _bare(pipeline).generate(prompt, **BARE).token_ids
     text = prompt + greedy[:-1]
     theirs = their_logits(module, text)
     error = float((our_logits(model, text) - theirs).abs().max())
@@ -58,3 +62,11 @@ def check(
         for draft, settings in drafts.items():
             got = pipeline.generate(prompt, **settings, **options).token_ids
             yield finding(f"{mode} {draft} against plain", plain, got, tie if half else 0)
+
+
+def _bare(pipeline: Pipeline) -> Pipeline:
+    """With no drafts, and none of the checkpoint's settings that change a token's score."""
+    facts = structs.replace(pipeline.target.facts, decoding=Decoding())
+    target = replace(pipeline.target, facts=facts)
+    options = pipeline.defaults.but(draft="none", draft_bits="none")
+    return Pipeline(target, pipeline.prompts.tokenizer, options, "none")

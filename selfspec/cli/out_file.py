@@ -12,7 +12,7 @@ from selfspec.errors import SelfspecError
 from selfspec.files import check_writable, read_versioned, write_json
 from selfspec.prompt_file import Entry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _AFRESH = "give another --out, or delete the file to start afresh"
 
 
@@ -24,26 +24,31 @@ class OutFile:
         self.done = self.failed = 0
         self._note = path.with_name(f"{path.name}.resume")
         self._facts: dict[str, Any] = {}
-        self._resumes = bool(file.seek(0, 2))
-        if self._resumes and not self._note.exists():
+        resumes = bool(file.seek(0, 2))
+        if resumes and not self._note.exists():
             raise SelfspecError(
                 f"{path} exists, with no {self._note.name} to resume from; {_AFRESH}"
             )
+        self._noted = read_versioned(self._note, FORMAT_VERSION) if resumes else {}
 
     def require(self, **facts: Any) -> None:
         """Lines that are there already must have been made with the same `facts`."""
         self._facts |= json.loads(json.dumps(facts))
-        if self._resumes:
-            noted = read_versioned(self._note, FORMAT_VERSION)
-            if changed := [name for name in facts if noted.get(name) != self._facts[name]]:
-                raise SelfspecError(
-                    f"cannot resume {self.path}: the {' and '.join(changed)} changed; {_AFRESH}"
-                )
+        changed = [name for name in facts if self._noted.get(name) != self._facts[name]]
+        if self._noted and changed:
+            raise SelfspecError(
+                f"cannot resume {self.path}: the {' and '.join(changed)} changed; {_AFRESH}"
+            )
+
+    def require_model(self, digest: str, fingerprint: str, settings_digest: str) -> None:
+        """Version 1 of the note knows a model by the last two."""
+        if self._noted.get("format_version") == 1:
+            self.require(model=[fingerprint, settings_digest])
+            self._noted["model"] = digest
+        self.require(model=digest)
 
     def skip_done(self, entries: Iterator[Entry]) -> None:
         """Takes an entry for each whole line, and cuts off a line that was left half written."""
-        if not self._resumes:
-            write_json(self._note, {"format_version": FORMAT_VERSION} | self._facts)
         end = self._file.seek(0)
         for line in self._file:
             if not line.endswith(b"\n"):
@@ -62,6 +67,7 @@ class OutFile:
             end += len(line)
             self._count(record)
         self._file.truncate(end)
+        write_json(self._note, {"format_version": FORMAT_VERSION} | self._facts)
 
     def write(self, record: dict[str, Any]) -> None:
         self._file.write(json.dumps(record).encode() + b"\n")

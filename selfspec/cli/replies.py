@@ -44,6 +44,8 @@ def print_all(args: Namespace, options: Options, file: PromptFile) -> int:
 
 def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
     """A bad record gets a line with its error, and the others still run."""
+    from selfspec.loading.opening import digest
+
     _, count = _preview(file, file)
     with open_out(args.out) as out:
         # Only what differs from the defaults, so that a later release may add options.
@@ -54,7 +56,10 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
         )
         checkpoint = flags.open_checkpoint(args, options)
         pipeline = flags.start(args, checkpoint, options)
-        out.require(model=[pipeline.target.fingerprint, checkpoint.settings_digest()])
+        target = pipeline.target
+        out.require_model(
+            digest(checkpoint, target), target.fingerprint, checkpoint.settings_digest()
+        )
         out.skip_done(entries := iter(file))
         if out.done:
             output.note(f"Resuming after the {counted(out.done, 'line')} in {args.out}.")

@@ -15,6 +15,7 @@ from selfspec.decoding.planner import Planner
 from selfspec.decoding.processors import process
 from selfspec.decoding.results import Chunk, Result
 from selfspec.decoding.sampling import Bias
+from selfspec.decoding.scoring import Scoring
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.text import TextStream
 from selfspec.errors import SelfspecError
@@ -41,7 +42,7 @@ class Generation(Sequence):
     def __init__(
         self, prompt: list[int], options: Options, draft: DraftConfig, planner: Planner,
         ends: Collection[int], text: TextStream, constraint: Constraint | None = None,
-        extras: Extras = NO_EXTRAS,
+        extras: Extras = NO_EXTRAS, scoring: Scoring | None = None,
     ) -> None:  # fmt: skip
         limit = min(len(prompt) + options.max_new_tokens, draft.runner.model.max_positions)
         super().__init__(prompt, limit, draft, planner, options.batch_size)
@@ -51,6 +52,7 @@ class Generation(Sequence):
         self.prompt_logprobs: list[Logprob] = []  # From its second token on.
         self._ends, self._text, self._pieces = ends, text, list[str]()
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
+        self._scoring = scoring
         if not self.scores_prompt:
             self._finish_if_empty()
 
@@ -73,13 +75,13 @@ class Generation(Sequence):
 
     def _choose(self, logits: np.ndarray) -> int:
         rule, processors = self.planner.rule, self._options.logits_processors
-        scores = rule.sampling.penalise(logits, self.tokens)
+        scores = self._penalised(logits)
         if processors:
             scores = process(processors, self.tokens, scores)
         if self._constraint:
             scores = self._constraint.mask(scores)
             self._constraint.check()
-        if (processors or self._constraint) and not np.isfinite(scores.max()):
+        if (processors or self._constraint or self._scoring) and not np.isfinite(scores.max()):
             raise SelfspecError("the grammar or the logits processors leave no token to choose")
         token = rule.choose(scores, len(self.tokens), self.candidates())
         if self._constraint:
@@ -87,6 +89,15 @@ class Generation(Sequence):
         if self._options.logprobs:
             self.logprobs.append(logprob(logits, token, self._top))
         return token
+
+    def _penalised(self, logits: np.ndarray) -> np.ndarray:
+        sampling, scoring, grammar = self.planner.rule.sampling, self._scoring, self._constraint
+        if not scoring:
+            return sampling.penalise(logits, self.tokens)
+        scores = sampling.penalise(scoring.bias(logits, self.tokens), self.tokens)
+        restricted = scoring.restrict(scores, self.tokens)
+        # Where the two leave nothing, the user's grammar wins over the checkpoint's settings.
+        return scores if grammar and np.isneginf(grammar.mask(restricted).max()) else restricted
 
     def _emit(self, token: int, origin: str, rung: str | None) -> None:
         piece = "" if token in self._ends else self._text.push(token)

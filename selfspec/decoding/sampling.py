@@ -40,6 +40,11 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     bias: Bias | None = None
+    # Only a checkpoint sets these. They are as in transformers.
+    top_h: float | None = None
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
 
     def penalise(
         self, logits: np.ndarray, history: Sequence[int], ids: np.ndarray | None = None
@@ -47,12 +52,13 @@ class Sampling:
         """`ids` names the tokens of the last axis, if it is not the whole vocabulary."""
         if self.repetition_penalty != 1:
             seen = list(set(history)) if ids is None else np.flatnonzero(np.isin(ids, history))
-            logits, part, penalty = logits.copy(), logits[..., seen], self.repetition_penalty
-            logits[..., seen] = np.where(part < 0, part * penalty, part / penalty)
+            logits = penalised(logits, seen, self.repetition_penalty)
         return self.bias.add(logits, history, ids) if self.bias else logits
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         p = softmax(logits, self.temperature)
+        if self.top_h:
+            _keep_top_h(p, self.top_h)
         if 0 < self.top_k < len(p):
             p[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
         if self.top_p < 1:
@@ -64,7 +70,46 @@ class Sampling:
         if self.min_p:
             p[p < self.min_p * p.max()] = 0
         p /= p.sum()
+        if 0 < self.typical_p < 1:
+            _keep_typical(p, self.typical_p)
+        if 0 < self.epsilon_cutoff < 1:
+            _cut_off(p, self.epsilon_cutoff)
+        if 0 < (eta := self.eta_cutoff) < 1:
+            _cut_off(p, min(eta, eta**0.5 * np.exp(-_entropies(p).sum())))
         return p
+
+
+def penalised(logits: np.ndarray, places: Sequence[int] | np.ndarray, penalty: float) -> np.ndarray:
+    logits, part = logits.copy(), logits[..., places]
+    logits[..., places] = np.where(part < 0, part * penalty, part / penalty)
+    return logits
+
+
+def _keep_top_h(p: np.ndarray, share: float) -> None:
+    """Keeps the likeliest tokens that have this share of the entropy of the first hundred."""
+    order = np.argsort(-p)
+    entropies = _entropies(p[order[:100]] / p[order[:100]].sum()).cumsum()
+    p[order[max(np.count_nonzero(entropies <= share * entropies[-1]), 1) :]] = 0
+
+
+def _keep_typical(p: np.ndarray, mass: float) -> None:
+    """Keeps this much of the tokens whose surprise is nearest to the entropy."""
+    ids = np.flatnonzero(p)
+    distances = np.abs(np.log(p[ids]) + _entropies(p[ids]).sum())
+    order = np.argsort(distances)
+    last = min(int(np.searchsorted(p[ids[order]].cumsum(), mass)), len(ids) - 1)
+    p[ids[distances > distances[order[last]]]] = 0
+    p /= p.sum()
+
+
+def _cut_off(p: np.ndarray, least: float) -> None:
+    p[p < min(least, p.max())] = 0
+    p /= p.sum()
+
+
+def _entropies(p: np.ndarray) -> np.ndarray:
+    terms: np.ndarray = -p * np.log(np.maximum(p, 1e-300))
+    return terms
 
 
 def softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:

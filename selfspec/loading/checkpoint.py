@@ -18,20 +18,23 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
-from transformers.utils import cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils import logging as transformers_logging
 
 from selfspec.adapters import check_config, check_family, restore_constants
 from selfspec.errors import SelfspecError, counted
 from selfspec.files import model_location
-from selfspec.loading import prepared, weights
+from selfspec.loading import weights
 from selfspec.loading.hub import explain
+from selfspec.loading.lora import LoraAdapter
+from selfspec.loading.repository import Repository
 from selfspec.loading.stored_weights import Place
 from selfspec.loading.target import shows_progress
 from selfspec.locks import Lock
 from selfspec.prompts import PromptFormat
 
-SETTINGS = (
+# What version 1 of a `.resume` file has a hash of.
+HASHED = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "chat_template.jinja",
 )  # fmt: skip
@@ -41,58 +44,55 @@ _QUIET = Lock()
 class Checkpoint:
     """Opens the small files at once, so that bad input is caught before the weights are read."""
 
-    form = ""
-
     def __init__(self, name: str | Path) -> None:
         self.name, self.warnings = model_location(name), list[str]()
-        if (path := Path(self.name)).is_file():
+        if Path(self.name).is_file():
             raise SelfspecError(f"{name} is a file; give the model's folder or its Hub name")
-        if path.is_dir() and not (path / "config.json").exists():
-            hint = "; name one of its GGUF files" if any(path.glob("*.gguf")) else ""
-            raise SelfspecError(f"the folder {name} holds no model: config.json is missing{hint}")
         with reading("configuration", self.name):
-            family = PreTrainedConfig.get_config_dict(self.name)[0].get("model_type")
-            if not family and self.name.lower().endswith("-gguf"):
-                raise SelfspecError(
-                    f"say which of the repository's files to use, as in {name}:Q4_K_M"
-                )
-            if not family:
-                raise SelfspecError(f"the config.json of {name} has no model_type")
-            check_family(family)
-            self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            check_config(self.config)
-        with reading("tokenizer", self.name):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            self._own = own = Repository(self.name)
+        with reading("adapter", self.name):
+            self._lora = LoraAdapter(own) if own.has(ADAPTER_CONFIG_NAME) else None
+        self._base = base = self._base_model()
+        self.form = "LoRA" if self._lora else ""
+        self.pinned, self.complete = own.pinned, own.complete and base.complete
+        self.config, self.generation_config = _config(base), _generation_config(base)
+        words = own if own.has("tokenizer_config.json") or own.has("tokenizer.json") else base
+        with reading("tokenizer", words.name):
+            tokenizer = AutoTokenizer.from_pretrained(
+                words.folder, config=self.config, trust_remote_code=False
+            )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise SelfspecError(f"{name} has no tokenizer files")
+            raise SelfspecError(f"{words.name} has no tokenizer files")
         text = self.config.get_text_config()
         self.layers: int = text.num_hidden_layers
         self.prompts = PromptFormat(tokenizer, text.max_position_embeddings, text.vocab_size)
+        self.places: dict[str, Place] = {}  # Once `module` has run.
 
     @cached_property
-    def weights(self) -> tuple[str, list[str]]:
-        """Their revision and their files, which this fetches."""
-        with reading("weights", self.name):
-            return weights.locate(self.name, Path(self.name).is_dir(), self.config)
+    def weights(self) -> tuple[Path, list[str]]:
+        """Their folder and their files, which this fetches."""
+        with reading("weights", self._base.name):
+            chosen = getattr(self.config, "transformers_weights", None)
+            return self._base.weights(chosen, shows_progress())
 
-    def places(self, module: Any) -> dict[str, Place]:
-        return weights.places(module, self.weights[1])
+    def files(self) -> tuple[str, ...]:
+        """All that decide the text."""
+        adapter = [self._lora.file] if self._lora else []
+        found = *self._base.settings(), *self.weights[1], *self._own.settings(), *adapter
+        return tuple(dict.fromkeys(found))
 
     def watched(self) -> tuple[str, ...]:
         """The paths on which a prepared model depends."""
-        with reading("configuration", self.name):
-            folder = Path(cached_file(self.name, "config.json", local_files_only=True)).parent
-        return prepared.watched(self.name, folder, self.weights[1])
+        return tuple(dict.fromkeys([*self._own.watched(), *self._base.watched(), *self.weights[1]]))
 
     def module(self, dtype: Any = None, device_map: Any = None) -> Any:
         """With no `dtype`, tensors keep their stored precisions, a mix that only we can run."""
-        revision, _ = self.weights
+        folder, files = self.weights
         causal = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         kind = AutoModelForCausalLM if causal else AutoModelForImageTextToText
-        with reading("weights", self.name):
+        with reading("weights", self._base.name):
             module, report = kind.from_pretrained(
-                self.name,
-                revision=revision,
+                folder,
                 dtype=dtype or "auto",
                 device_map=device_map,
                 generation_config=self.generation_config,
@@ -100,37 +100,36 @@ class Checkpoint:
                 trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                adapter_kwargs={"subfolder": "no adapter"},  # Or PEFT, if installed, would add it.
             )
         if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise SelfspecError(
-                f"the weights of {self.name} do not fit its configuration: "
+                f"the weights of {self._base.name} do not fit its configuration: "
                 f"{counted(len(wrong), 'tensor is', 'tensors are')} missing or misshapen, "
                 f"such as {min(wrong)}"
             )
         self._warn_of_spare_layers(report["unexpected_keys"])
+        module.config.name_or_path, self.places = self.name, weights.places(module, files)
         if dtype is None:
-            weights.restore_precision(module, self.places(module))
+            weights.restore_precision(module, self.places)
             restore_constants(module)
+        if self._lora:
+            with reading("adapter", self.name):
+                self._lora.apply(module, self.places, widen=dtype is None)
         return module.eval()
 
     def settings_digest(self) -> str:
-        digest = hashlib.sha256()
-        for name in SETTINGS:
-            with reading("settings", self.name):
-                digest.update(self._file(name) or b"")
-        return digest.hexdigest()[:32]
+        paths = (self._base.folder / name for name in HASHED)
+        content = b"".join(path.read_bytes() for path in paths if path.exists())
+        return hashlib.sha256(content).hexdigest()[:32]
 
-    @cached_property
-    def generation_config(self) -> GenerationConfig | None:
-        """transformers would silently pass over a file that is broken, or has a byte-order mark."""
-        saved = self._file("generation_config.json")
-        try:
-            settings = None if saved is None else json.loads(saved)
-        except ValueError as error:
-            fault = f"generation_config.json is not valid JSON, and is not applied: {error}"
-            self.warnings.append(fault)
-            return None
-        return None if settings is None else GenerationConfig.from_dict(settings)
+    def _base_model(self) -> Repository:
+        """As in transformers: the one that an adapter names, unless a user's folder has both."""
+        own = self._own
+        if not self._lora or not self._lora.base or (own.local and own.has_weights()):
+            return own
+        with reading(f"base model {self._lora.base}", self.name):
+            return Repository(self._lora.base)
 
     def _warn_of_spare_layers(self, unused: Iterable[str]) -> None:
         """Other tensors may well go unused, such as those of a vision tower."""
@@ -142,14 +141,34 @@ class Checkpoint:
         if any(map(spare.search, unused)) and warning not in self.warnings:
             self.warnings.append(warning)
 
-    def _file(self, name: str) -> bytes | None:
-        path = cached_file(
-            self.name,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return Path(path).read_bytes() if path else None
+
+def _config(source: Repository) -> Any:
+    name = source.name
+    with reading("configuration", name):
+        found = source.has("config.json") and PreTrainedConfig.get_config_dict(source.folder)[0]
+        if not (family := found and found.get("model_type")):
+            if not source.local and source.id.lower().endswith("-gguf"):
+                raise SelfspecError(
+                    f"say which of the repository's files to use, as in {source.id}:Q4_K_M"
+                )
+            if source.has("config.json"):
+                raise SelfspecError(f"the config.json of {name} has no model_type")
+            hint = "; name one of its GGUF files" if any(source.folder.glob("*.gguf")) else ""
+            kind = "folder" if source.local else "repository"
+            raise SelfspecError(f"the {kind} {name} holds no model: config.json is missing{hint}")
+        check_family(family)
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        check_config(config)
+    config.name_or_path = source.id  # transformers chooses some tokenizers by this name.
+    return config
+
+
+def _generation_config(source: Repository) -> GenerationConfig | None:
+    """transformers would silently pass over a file that is broken, or has a byte-order mark."""
+    if not source.has(name := "generation_config.json"):
+        return None
+    with reading(name, source.name):
+        return GenerationConfig.from_dict(json.loads((source.folder / name).read_bytes()))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Finds the quickest way to a model. Only the slow ways import torch and transformers."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,8 +23,21 @@ class Source(Protocol):
 
 
 class NamedSource(Source, Protocol):
+    def files(self) -> tuple[str, ...]:
+        """All that decide the text."""
+
     def settings_digest(self) -> str:
-        """A hash of the files beside the weights that shape a reply."""
+        """A hash of some of those, which version 1 of a `.resume` file holds."""
+
+
+def digest(source: NamedSource, target: Target) -> str:
+    """A hash of every byte that decides the text, and of how it is run. Fingerprints sample."""
+    backend = target.model.backend
+    parts = [target.precision.words, backend.device.partition(":")[0], backend.precision]
+    for path in source.files():
+        with open(path, "rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def open_model(

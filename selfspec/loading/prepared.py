@@ -39,6 +39,9 @@ class Record(Data, frozen=True):
     watched: tuple[str, ...]  # Files and folders, and what `stamp` made of them.
     stamp: str
     checked: bool
+    complete: bool  # If not, it was made offline, and the Hub may have more of the files.
+    pinned: str  # A name that will always mean these files.
+    files: tuple[str, ...]  # All that decide the text.
     description: Description
     places: dict[str, Place]
     facts: Facts
@@ -58,9 +61,11 @@ class Prepared:
         self.precision = precision
         self.name, self.record, self.layers = name, record, len(record.description.layers)
         saved = record.tokenizer
-        where = os.path.abspath(name) if os.path.exists(name) else name  # It may be read later.
-        tokenizer = LightTokenizer(saved, where) if saved else full_tokenizer(name)
+        tokenizer = LightTokenizer(saved, record.pinned) if saved else full_tokenizer(record.pinned)
         self.prompts = PromptFormat(tokenizer, record.description.max_positions, record.vocabulary)
+
+    def files(self) -> tuple[str, ...]:
+        return self.record.files
 
     def settings_digest(self) -> str:
         return self.record.settings_digest
@@ -77,9 +82,14 @@ def find(name: str, precision: Precision = FULL) -> Prepared | None:
         if (file.format_version, file.sha256) == (FORMAT_VERSION, _sha256(file.record)):
             record = msgspec.json.decode(file.record, type=Record)
             fresh = (record.code, record.stamp) == (code_version(), stamp(record.watched))
-            if fresh and (record.checked or skips_check()):
+            if fresh and (record.checked or skips_check()) and is_enough(record.complete):
                 return Prepared(name, record, precision)
     return None
+
+
+def is_enough(complete: bool) -> bool:
+    """Only a user who has set HF_HUB_OFFLINE has chosen to make do with the cache's files."""
+    return complete or constants.HF_HUB_OFFLINE
 
 
 def save(name: str, record: Record) -> None:
@@ -103,24 +113,18 @@ def path_for(name: str) -> Path:
     return cache_folder() / "prepared" / f"{label}-{_sha256(os.fsencode(where))[:8]}.json"
 
 
-def watched(name: str, folder: Path, weights: Sequence[str]) -> tuple[str, ...]:
-    """A Hub name follows the Hub's local cache."""
-    folder = folder.resolve()
-    paths = [folder, folder / "additional_chat_templates", *weights]
-    paths += [] if os.path.isdir(name) else [hub.latest(folder)]
-    return tuple(map(str, paths))
-
-
 def own_stamp(name: str) -> str:
     """For a user's own files, which unlike a download can change while we read them."""
-    return stamp(watched(name, Path(name), ()) if os.path.isdir(name) else parts(name))
+    return stamp(
+        [name, f"{name}/additional_chat_templates"] if os.path.isdir(name) else parts(name)
+    )
 
 
 def stamp(paths: Sequence[str]) -> str:
     """Changes when a file does, or when one comes or goes. It reads no large file."""
     seen: list[object] = []
     for path in map(Path, paths):
-        if path.parts[-2:] == ("refs", "main"):
+        if hub.is_ref(path):
             seen.append(path.exists() and path.read_bytes())
             continue
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:

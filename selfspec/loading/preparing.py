@@ -62,6 +62,9 @@ class Unprepared:
             self.device_map = {"": self.place}
         precision.check_device(self.place.type)
 
+    def files(self) -> tuple[str, ...]:
+        return self.checkpoint.files()
+
     def settings_digest(self) -> str:
         return self.checkpoint.settings_digest()
 
@@ -74,17 +77,17 @@ class Unprepared:
             ) from error
 
     def _load(self, threads: int | None) -> Target:
-        checkpoint, module = self.checkpoint, self._module()
+        checkpoint, watched = self.checkpoint, self.checkpoint.watched()
+        stamp, module = prepared.stamp(watched), self._module()
         description, own = describe(module), ModuleWeights(module, threads)
         facts = replace(_facts(module, description, checkpoint.warnings), form=checkpoint.form)
-        stored = checkpoint.places(module)
+        stored = checkpoint.places
         # The files can stand in for the model unless transformers has rearranged their tensors.
         direct = self.device_map is None and stored.keys() == own.tensors.keys()
         weights: Weights = own
         if direct:
             weights = StoredWeights(stored, own.backend(description.lm_head.slices[0].weight))
-        watched = checkpoint.watched()
-        stamp, audit = prepared.stamp(watched), _audit(module, description, facts, weights)
+        audit = _audit(module, description, facts, weights)
         del module, own
         gc.collect()
         target = load_target(description, weights, facts, self.precision)
@@ -93,11 +96,23 @@ class Unprepared:
             return weights if direct else ModuleWeights(self._module(), threads)
 
         audit.check(_to_check(target, description, reopen), self._module)
-        if direct and prepared.own_stamp(self.name) == self._opened:
+        unchanged = prepared.own_stamp(self.name) == self._opened
+        if direct and unchanged and prepared.is_enough(checkpoint.complete):
             record = prepared.Record(
-                code_version(), watched, stamp, not skips_check(), description, stored, facts,
-                export(self.prompts.tokenizer), self.prompts.vocabulary, self.settings_digest(),
-            )  # fmt: skip
+                code=code_version(),
+                watched=watched,
+                stamp=stamp,
+                checked=not skips_check(),
+                complete=checkpoint.complete,
+                pinned=checkpoint.pinned,
+                files=self.files(),
+                description=description,
+                places=stored,
+                facts=facts,
+                tokenizer=export(self.prompts.tokenizer),
+                vocabulary=self.prompts.vocabulary,
+                settings_digest=self.settings_digest(),
+            )
             prepared.save(self.name, record)
         return target
 
@@ -109,17 +124,13 @@ class Unprepared:
 
 def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) -> Facts:
     settings, tensors = module.generation_config, text_parameters(module)
-    if names := ", ".join(generation_config.unapplied(settings)):
-        warnings = [
-            *warnings,
-            f"These settings of generation_config.json are not applied: {names}.",
-        ]
     return Facts(
         str(module.config.name_or_path),
         tuple(fingerprints(description, tensors, module.config.dtype)),
         sum(x.numel() for x in tensors.values()),
         generation_config.sampling(settings),
         tuple(sorted(generation_config.ends(settings))),
+        generation_config.decoding(settings),
         tuple(warnings),
         loose_fingerprint(description, tensors),
     )

@@ -57,8 +57,11 @@ class Place(NamedTuple):
     swap: Swap | None = None
     stored: Stored = Stored.AS_IS
     more: tuple[tuple[str, int], ...] = ()  # If it is stored in equal pieces: the others' places.
+    lora: "Lora | None" = None
 
     def read(self) -> np.ndarray:
+        if self.lora:
+            return self.lora.merged(self._replace(lora=None).read())
         if self.more:
             size = (math.prod(self.shape) // (1 + len(self.more)),)
             pieces = [Place(*at, self.dtype, size) for at in ((self.file, self.offset), *self.more)]
@@ -86,6 +89,25 @@ class Place(NamedTuple):
             return np.asarray(np.memmap(self.file, dtype, "c", self.offset, shape))
         except (OSError, ValueError) as error:
             raise SelfspecError(f"cannot read {self.file}: {first_line(error)}") from error
+
+
+class Lora(NamedTuple):
+    """An adapter's update to a matrix: `scale` times b times a."""
+
+    a: Place
+    b: Place
+    scale: float
+    transposed: bool  # Whether the matrix is stored as [inputs, outputs].
+    magnitude: Place | None  # DoRA's: the length that each output's weights are then scaled to.
+
+    def merged(self, weight: np.ndarray) -> np.ndarray:
+        """In fp32."""
+        x = widen(self.b.read()) @ widen(self.a.read())
+        x *= self.scale
+        x += widen(weight.T if self.transposed else weight)
+        if self.magnitude:
+            x *= (widen(self.magnitude.read()).ravel() / np.linalg.norm(x, axis=1))[:, None]
+        return np.ascontiguousarray(x.T if self.transposed else x)
 
 
 def places_in(path: str) -> dict[str, Place]:

@@ -13,6 +13,7 @@ from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
 from selfspec.description import Data, Description
 from selfspec.errors import SelfspecError
+from selfspec.loading.generation_config import Decoding
 from selfspec.precision import FULL, Precision
 
 
@@ -22,9 +23,10 @@ class Facts(Data, frozen=True):
     parameters: int
     sampling: dict[str, int | float]  # Only what the checkpoint sets.
     ends: tuple[int, ...]
+    decoding: Decoding
     warnings: tuple[str, ...]
     loose_fingerprint: str
-    form: str = ""  # How its weights were converted or quantised, if they were.
+    form: str = ""  # How its weights were converted, adapted or quantised, if they were.
 
     def at(self, precision: Precision) -> "Facts":
         """A coarser model has a fingerprint of its own, and those of its source after that."""

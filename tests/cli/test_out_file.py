@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import tiny
+from safetensors.torch import load_file, save_file
 from tiny import cli, records
 
+import selfspec
 from selfspec.cli.out_file import open_out
 
 RECORDS = [
@@ -81,6 +84,47 @@ def test_a_changed_run_is_refused_and_nothing_is_lost(run, folder, tmp_path, cha
     out.write_text(before := out.read_text()[:-9])
     status, _, err = run("--out", "o.jsonl", *more)
     assert (status, out.read_text()) == (2, before) and words in err.splitlines()[-1]
+
+
+def change_one_weight(model):
+    weights = {name: x.clone() for name, x in load_file(model / "model.safetensors").items()}
+    weights["model.layers.2.mlp.up_proj.weight"][5, 7] += 1e-3
+    save_file(weights, model / "model.safetensors")
+
+
+def add_a_template(model):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+
+
+def name_an_end_token(model):
+    (model / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+
+
+@pytest.mark.parametrize("change", [change_one_weight, add_a_template, name_an_end_token])
+def test_any_change_to_the_models_files_is_seen(run, folder, tmp_path, change):
+    again = partial(run, "--out", "o.jsonl", "--model", shutil.copytree(folder, tmp_path / "m"))
+    again()
+    change(tmp_path / "m")
+    status, _, err = again()
+    assert status == 2 and "the model changed" in err
+
+
+def test_a_model_that_is_moved_or_gains_other_files_is_the_same(run, folder, tmp_path):
+    run("--out", "o.jsonl")
+    (shutil.copytree(folder, tmp_path / "m") / "notes.json").write_text("{}")
+    assert run("--out", "o.jsonl", "--model", "m")[0] == 0
+    assert run("--out", "o.jsonl", "--model", "m", "--kv-cache-dtype", "fp16")[0] == 2
+
+
+def test_a_comparison_measures_changed_weights_again(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("selfspec.analysis.comparison.folder.FIGURES", ())
+    model = shutil.copytree(folder, tmp_path / "m")
+    compare = partial(selfspec.compare, model, drafts="lookup", k=2, limit=1, out=tmp_path)
+    timed = [row["speedup"] for row in compare()]
+    assert [row["speedup"] for row in compare()] == timed
+    change_one_weight(model)
+    assert [row["speedup"] for row in compare()] != timed
 
 
 def test_bad_records_get_a_line_and_the_others_run(run, tmp_path):

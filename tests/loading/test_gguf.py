@@ -7,7 +7,6 @@ import huggingface_hub
 import pytest
 import tiny
 import torch
-from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -236,34 +235,23 @@ def test_each_kind_of_tokenizer_has_its_own_habits():
     assert small(["a", "[PAD1]"], pre="qwen2", token_type=[1, 5]).decode([0, 1]) == "a"
 
 
-def test_a_hub_name_chooses_by_its_label_and_then_needs_no_network(tmp_path, llama, monkeypatch):
-    stored, commit = tmp_path / "models--some--one", "a" * 40
-    files = ["m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_0.gguf", "m-UD-Q4_0.gguf", "README.md"]
-    files += [f"F16/m-f16-0000{n}-of-00002.gguf" for n in (1, 2)]
-    real, asked = huggingface_hub.snapshot_download, []
-
-    def download(name, allow_patterns, local_files_only=False):
-        if not local_files_only:
-            asked.append(allow_patterns)
-            (folder := stored / "snapshots" / commit / "F16").mkdir(parents=True)
-            converter.write(folder / "m-f16.gguf", llama, part=20)
-            write_tree_cache(str(stored), commit, dict.fromkeys(files, TreeCacheEntry(1, commit)))
-            (stored / "refs").mkdir()
-            (stored / "refs" / "main").write_text(commit)
-        return real(name, allow_patterns=allow_patterns, local_files_only=True)
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: files)
+def test_a_hub_name_chooses_by_its_label_and_then_needs_no_network(tmp_path, llama, hub):
+    (folder := tmp_path / "repository" / "F16").mkdir(parents=True)
+    converter.write(folder / "m-f16.gguf", llama, part=20)
+    for name in "m-BF16.gguf", "mmproj-F16.gguf", "m-Q4_0.gguf", "m-UD-Q4_0.gguf", "README.md":
+        (folder.parent / name).write_text(name)
+    hub.publish("some/one", folder.parent, "main", "v1")
     for label, message in [("Q8_0", "none .* m-f16, m-BF16"), ("Q4_0", "several .* m-Q4_0, m-UD")]:
         with pytest.raises(selfspec.SelfspecError, match=message):
             selfspec.load(f"some/one:{label}")
     agree("some/one:F16", llama)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
+    agree("some/one:F16@v1", llama)
+    assert sorted(hub.downloads) == [f"F16/m-f16-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub.broken[""] = 503
     assert location.locate("some/one:f16").endswith("m-f16-00001-of-00002.gguf")
-    assert asked == [files[-2:]] and prepared.find("some/one:F16")
-    (stored / "refs" / "main").write_text("b" * 40)
-    assert not prepared.find("some/one:F16")
+    assert prepared.find("some/one:F16")
+    (hub.cache / "models--some--one" / "refs" / "main").write_text("b" * 40)
+    assert not prepared.find("some/one:F16") and prepared.find("some/one:F16@v1")
 
 
 def test_a_folder_and_its_file_keep_their_own_samples(tmp_path, llama, folder, monkeypatch):

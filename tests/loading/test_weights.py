@@ -1,17 +1,14 @@
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
-import selfspec
 from selfspec.drafting import head_search
-from selfspec.loading import weights
 from selfspec.loading.checkpoint import Checkpoint
+from selfspec.loading.repository import Repository
 
 
 def save_mixed(folder, family, rename=lambda name: name):
@@ -50,38 +47,10 @@ def test_a_head_fits_a_mixed_checkpoint_however_it_is_loaded(tmp_path, fresh_cac
     assert by_name.drafts.heads.default and in_fp32.drafts.heads.default
 
 
-@pytest.mark.parametrize("author", [None, "stranger", "SFconvertbot"])
-def test_a_conversion_is_used_but_never_asked_for(folder, monkeypatch, author):
-    checkpoint, revisions = Checkpoint(folder), []
-    checkpoint.name = "someone/pickled"
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    monkeypatch.setattr(
-        transformers.AutoModelForCausalLM,
-        "from_pretrained",
-        lambda _, revision, **more: (revisions.append(revision), load(folder, **more))[1],
-    )
-    files = {("model.safetensors", "refs/pr/7"): f"{folder}/model.safetensors"}
-    hub = SimpleNamespace(model_info=lambda _: SimpleNamespace(private=False))
-    request = author and SimpleNamespace(author=author, num=7)
-    monkeypatch.setattr(
-        weights, "cached_file", lambda _, x, revision, **k: files.get((x, revision))
-    )
-    monkeypatch.setattr(weights, "HfApi", lambda: hub)
-    monkeypatch.setattr(weights, "is_offline_mode", lambda: False)
-    monkeypatch.setattr(weights, "previous_pr", lambda *_, **__: request)
-    if author == "SFconvertbot":
-        assert checkpoint.module() and revisions == ["refs/pr/7"]
-    else:
-        with pytest.raises(selfspec.SelfspecError, match="convert them to safetensors"):
-            checkpoint.module()
-        assert not revisions
-
-
 def test_shards_are_found(tmp_path):
     tiny.build("llama").save_pretrained(tmp_path, max_shard_size="100KB")
-    revision, files = weights.locate(str(tmp_path), True, None)
-    assert revision == "main" and len(files) > 1
-    assert sorted(files) == sorted(map(str, tmp_path.glob("*.safetensors")))
+    _, files = Repository(str(tmp_path)).weights(None)
+    assert len(files) > 1 and files == sorted(map(str, tmp_path.glob("*.safetensors")))
 
 
 @pytest.mark.parametrize(

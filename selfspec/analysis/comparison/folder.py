@@ -37,12 +37,14 @@ def samples_path(folder: Path, subject: Subject, texts: list[list[int]]) -> Path
     return folder / "samples" / f"{identity[:16]}.json"
 
 
-def read_samples(path: Path) -> list[Sample]:
-    return list(read_versioned(path, FORMAT_VERSION).get("samples", [])) if path.exists() else []
+def read_samples(path: Path, digest: str) -> list[Sample]:
+    """None, if they are of other files than those with this `digest`. Older ones do not say."""
+    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    return list(saved.get("samples", [])) if saved.get("digest", digest) == digest else []
 
 
-def write_samples(path: Path, samples: Sequence[Sample]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, "samples": samples})
+def write_samples(path: Path, digest: str, samples: Sequence[Sample]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, "digest": digest, "samples": samples})
 
 
 def write_results(

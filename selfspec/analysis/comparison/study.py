@@ -18,7 +18,7 @@ from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.files import MATCHED, user_path
 from selfspec.loading.devices import choose_device
-from selfspec.loading.opening import open_checkpoint
+from selfspec.loading.opening import NamedSource, digest, open_checkpoint
 from selfspec.options import check_number
 from selfspec.precision import Precision
 from selfspec.prompt_file import read_prompts
@@ -71,7 +71,7 @@ def compare(
             subject = Subject(source.load(threads), source.prompts.tokenizer, settings, files)
             for warning in subject.target.facts.warnings:
                 log.warning("%s", warning)
-            samples = _sample(subject, prompts, kept, progress)
+            samples = _sample(source, subject, prompts, kept, progress)
             for choice in subject.choices:
                 rows += [{"model": name} | row for row in rows_of(subject, choice, samples)]
         except SelfspecError as error:
@@ -91,17 +91,22 @@ def _listed(given: Sequence[str | Path] | Path) -> list[str]:
 
 
 def _sample(
-    subject: Subject, prompts: Sequence[Prompt], kept: Path | None, progress: bool
+    source: NamedSource,
+    subject: Subject,
+    prompts: Sequence[Prompt],
+    kept: Path | None,
+    progress: bool,
 ) -> list[Sample]:
     """Measures only the drafts that each prompt's stored sample lacks."""
     texts = [subject.encode(prompt) for prompt in prompts]
     path = kept and folder.samples_path(kept, subject, texts)
-    samples = folder.read_samples(path) if path else []
+    model = digest(source, subject.target) if path else ""
+    samples = folder.read_samples(path, model) if path else []
     samples += [{} for _ in texts[len(samples) :]]
 
     def save() -> float:
         if path:
-            folder.write_samples(path, list(filter(None, samples)))
+            folder.write_samples(path, model, list(filter(None, samples)))
         return monotonic()
 
     saved, name = monotonic(), Path(subject.target.facts.name).name

@@ -32,21 +32,24 @@ STEP = 1024  # Outputs to dequantise at once. The `gguf` package holds its resul
 class GgufCheckpoint:
     """Reads all but the weights' values at once."""
 
+    complete = True
+
     def __init__(self, name: str) -> None:
         self.name = name
         with reading("file", name):
-            self.header = header = read_header(locate(name))
+            self.pinned = locate(name)
+            self.header = header = read_header(self.pinned)
         try:
             with quiet(), torch.device("meta"):
                 self.config, unapplied = configuration(header)
                 check_config(self.config)
                 self._outline = AutoModelForCausalLM.from_config(self.config)
-                self._places = tensors.places(header, self._outline)
+                self.places = tensors.places(header, self._outline)
                 tokenizer = vocabulary.tokenizer(header.metadata)
                 self.generation_config = vocabulary.generation_config(header.metadata)
         except Exception as error:  # Metadata of the wrong type can fail in many ways.
             raise SelfspecError(f"cannot load {name}: {first_line(error)}") from error
-        self.form = " ".join(["GGUF", *sorted({x.dtype for x in self._places.values()})])
+        self.form = " ".join(["GGUF", *sorted({x.dtype for x in self.places.values()})])
         self.layers: int = self.config.num_hidden_layers
         self.prompts = PromptFormat(
             tokenizer, self.config.max_position_embeddings, self.config.vocab_size
@@ -59,8 +62,8 @@ class GgufCheckpoint:
 
         On the CPU, the quantised ones are then `Deferred`.
         """
-        quantized = {name: x for name, x in self._places.items() if x.dtype in GGUF_FORMATS}
-        floats = {name: x for name, x in self._places.items() if name not in quantized}
+        quantized = {name: x for name, x in self.places.items() if x.dtype in GGUF_FORMATS}
+        floats = {name: x for name, x in self.places.items() if name not in quantized}
         deferred = quantized if dtype is None and device_map is None else {}
         hollow = torch.zeros((), dtype=self.config.dtype)
         with reading("weights", self.name):
@@ -85,12 +88,12 @@ class GgufCheckpoint:
             restore_constants(module)
         return module.eval()
 
-    def places(self, module: Any) -> dict[str, Place]:
-        return self._places
+    def files(self) -> tuple[str, ...]:
+        return tuple(self.header.files)
 
     def watched(self) -> tuple[str, ...]:
-        files = tuple(self.header.files)
-        return files if os.path.exists(self.name) else (*files, hub.latest(Path(files[0])))
+        files = self.files()
+        return files if os.path.exists(self.name) else (*files, hub.ref(self.name, Path(files[0])))
 
     def settings_digest(self) -> str:
         return hashlib.sha256(repr(self.header.metadata).encode()).hexdigest()[:32]

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterable
 
-import huggingface_hub as hub
+import huggingface_hub
 
 from selfspec.errors import SelfspecError
-from selfspec.loading.hub import fetch
+from selfspec.loading import hub
 
-HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
+HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)(@.+|)")
 PART = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
 
 
@@ -32,12 +32,13 @@ def locate(name: str) -> str:
     """One of its files, after fetching them all. What the Hub's cache has needs no network."""
     if os.path.exists(name) or not (found := HUB_NAME.fullmatch(name)):
         return os.path.abspath(name)
-    repository, label = found.groups()
+    repository, label, pin = found.groups()
     try:
-        files = _choose(name, label, (x.path for x in hub.get_cached_repo_tree(repository)))
-    except (hub.errors.CachedRepoTreeNotFoundError, SelfspecError):
-        files = _choose(name, label, hub.list_repo_files(repository))
-    return str(fetch(repository, files, progress=True) / files[0])
+        files = _choose(name, label, hub.cached_listing(repository + pin) or ())
+    except SelfspecError:
+        listing = huggingface_hub.list_repo_files(repository, revision=hub.split(name)[1])
+        files = _choose(name, label, listing)
+    return str(hub.fetch(repository + pin, files, progress=True) / files[0])
 
 
 def _choose(name: str, label: str, files: Iterable[str]) -> list[str]:
