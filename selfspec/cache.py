@@ -1,10 +1,12 @@
-"""What the cache folder holds. Anything there that is not ours is neither listed nor removed."""
+"""What the cache folder holds. A file that we did not write is neither listed nor removed.
+
+A name alone proves nothing, so a file must also hold what ours do.
+"""
 
 import json
 import re
-import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +14,58 @@ from pathlib import Path
 from selfspec.errors import SelfspecError
 from selfspec.files import cache_folder
 
-# Each kind has a folder, where our own entries have names like these. A head may have any name.
-KINDS = {
-    "prepared": r".*-[0-9a-f]{8}\.json",
-    "checked": r"[0-9a-f]{32}",
-    "heads": r"[0-9a-f]{32}\.json",
-    "links": r"[0-9a-f]{32}\.json",
-    "skips": r"[0-9a-f]{32}(-\dbit)?\.json",
-    "runs": r"[0-9a-f]{16}-[0-9a-f]{8}",
-    "matched": r".*-[0-9a-f]{8}-\d+.*",
-    "peers": r"[0-9a-f]{16}",
-    "soak": r"[0-9a-f]{16}\.json",
+HASH = "[0-9a-f]{32}"
+SCRATCH = rf"\.{HASH}(\.\w+)?"  # What `files.replacing` leaves if it is killed.
+VERSIONED = r'\{\s*"format_version": ?\d+,\s*'  # How each of our JSON files begins.
+HEAD_FILES = r"head\.json|head\.safetensors|loss\.png"
+RUN_FILES = r"run\.json|((text|exit\d+)-\d{5,}|trainer-exit\d+[\w-]*)\.safetensors"
+Finder = Callable[[Path], list[Path]]  # Our files and folders at one entry, the innermost first.
+
+
+def _file(name: str, beginning: str) -> Finder:
+    """Only its beginning is looked at, so that one which was cut short can be removed too."""
+
+    def find(path: Path) -> list[Path]:
+        named = re.fullmatch(name, path.name) and path.is_file()
+        return [path] if named and _begins(path, beginning) else []
+
+    return find
+
+
+def _note(name: str, key: str) -> Finder:
+    return _file(rf"{name}\.json", f'{VERSIONED}"{key}"')
+
+
+def _head(path: Path) -> list[Path]:
+    """A head's folder may have any name. Of a link to one, only the link is counted or removed."""
+    if not _begins(path / "head.json", rf'{VERSIONED}"model": .*"fingerprint": .*"exit_layer"'):
+        return _note(HASH, "folder")(path)
+    return [path] if path.is_symlink() else _inside(path, HEAD_FILES)
+
+
+def _run(path: Path) -> list[Path]:
+    if not re.fullmatch("[0-9a-f]{16}-[0-9a-f]{8}", path.name) or path.is_symlink():
+        return []
+    found = [x for process in path.glob("process-[0-9]*") for x in _inside(process, RUN_FILES)]
+    return found and [*found, path]
+
+
+def _peers(path: Path) -> list[Path]:
+    named = re.fullmatch("[0-9a-f]{16}", path.name)
+    return _inside(path, r"(f16|bf16|q8_0)\.gguf") if named else []
+
+
+# Each kind has a folder.
+KINDS: dict[str, Finder] = {
+    "prepared": _note(r".*-[0-9a-f]{8}", "sha256"),
+    "checked": _file(HASH, r"\Z"),
+    "heads": _head,
+    "links": _note(HASH, "fingerprints"),
+    "skips": _note(rf"{HASH}(-\dbit)?", "model"),
+    "runs": _run,
+    "matched": _file(r".*-[0-9a-f]{8}-\d+", r'.{8}\{"done":\{"dtype":"I64"'),
+    "peers": _peers,
+    "soak": _note("[0-9a-f]{16}", "progress"),
 }
 
 
@@ -48,34 +91,46 @@ def remove(names: Sequence[str]) -> list[Item]:
         )
     chosen = [item for item in stored if wanted & {item.name, item.kind}]
     for path in (path for item in chosen for path in stored[item]):
-        if _is_folder(path):
-            shutil.rmtree(path)
-        else:
+        if not _is_folder(path):
             path.unlink(missing_ok=True)
+        elif not any(path.iterdir()):
+            path.rmdir()
     return chosen
 
 
 def _stored() -> dict[Item, list[Path]]:
     """The notes of checks are many, and empty, so they count as one."""
-    found = defaultdict(list)
-    for kind, pattern in KINDS.items():
+    found = defaultdict[str, list[Path]](list)
+    for kind, find in KINDS.items():
         for path in sorted(cache_folder().glob(f"{kind}/*")):
-            if re.fullmatch(pattern, path.name) or (kind == "heads" and _model(path)):
-                found[kind if kind == "checked" else f"{kind}/{path.name}"].append(path)
+            found[kind if kind == "checked" else f"{kind}/{path.name}"] += find(path)
     return {
-        Item(name, name.partition("/")[0], sum(map(_size, paths)), _model(paths[0])): paths
+        Item(name, name.partition("/")[0], sum(map(_size, paths)), _model(paths[-1])): paths
         for name, paths in found.items()
+        if paths
     }
 
 
+def _begins(path: Path, pattern: str) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.match(pattern.encode(), file.read(8192), re.DOTALL))
+    return False
+
+
+def _inside(folder: Path, names: str) -> list[Path]:
+    """The files that have these names, and then the folder."""
+    paths = folder.glob("*") if _is_folder(folder) else ()
+    files = [x for x in paths if re.fullmatch(f"{names}|{SCRATCH}", x.name) and x.is_file()]
+    return files and [*files, folder]
+
+
 def _is_folder(path: Path) -> bool:
-    """Of a link, only the link is counted or removed."""
     return path.is_dir() and not path.is_symlink()
 
 
 def _size(path: Path) -> int:
     with suppress(FileNotFoundError):  # Another process may be at work here.
-        return sum(map(_size, path.iterdir())) if _is_folder(path) else path.lstat().st_size
+        return 0 if _is_folder(path) else path.lstat().st_size
     return 0
 
 

@@ -1,8 +1,15 @@
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import tiny
+import torch
+from safetensors.torch import save_file
 from tiny import cli, records
 
 import selfspec
+from selfspec.cache import KINDS
 from selfspec.cli import output
 
 RUN = "runs/0123456789abcdef-01234567"
@@ -13,7 +20,7 @@ def stored(folder, fresh_cache):
     selfspec.load(folder)
     tiny.untrained_head(tiny.target()).save(fresh_cache / "heads" / "mine")
     (fresh_cache / RUN / "process-0").mkdir(parents=True)
-    (fresh_cache / RUN / "process-0" / "text").write_bytes(b"x" * 2500)
+    (fresh_cache / RUN / "process-0" / "text-00000.safetensors").write_bytes(b"x" * 2500)
     (fresh_cache / "runs" / "my-tensorboard").mkdir()
     (fresh_cache / "notes.txt").write_text("Not ours.")
     return fresh_cache
@@ -47,6 +54,42 @@ def test_one_wrong_name_removes_nothing(capsys, stored, name):
 def test_what_is_not_ours_stays(capsys, stored):
     assert cli(capsys, "cache", "remove", "prepared", "checked", "heads", "runs")[0] == 0
     assert [path.name for path in stored.glob("*/*")] == ["my-tensorboard"]
+
+
+THEIRS = {
+    "prepared/invoice-20240101.json": '{"format_version": 1, "total": 3}',
+    f"checked/{'a' * 32}": "A blob, by its hash.",
+    f"heads/{'a' * 32}.json": '{"folder": "x"}',
+    "heads/theirs/head.json": '{"format_version": 1, "model": "classifier"}',
+    "heads/theirs/head.safetensors": "Theirs.",
+    "heads/model-5e684aef/notes.txt": "Mine.",
+    "heads/model-5e684aef/old/head.json": "{}",
+    f"links/{'a' * 32}.json": "[]",
+    f"skips/{'a' * 32}.json/inside": "",
+    "runs/5e684aef2408d2ef-1180fff8/notes.md": "Mine.",
+    "runs/5e684aef2408d2ef-1180fff8/process-0/text-final.safetensors": "Mine.",
+    "runs/aaaaaaaaaaaaaaaa-20240101/run.json": "{}",
+    "matched/report-20240101-2.docx": "PK",
+    "matched/report-20240101-2": "A report.",
+    f"peers/{'a' * 16}/mine.gguf": "GGUF",
+    f"soak/{'a' * 16}.json": "{}",
+}
+
+
+def test_all_that_we_wrote_goes_and_nothing_that_only_looks_like_it(capsys, fresh_cache, folder):
+    shutil.copytree(Path(__file__).parents[1] / "release/a5efcf6/cache", fresh_cache)
+    selfspec.load(folder)
+    (cut_short,) = fresh_cache.glob("prepared/*")
+    os.truncate(cut_short, 99)
+    for name, text in (THEIRS | {f"peers/{'b' * 16}/f16.gguf": "GGUF"}).items():
+        (fresh_cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (fresh_cache / name).write_text(text)
+    state = {"a.weight": torch.ones(2), "done": torch.tensor(1)}
+    save_file(state, fresh_cache / "matched" / "dense-0123abcd-2000")
+    assert cli(capsys, "cache", "remove", *KINDS)[0] == 0
+    left = (x for x in fresh_cache.rglob("*") if x.is_file())
+    assert {x.relative_to(fresh_cache).as_posix(): x.read_text() for x in left} == THEIRS
+    assert listed(capsys) == {}
 
 
 def test_a_link_goes_and_what_it_points_to_stays(capsys, stored, tmp_path):
