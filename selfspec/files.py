@@ -56,6 +56,12 @@ def check_writable(folder: Path) -> None:
         raise SelfspecError(f"cannot write to the folder {folder}: {error.strerror}") from error
 
 
+def make_private(folder: Path) -> None:
+    """Creates it if need be. No other account can then read what is in it."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that becomes `path` if the block ends well."""

@@ -80,6 +80,8 @@ def run(args: Namespace) -> None:
         plots.loss_curve(args.model, metrics["loss_curve"], metrics["steps"]), folder / "loss.png"
     )
     found = "; `generate` will find it by itself" if recipe.exit_state else ""
+    if head.standby:
+        found = ". It guesses no better than the head in use, so to use it, name it with --head"
     output.note(f"Saved the head in {folder}{found}.")
 
     prompts, room = pipeline.prompts, pipeline.prompts.max_positions // 2

@@ -68,6 +68,7 @@ class HeadFile:
     metrics: dict[str, Any]
     folder: Path | None = None  # Where it was read from.
     loose_fingerprint: str | None = None  # The first release's heads have none.
+    standby: bool = False  # Whether it guessed worse than the head in use, when it was trained.
 
     def fits(self, keys: Collection[str]) -> bool:
         """`keys` are a model's, from `head_search.keys_for`."""
@@ -98,7 +99,7 @@ class HeadFile:
             head = cls(
                 about["model"], about["fingerprint"], int(about["exit_layer"]),
                 HeadShape(**about["shape"]), load(weights), dict(about["recipe"]), about["metrics"],
-                folder, about.get("loose_fingerprint"),
+                folder, about.get("loose_fingerprint"), bool(about.get("standby")),
             )  # fmt: skip
             for name, shape in head.shape.tensors.items():
                 if name not in head.tensors or head.tensors[name].shape != shape:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from selfspec.drafting.head_file import DESCRIPTION, FORMAT_VERSION, HeadFile
@@ -16,11 +16,12 @@ NOTE_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-def remember(fingerprint: str, folder: Path) -> None:
-    """Makes `folder` the first that `find` tries for these weights."""
-    latest, earlier = str(folder.resolve()), []
+def remember(fingerprint: str, folder: Path, first: bool = True) -> None:
+    """Makes `folder` the first, or else the last, of those noted for these weights."""
+    new, others = str(folder.resolve()), []
     with suppress(SelfspecError):
-        earlier = [name for name in _noted(fingerprint) if name != latest]
+        others = [name for name in _noted(fingerprint) if name != new]
+    latest, *earlier = [new, *others] if first else [*others, new]
     note = {"format_version": NOTE_VERSION, "folder": latest, "earlier": earlier}
     write_json(_note(fingerprint), note)
 
@@ -39,22 +40,33 @@ def keys_for(facts: Facts) -> list[str]:
     return list(dict.fromkeys([*facts.fingerprints, *loose]))
 
 
-def find(keys: Sequence[str], layers: int, exit_layer: int | None = None) -> HeadFile | None:
-    """Nobody asked for these by name, so a damaged one is only passed over."""
-    for folder in dict.fromkeys(path.resolve() for path in _folders(keys)):
-        if not (folder / DESCRIPTION).exists():
-            continue
-        try:
+def fitting(facts: Facts, layers: int, exit_layer: int | None = None) -> Iterator[HeadFile]:
+    """In order of preference. Nobody asked for these by name, so a damaged one is passed over.
+
+    One for these very weights comes before one that fits loosely, and one on standby comes last.
+    """
+    keys, ranks = keys_for(facts), dict[Path, tuple[bool, bool]]()
+    for folder in dict.fromkeys(x.resolve() for x in _folders(keys) if (x / DESCRIPTION).exists()):
+        with _passing_over(folder):
             about = read_versioned(folder / DESCRIPTION, FORMAT_VERSION)
             fits = about.get("fingerprint") in keys or about.get("loose_fingerprint") in keys
             if fits and exit_layer in (None, about.get("exit_layer")):
-                head = HeadFile.open(folder)
-                check_exit_layer(head.exit_layer, layers)
-                if head.recipe.get("exit_state", True):
-                    return head
-        except SelfspecError as error:
-            log.warning("Passing over the head in %s: %s.", folder, error)
-    return None
+                loosely = about.get("fingerprint") not in facts.fingerprints
+                ranks[folder] = bool(about.get("standby")), loosely
+    for folder in sorted(ranks, key=ranks.__getitem__):
+        with _passing_over(folder):
+            head = HeadFile.open(folder)
+            check_exit_layer(head.exit_layer, layers)
+            if head.recipe.get("exit_state", True):
+                yield head
+
+
+@contextmanager
+def _passing_over(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SelfspecError as error:
+        log.warning("Passing over the head in %s: %s.", folder, error)
 
 
 def _folders(fingerprints: Sequence[str]) -> Iterator[Path]:

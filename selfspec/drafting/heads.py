@@ -1,7 +1,6 @@
 """Which exit head a model drafts with, at each exit layer."""
 
 import logging
-from functools import partial
 from pathlib import Path
 
 from selfspec.drafting import head_search
@@ -40,9 +39,7 @@ class Heads:
         return self._others[exit_layer]
 
     def _find(self, exit_layer: int | None) -> HeadFile | None:
-        """A head for these very weights comes before one that fits only loosely."""
-        find = partial(head_search.find, layers=self._model.layers, exit_layer=exit_layer)
-        return find(self._facts.fingerprints) or (find(self._keys) if self._facts.form else None)
+        return next(head_search.fitting(self._facts, self._model.layers, exit_layer), None)
 
     def _prepared(self, file: HeadFile | None) -> ExitHead | None:
         if file is None:

@@ -9,11 +9,11 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from selfspec.drafting import head_file, head_search
+from selfspec.drafting import head_file
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, check_writable
+from selfspec.files import cache_folder, check_writable, make_private
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 from selfspec.pipeline import Pipeline
@@ -23,6 +23,7 @@ from selfspec.training.network import choose_shape
 from selfspec.training.objective import Objective, token_mass
 from selfspec.training.recipe import Recipe
 from selfspec.training.run import Run
+from selfspec.training.succession import install
 from selfspec.training.trainer import Trainer
 from selfspec.training.writer import UNDRAFTED
 
@@ -60,8 +61,11 @@ def finetune(
     label = Path(source.name).name.replace(":", "-")  # Windows forbids the : of `repo:Q8_0`.
     name = f"{label}-{target.fingerprint[:8]}{recipe.suffix}"
     name += f"-exit{recipe.exit_layer}" if recipe.exit_layer > 1 else ""
+    private = bool(data) and not out  # A head can give away some of what it was trained on.
     out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
+    if private:
+        make_private(out)
 
     run = Run(pipeline, recipe, data, accelerator, start)
     if run.wants_text:
@@ -95,9 +99,7 @@ def finetune(
         asdict(recipe) | facts, trainer.metrics(), loose_fingerprint=target.facts.loose_fingerprint,
     )  # fmt: skip
     if accelerator.is_main_process:
-        head.save(out)
-        if recipe.exit_state:
-            head_search.remember(target.fingerprint, out)
+        install(head, out, pipeline)
     run.finish()
     accelerator.end_training()
     if not accelerator.is_main_process:

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from selfspec.drafting.head_file import HeadFile
-from selfspec.files import cache_folder, check_writable, read_versioned, write_json
+from selfspec.files import cache_folder, check_writable, make_private, read_versioned, write_json
 from selfspec.pipeline import Pipeline
 from selfspec.prompts import Prompt
 from selfspec.training.recipe import Recipe
@@ -38,6 +38,8 @@ class Run:
         name = f"{pipeline.target.fingerprint[:16]}-{hashlib.sha256(source).hexdigest()[:8]}"
         folder = cache_folder() / "runs" / name / f"process-{self.rank}"
         check_writable(folder)
+        if data:
+            make_private(folder.parent)
         self.note = folder / "run.json"
         noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
         self.seconds: float = noted.get("writing_seconds", 0.0)

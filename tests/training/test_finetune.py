@@ -16,6 +16,7 @@ from safetensors.torch import load, load_file
 from tiny import cli, records
 
 from selfspec.blocks.tree import Tree
+from selfspec.drafting import head_search
 from selfspec.options import Options
 from selfspec.prompts import PromptFormat
 from selfspec.training.network import HeadNetwork, choose_shape
@@ -178,6 +179,42 @@ def test_a_killed_run_resumes(capsys, folder, fresh_cache):
     assert sorted(fresh_cache.rglob("text-*")) == texts
     again("--tokens", "3000", "--epochs", "1")  # A larger budget writes more.
     assert len(list(fresh_cache.rglob("text-*"))) > len(texts)
+
+
+def test_a_new_head_takes_over_only_if_it_is_better(capsys, tmp_path, fresh_cache):
+    def train(name, *more):
+        status, _, err = cli(
+            capsys, "finetune", "--model", "matched:dense", "--out", tmp_path / name, *more
+        )
+        assert status == 0
+        return "name it with --head" in err
+
+    def in_use(layer=None):
+        return tiny.load("matched:dense").drafts.heads.at(layer).folder
+
+    shipped, weak = in_use(), ("--tokens", 300, "--length", 50, "--epochs", 1)
+    assert train("weak", *weak) and in_use() == shipped
+    assert tiny.head_of("matched:dense", head=tmp_path / "weak").folder == tmp_path / "weak"
+    assert train("deep", *SMALL, "--exit-layer", 2) and train(
+        "deep2", *weak, "--seed", 1, "--exit-layer", 2
+    )
+    assert (in_use(), in_use(layer=2)) == (shipped, tmp_path / "deep")
+
+    tiny.untrained_head(target := tiny.load("matched:dense").target).save(tmp_path / "stored")
+    head_search.remember(target.fingerprint, tmp_path / "stored")
+    assert in_use() == tmp_path / "stored"  # A head that is stored already keeps its place.
+    assert not train("better", *SMALL) and in_use() == tmp_path / "better"
+
+
+def test_a_users_text_and_the_head_made_of_it_are_private(capsys, folder, tmp_path, fresh_cache):
+    (tmp_path / "own.txt").write_text("A secret.")
+    args = "finetune", "--model", folder, *SMALL, "--data", tmp_path / "own.txt", "--overwrite"
+    for _ in "new", "as an earlier release left them":
+        assert cli(capsys, *args)[0] == 0
+        holders = [x for x in fresh_cache.glob("*/*") if any(x.rglob("*.safetensors"))]
+        assert [x.stat().st_mode & 0o777 for x in holders] == [0o700] * 2
+        for holder in holders:
+            holder.chmod(0o755)
 
 
 def test_the_report_says_how_much_was_learned_and_how_surely(capsys, folder, fresh_cache):
