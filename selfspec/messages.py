@@ -33,7 +33,8 @@ def _checked(message: Any) -> dict[str, Any]:
     content = message.get("content")
     if content is None and message.keys() & {"tool_calls", "function_call"}:
         content = ""  # Many templates would fail on None, or print it.
-    return {**message, "content": text_of(content, 'a message\'s "content"')}
+    role = "system" if message["role"] == "developer" else message["role"]
+    return {**message, "role": role, "content": text_of(content, 'a message\'s "content"')}
 
 
 def text_of(content: Any, name: str) -> str:
@@ -43,7 +44,7 @@ def text_of(content: Any, name: str) -> str:
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
-        return "".join(part["text"] for part in content)
+        return "\n".join(part["text"] for part in content)
     raise SelfspecError(f"{name} must be text")
 
 

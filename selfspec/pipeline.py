@@ -125,7 +125,7 @@ class Pipeline:
         if (stop := options.stop or asked.stop_strings) and tokenizer is None:
             raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
         ends = set() if extras.ignore_eos else self.ends
-        constraint = self._constraint(options, ends, extras.grammar)
+        constraint = self._constraint(options, ends, extras)
         planner = self._planner(options, draft, extras.bias)
         planner.ends, planner.constraint = ends, constraint and constraint.copy()
         text = TextStream(tokenizer, stop, ids if continues else ())
@@ -146,13 +146,14 @@ class Pipeline:
         return Sampling(**settings, bias=bias)
 
     def _constraint(
-        self, options: Options, ends: Collection[int], grammar: str | None = None
+        self, options: Options, ends: Collection[int], extras: Extras = NO_EXTRAS
     ) -> Constraint | None:
+        grammar = extras.grammar
         if grammar is None and (options.json_schema, options.regex) != (None, None):
             from selfspec.decoding.grammars import rule_of
 
             grammar = f"start: {rule_of(options)}"
-        return self.grammars.constraint(grammar, ends) if grammar else None
+        return self.grammars.constraint(grammar, ends, extras.tenant) if grammar else None
 
     def _planner(self, options: Options, draft: DraftConfig, bias: Bias | None = None) -> Planner:
         sampling = self.sampling(options, bias)

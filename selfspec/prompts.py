@@ -4,11 +4,13 @@ import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from selfspec import templates
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
+from selfspec.markers import TYPED, Markers, unescaped
 from selfspec.messages import Message, as_messages, for_template, with_system
 from selfspec.options import Options
 
@@ -51,14 +53,21 @@ class PromptFormat:
     def reads_tools(self, options: Options) -> bool:
         return self._templated(options) and templates.reads_tools(self.template)
 
-    def encode(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
-        """Checked ids for text, chat messages or ready-made ids."""
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers(self.tokenizer, self.template)
+
+    def encode(self, prompt: Prompt, options: Options = PLAIN, escaped: bool = False) -> list[int]:
+        """Checked ids for text, chat messages or ready-made ids.
+
+        A caller that writes markers into the messages has `escaped` the rest of them itself.
+        """
         _check_kind(prompt)
         if _is_ids(prompt):
             ids = [int(token) for token in prompt]  # type: ignore[arg-type]
         else:
-            text = self.render(prompt, options)
-            self._refuse_huge(text)
+            text = self.render(prompt, options, escaped)
+            self._refuse_huge(unescaped(text))
             ids = self.tokenize(text, start=not self._templated(options))
         if not ids:
             raise SelfspecError("the prompt is empty")
@@ -71,13 +80,16 @@ class PromptFormat:
             raise SelfspecError(f"the prompt has a token id outside 0 to {self.vocabulary - 1}")
         return ids
 
-    def render(self, prompt: Prompt, options: Options = PLAIN) -> str:
-        """The text that the model reads."""
+    def render(self, prompt: Prompt, options: Options = PLAIN, escaped: bool = False) -> str:
+        """The text that the model reads, for `tokenize`. Typed markers in it are escaped."""
         if self.tokenizer is None:
             raise SelfspecError("text needs a tokenizer: pass one to selfspec.load")
         messages = as_messages(prompt)
         if options.system is not None:
             messages = with_system(messages, options.system)
+        is_raw = options.raw or (isinstance(prompt, str) and not self.chat)
+        if not is_raw and not escaped:
+            messages = self.markers.escape_messages(messages)
         if options.tools:
             self._warn_of_unseen_tools(options)
         if not self._templated(options):
@@ -89,7 +101,8 @@ class PromptFormat:
         try:
             return self._apply_template(messages, options)
         except Exception as error:  # A template is a program, and can raise anything.
-            raise SelfspecError(f"the chat template refused it: {first_line(error)}") from error
+            reason = unescaped(first_line(error))
+            raise SelfspecError(f"the chat template refused it: {reason}") from error
 
     def tokenize(self, text: str, start: bool = False) -> list[int]:
         """`start` adds what the tokenizer puts before a document; templates add their own."""
@@ -97,6 +110,8 @@ class PromptFormat:
             text.encode()
         except UnicodeEncodeError as error:
             raise SelfspecError("the prompt is not valid Unicode text") from error
+        if TYPED in text:
+            return self.markers.tokenize(text, start)
         found = self.tokenizer(
             text, add_special_tokens=start, return_special_tokens_mask=True, verbose=False
         )
@@ -108,7 +123,8 @@ class PromptFormat:
         return self.chat and not options.raw
 
     def _apply_template(self, messages: Sequence[Message], options: Options) -> str:
-        tools = list(options.tools or ())
+        tools = self.markers.escape(options.tools or ())
+        given = self.markers.escape(dict(options.chat_template_kwargs or {}))
         messages, variables = templates.with_tools(self.template, messages, tools)
         text = self.tokenizer.apply_chat_template(
             messages,
@@ -116,7 +132,7 @@ class PromptFormat:
             tokenize=False,
             add_generation_prompt=not options.continue_final_message,
             continue_final_message=bool(options.continue_final_message),
-            **variables | dict(options.chat_template_kwargs or {}),
+            **variables | given,
         )
         return str(text)
 

@@ -92,7 +92,7 @@ def serving(tokenizer=None, settings=None, family="llama", **defaults):
         thread.start()
         try:
             until(lambda: running.started)
-            yield Server(listener.getsockname()[1], settings.api_key)
+            yield Server(listener.getsockname()[1], *settings.api_keys[:1])
         finally:
             running.should_exit = True
             thread.join()

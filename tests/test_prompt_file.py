@@ -13,7 +13,6 @@ from selfspec.prompt_file import (
     PromptFile,
     json_records,
     read_prompts,
-    reader,
     records,
     table_rows,
 )
@@ -79,6 +78,10 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         ("p.txt", "id\tprompt\n1\ta", ["a"]),
         ("p.txt", "Fix this,text\nb", ["Fix this,text", "b"]),
         ("p.txt", LINES, ["one", TURN]),
+        ("p.txt", '{"a": 1} is this {"b": 2}', ['{"a": 1} is this {"b": 2}']),
+        ("p.txt", '["b", "a"]\nSort that.', ['["b", "a"]', "Sort that."]),
+        ("p.txt", '{"a": 1} 改 {}\n{"b": 2} fix: "c"', ['{"a": 1} 改 {}', '{"b": 2} fix: "c"']),
+        ("p.txt", '[\n {\n  "prompt": "a \\" b",\n  "x": -1e3\n }\n]', ['a " b']),
         ("p.txt", "[INST] hi\n{braces}\u2028too", ["[INST] hi", "{braces}\u2028too"]),
     ],
 )
@@ -99,7 +102,7 @@ def test_layouts(tmp_path, name, text, expected):
         pytest.param("[" * 100_000, "limit of 100 levels", id="open"),
         pytest.param('{"x": ' * 101 + "1" + "}" * 101, "limit of 100 levels", id="deep"),
         ('{"prompt": "a", "max_tokens": "many"}', "line 1: the token limit"),
-        ('{"body": {"prompt": "a", "top_p": 3}}', "line 1: top-p"),
+        (b'[\n"a",\n"caf\xe9"]', "line 3: not UTF-8"),
         ('{"prompt": " "}', "line 1: the prompt is empty"),
         ('{"messages": [{"content": "a"}]}', 'line 1: each message needs a "role"'),
         (b'"a"\n"caf\xe9"', "line 2: not UTF-8"),
@@ -169,15 +172,15 @@ SHARED = [{"from": ("human", "gpt")[n % 2], "value": x} for n, x in enumerate("a
         ({"prompt": "a", "system": float("nan"), "max_tokens": 8.0}, "a", 0, {"max_new_tokens": 8}, ""),
         (
             {"custom_id": "q", "body": {"messages": turns("a"), "max_completion_tokens": 3, "n": 2}},
-            turns("a"), "q", {"max_new_tokens": 3}, '"n" is not applied',
+            turns("a"), "q", {"max_new_tokens": 3, "n": 2}, "",
         ),
-        ({"body": {"prompt": "a", "seed": 1, "n": 1}}, "a", 0, {"raw": True, "seed": 1}, ""),
+        ({"body": {"prompt": "a", "seed": 1, "model": "m"}}, "a", 0, {"raw": True, "seed": 1}, ""),
     ],
 )  # fmt: skip
 def test_the_shapes_of_public_data_sets(tmp_path, caplog, record, prompt, own, options, said):
     (tmp_path / "p.json").write_text(json.dumps([record, record]))
     entry, _ = read_prompts(tmp_path / "p.json")
-    assert (entry.prompt, entry.id, entry.options | entry.sampling) == (prompt, own, options)
+    assert (entry.prompt, entry.id, entry.options | entry.settings) == (prompt, own, options)
     assert len(caplog.messages) == bool(said) and said in caplog.text
 
 
@@ -220,7 +223,7 @@ def test_a_pipe_is_read():
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in records, json_records, reader, table_rows:
+    for module in records, json_records, table_rows:
         monkeypatch.setattr(module, "LONGEST", 100_000)
 
 
@@ -250,15 +253,33 @@ def test_a_record_past_the_limit_is_refused(tmp_path, small_limit, name):
         read(tmp_path, name, LAYOUTS[name](["a", "x" * 2_000_000, "b"]))
 
 
-@pytest.mark.parametrize(
-    "odd", ["NaN", "-Infinity", '"\\ude00"', "1e9999999999999999999", "7" * 30]
-)
-def test_a_large_document_reads_as_a_small_one_does(tmp_path, small_limit, odd):
-    items = [json.dumps({"prompt": f"{n:500}"}) for n in range(400)]
+def large(odd):
+    items = [json.dumps({"prompt": f"{n:500}", "top_p": 0.5}) for n in range(400)]
     items[300] = items[300].replace("}", f', "x": {odd}}}')
-    assert read(tmp_path, "p.json", f"[{','.join(items)}]\x1a") == [f"{n:500}" for n in range(400)]
-    with pytest.raises(SelfspecError, match="record 291: the JSON is cut short"):
-        read(tmp_path, "p.json", "[" + ",".join(items[:291])[:-9])
-    items[50] = "1" * 5000
-    with pytest.raises(SelfspecError, match="a number has more"):
-        read(tmp_path, "p.json", f"[{','.join(items)}]")
+    return f"[{','.join(items)}]"
+
+
+@pytest.mark.parametrize("odd", ["1e999", "-0.0", '"\\ud83d\\ude00"', "7" * 30])
+def test_a_large_document_reads_as_a_small_one_does(tmp_path, small_limit, odd):
+    assert read(tmp_path, "p.json", large(odd)) == [f"{n:500}" for n in range(400)]
+    (setting,) = {repr(entry.settings) for entry in read_prompts(tmp_path / "p.json")}
+    assert setting == "{'top_p': 0.5}"
+
+
+@pytest.mark.parametrize("odd", ["NaN", "-Infinity", "1,", '"\\ude00"'])
+def test_a_large_document_must_be_strict(tmp_path, small_limit, odd):
+    with pytest.raises(SelfspecError, match="not strict, .* save it as JSON Lines"):
+        read(tmp_path, "p.json", large(odd))
+
+
+def test_a_large_document_that_is_cut_short_or_has_a_huge_number(tmp_path, small_limit):
+    for number in "1" * 5000, "-1.5e9999999999999999999":
+        with pytest.raises(SelfspecError, match="a number has more"):
+            read(tmp_path, "p.json", large(number))
+    with pytest.raises(SelfspecError, match="record 400: the JSON is cut short"):
+        read(tmp_path, "p.json", large(1)[:-9])
+
+
+def test_piped_json_lines_may_begin_with_a_broken_one(tmp_path):
+    (tmp_path / "p").write_text('{"prompt": a}\n{"prompt": "b"}')
+    assert [x.prompt for x in PromptFile(tmp_path / "p")] == ["", "b"]

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -17,15 +17,50 @@ from selfspec.decoding.stats import Stats, total
 from selfspec.errors import SelfspecError, counted
 from selfspec.options import Options
 from selfspec.prompt_file import Entry, PromptFile
+from selfspec.prompts import PromptFormat
 
 if TYPE_CHECKING:
     from selfspec.decoding.generation import Generation
     from selfspec.loading.opening import NamedSource
     from selfspec.pipeline import Pipeline
+    from selfspec.serving.records import RecordRequest
 
 # How many records are looked at before the weights are read, in a small file and in a large one.
 SMALL_BYTES, PREVIEW_SMALL, PREVIEW_LARGE = 2**24, 10_000, 100
 UNIT = " prompts"
+
+
+class _Reply:
+    """To one entry. If that has settings, it runs as a request to the server would."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.request: RecordRequest | None = None
+
+    def check(self, prompts: PromptFormat, options: Options) -> None:
+        try:
+            if self.entry.settings:
+                self._request(prompts, options)
+            else:
+                prompts.encode(self.entry.prompt, options.but(**self.entry.options))
+        except SelfspecError as error:
+            raise SelfspecError(self.entry.placed(error)) from error
+
+    def generation(self, pipeline: "Pipeline") -> "Generation":
+        if self.entry.error:
+            raise SelfspecError(self.entry.error)
+        if not self.entry.settings:
+            return pipeline.request(self.entry.prompt, **self.entry.options)
+        self.request = self._request(pipeline.prompts, pipeline.defaults)
+        return self.request.generation(pipeline)
+
+    def line(self, result: Result) -> dict[str, Any]:
+        return self.request.line(result) if self.request else result.as_dict()
+
+    def _request(self, prompts: PromptFormat, options: Options) -> "RecordRequest":
+        from selfspec.serving.records import RecordRequest  # Other runs need not wait for pydantic.
+
+        return RecordRequest(prompts, options, self.entry)
 
 
 def print_one(args: Namespace, options: Options, entry: Entry) -> int:
@@ -35,7 +70,9 @@ def print_one(args: Namespace, options: Options, entry: Entry) -> int:
 
 def print_all(args: Namespace, options: Options, file: PromptFile) -> int:
     first, count = _preview(file, file.checked())
-    checkpoint = flags.open_checkpoint(args, options, first)
+    checkpoint = flags.open_checkpoint(args, options)
+    for entry in first:
+        _Reply(entry).check(checkpoint.prompts, options)
     # A bar would break into replies that stream to the same terminal.
     bar = sys.stderr.isatty() and (args.json or not sys.stdout.isatty())
     _print(args, options, checkpoint, file.checked(), bar, count)
@@ -65,13 +102,13 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
             output.note(f"Resuming after the {counted(out.done, 'line')} in {args.out}.")
         stats, began = Stats(), perf_counter()
         with closing(_replies(pipeline, entries)) as replies:
-            for entry, chunks in tqdm(replies, "Generating", count, unit=UNIT, initial=out.done):
-                line = {"id": entry.id}
+            for reply, chunks in tqdm(replies, "Generating", count, unit=UNIT, initial=out.done):
+                line = {"id": reply.entry.id}
                 try:
                     result = result_of(chunks)
-                    line, stats = line | result.as_dict(), total([stats, result.stats])
+                    line, stats = line | reply.line(result), total([stats, result.stats])
                 except SelfspecError as error:
-                    line["error"] = entry.placed(error)
+                    line["error"] = reply.entry.placed(error)
                 out.write(line)
                 if args.json:
                     output.json_line(line)
@@ -101,25 +138,24 @@ def _print(
     if args.show_drafts and not args.json:
         output.legend()
     with closing(_replies(pipeline, entries)) as replies:
-        for entry, chunks in tqdm(replies, "Generating", count, unit=UNIT, disable=not bar):
-            output.note(output.summary(_stream(args, entry, chunks).stats, source))
+        for reply, chunks in tqdm(replies, "Generating", count, unit=UNIT, disable=not bar):
+            output.note(output.summary(_stream(args, reply, chunks).stats, source))
 
 
 def _replies(
     pipeline: "Pipeline", entries: Iterable[Entry]
-) -> Generator[tuple[Entry, Iterator[Chunk]]]:
+) -> Generator[tuple[_Reply, Iterator[Chunk]]]:
     from selfspec.decoding.streams import in_order
 
-    def request(entry: Entry) -> "Generation":
-        if entry.error:
-            raise SelfspecError(entry.error)
-        return pipeline.request(entry.prompt, **entry.options, **entry.sampling)
-
-    return in_order(pipeline.engine, entries, request, pipeline.defaults.batch_size)
+    size = pipeline.defaults.batch_size
+    return in_order(pipeline.engine, map(_Reply, entries), lambda x: x.generation(pipeline), size)
 
 
-def _stream(args: Namespace, entry: Entry, stream: Iterator[Chunk]) -> Result:
-    line, chunks = {} if entry.id is None else {"id": entry.id}, []
+def _stream(args: Namespace, reply: _Reply, stream: Iterator[Chunk]) -> Result:
+    entry, chunks = reply.entry, []
+    line = {} if entry.id is None else {"id": entry.id}
+    if reply.request and not args.json:
+        output.show(Chunk(reply.request.echo), colour=False)
     try:
         for chunk in stream:
             chunks.append(chunk)
@@ -135,7 +171,7 @@ def _stream(args: Namespace, entry: Entry, stream: Iterator[Chunk]) -> Result:
         raise
     result = result_of(chunks)
     if args.json:
-        output.json_line(line | result.as_dict())
+        output.json_line(line | reply.line(result))
     else:
         print(flush=True)
     return result

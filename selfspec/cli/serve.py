@@ -25,7 +25,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default=Settings.host, help="address to listen on (default: %(default)s)")
     add("--port", type=int, default=Settings.port, help="default: %(default)s; 0 takes a free one")
-    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY})")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"what clients must send; repeat it for each tenant (default: the lines of ${KEY})",
+    )
     add(
         "--served-model-name", metavar="NAME", help="what clients call the model (default: --model)"
     )
@@ -67,11 +72,11 @@ def run(args: Namespace) -> None:
 def _settings(args: Namespace, options: Options) -> Settings:
     check_number("port", args.port, 0, 65535, whole=True)
     check_number("max_queue", args.max_queue, 0, whole=True)
-    key = os.environ.get(KEY) if args.api_key is None else args.api_key
-    if key is not None and not key.strip():
-        raise SelfspecError(f"the API key is empty; give one, or leave out --api-key and {KEY}")
+    keys = args.api_key or (os.environ[KEY].strip().split("\n") if KEY in os.environ else [])
+    if not all(key.strip() for key in keys):
+        raise SelfspecError(f"an API key is empty; give one, or leave out --api-key and {KEY}")
     return Settings(
-        args.served_model_name or args.model, args.host, args.port, key and key.strip(),
+        args.served_model_name or args.model, args.host, args.port, tuple(map(str.strip, keys)),
         options.batch_size + args.max_queue, tuple(args.allow_host or ()),
         tuple(args.allow_origin or ()),
     )  # fmt: skip

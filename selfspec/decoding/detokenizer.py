@@ -7,19 +7,12 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+from selfspec.markers import TAG
+
 MARK = "\ufffd"  # Stands for bytes that are no character, or not yet one.
 WINDOW = 4  # A character has at most four bytes, and so at most four tokens.
 # A byte that a SentencePiece vocabulary falls back on.
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# Special tokens that set reasoning and tool calls apart. No tokenizer marks them, so we go by
-# name: <think>, [TOOL_CALLS], <|python_tag|>, <|channel|>, <|begin_of_solution|>, <arg_key>.
-TAG = re.compile(
-    r"^(?!<\|(tool|ipython)\|>$)"  # These two begin a turn.
-    r".*?(think|thought|reason|reflect|scratch|analysis|channel|answer|solution|[</_]response"
-    r"|tool|func|python|plugin|interpreter|invoke|param"
-    r'|(?<![a-z])(cot|inner|action|calls?|args?)(?![a-z])|^<\|?(message|constrain|escape|")\|?>$)',
-    re.IGNORECASE,
-)
 
 
 class Detokenizer:

@@ -31,6 +31,7 @@ class Extras:
     ignore_eos: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    tenant: str = ""  # Whose it is. What outlives a request is shared with no other tenant.
 
 
 NO_EXTRAS = Extras()
@@ -52,7 +53,7 @@ class Generation(Sequence):
         self.prompt_logprobs: list[Logprob] = []  # From its second token on.
         self._ends, self._text, self._pieces = ends, text, list[str]()
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
-        self._scoring = scoring
+        self._scoring, self.tenant = scoring, extras.tenant
         if not self.scores_prompt:
             self._finish_if_empty()
 

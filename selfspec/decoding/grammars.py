@@ -57,9 +57,9 @@ class Grammars:
         self._tokenizer, self._vocabulary, self._lock = tokenizer, vocabulary, Lock()
         self._compiled = lru_cache(MOST_KEPT)(self._compile)
 
-    def constraint(self, lark: str, ends: Collection[int]) -> Constraint:
+    def constraint(self, lark: str, ends: Collection[int], tenant: str = "") -> Constraint:
         """For a new text, which may stop at one of `ends`. Raises if the grammar is unsupported."""
-        matcher = self._compiled(lark)
+        matcher = self._compiled(lark, tenant)
         with self._lock:
             made = Constraint(matcher.deep_copy(), self._vocabulary, self.index.eos_token, ends)
         made.check()
@@ -90,7 +90,8 @@ class Grammars:
         end = core.get_vocab()[END]
         return core.to_str(), max(self._vocabulary, end + 1), end
 
-    def _compile(self, lark: str) -> LLMatcher:
+    def _compile(self, lark: str, tenant: str) -> LLMatcher:
+        """Each tenant has its own, or a quick reply would show that another had sent the same."""
         if len(lark) > LONGEST_UNTRIED and not survives(self._index_arguments(), lark):
             raise SelfspecError("unsupported schema or regex: it is too large or too deep")
         limits = LLParserLimits(max_items_in_row=MOST_ITEMS_IN_ROW, verbose_errors=False)

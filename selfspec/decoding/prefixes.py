@@ -19,9 +19,14 @@ WORTH_A_SNAPSHOT = 1 / 3  # Of a chunk. Ending one early costs about as much as 
 
 
 class Text(NamedTuple):
+    tenant: str
     runner: Runner
     tokens: list[int]  # `state` has read some or all of them.
     state: State
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> "Text":
+        return cls(sequence.tenant, sequence.runner, sequence.tokens, sequence.state)
 
 
 class Offer(NamedTuple):
@@ -36,10 +41,11 @@ class Prefixes:
     def __init__(self, model: Model) -> None:
         self.kept: list[Text] = []
         self.model, self.chunk = model, model.chunk
+        self.grain = 1  # A prefix is reused in multiples of this many tokens.
         self.most_bytes = max(KEPT_SHARE * model.stored_bytes, LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
-        self.kept.append(Text(sequence.runner, sequence.tokens, sequence.state))
+        self.kept.append(Text.of(sequence))
         while len(self.kept) > 1 and (
             len(self.kept) > MOST_KEPT or sum(x.state.bytes for x in self.kept) > self.most_bytes
         ):
@@ -53,10 +59,10 @@ class Prefixes:
         prompt = sequence.tokens[:-1]  # The last token must run, to give logits.
         if sequence.scores_prompt:
             prompt = []
-        others = (Text(x.runner, x.tokens, x.state) for x in running if not x.error)
-        texts = [x for x in (*reversed(self.kept), *others) if x.runner is sequence.runner]
+        texts = [*reversed(self.kept), *(Text.of(x) for x in running if not x.error)]
+        texts = [x for x in texts if (x.tenant, x.runner) == (sequence.tenant, sequence.runner)]
         texts = [x for x in texts if x.state.long == self.model.is_long(len(sequence.tokens))]
-        shared = [_shared(prompt, x.tokens[: x.state.length]) for x in texts]
+        shared = [self._rounded(_shared(prompt, x.tokens[: x.state.length])) for x in texts]
         offers = list(map(self._offer, texts, shared))
         best = max(offers, key=lambda offer: (offer.length, offer.spare), default=None)
         if best and best.spare:
@@ -79,7 +85,10 @@ class Prefixes:
         distances = WINDOW_DISTANCES if state.window.reach else SNAPSHOT_DISTANCES
         due = {parting, *((end // self.chunk - back) * self.chunk for back in distances)}
         first = state.length + WORTH_A_SNAPSHOT * self.chunk
-        return sorted(x for x in due if x >= first)
+        return sorted(x for x in set(map(self._rounded, due)) if x >= first)
+
+    def _rounded(self, length: int) -> int:
+        return length - length % self.grain
 
 
 def _shared(a: list[int], b: list[int]) -> int:

@@ -41,6 +41,7 @@ class Sequence:
 
         self.decoding = False  # Until its prompt has been read.
         self.scores_prompt = False  # Whether it wants logits after every token of that.
+        self.tenant = ""  # It reuses only the prefixes of texts that have the same one.
         self.cached = 0  # Tokens of that which it did not have to read.
         self.snapshots_due: list[int] = []  # Places in the prompt, in order.
         self.draft_state: Any = None  # The drafter's own.

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,8 +14,9 @@ from typing import IO, Any
 from selfspec.errors import SelfspecError
 from selfspec.files import user_path
 from selfspec.prompt_file import shapes
-from selfspec.prompt_file.json_records import json_records
-from selfspec.prompt_file.records import LONGEST, NOT_TEXT, Record, as_text
+from selfspec.prompt_file.json_records import json_records, looks_like_json
+from selfspec.prompt_file.records import NOT_TEXT, Record, as_text
+from selfspec.prompt_file.settings import SETTINGS, SYSTEM
 from selfspec.prompt_file.shapes import Entry
 from selfspec.prompt_file.table_records import Table
 from selfspec.prompt_file.template import Template
@@ -27,8 +27,6 @@ REFUSED = {
     ".xlsx": "Excel", ".xls": "Excel", ".ods": "OpenDocument", ".docx": "Word",
     ".parquet": "Parquet", ".gz": "gzip", ".zip": "ZIP",
 }  # fmt: skip
-# A first line that begins as JSON does, and does not go on in words.
-_JSON_LINE = re.compile(r'\s*((\[\s*)*\{\s*"|\[\s*").*[][{},"]\s*$', re.MULTILINE)
 log = logging.getLogger(__name__)
 
 
@@ -85,12 +83,7 @@ class PromptFile:
 
     def _records(self) -> Iterator[Record]:
         text = self._text
-        text.seek(0)
-        head = text.read(LONGEST)
-        if "\0" in head[:1000]:
-            raise UnicodeError
-        text.seek(0)
-        if self._suffix in (".json", ".jsonl", ".ndjson") or _JSON_LINE.match(head):
+        if self._suffix in (".json", ".jsonl", ".ndjson") or looks_like_json(text):
             return json_records(text)
         table = Table(text, self._template.names if self._template else (), self._say)
         delimiters = DELIMITERS.get(self._suffix)
@@ -106,7 +99,8 @@ class PromptFile:
             if isinstance(value, SelfspecError):
                 raise value
             if self._template:
-                others = {name: x for name, x in given.items() if name not in shapes.PROMPTS}
+                data = {*shapes.PROMPTS, *(SETTINGS | {*SYSTEM}).intersection(self._template.names)}
+                others = {name: x for name, x in given.items() if name not in data}
                 given = others | {"prompt": self._template.fill(given)}
             entry = shapes.entry(given, self._say, self._continuing)
         except SelfspecError as error:

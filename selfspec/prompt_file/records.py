@@ -13,7 +13,7 @@ DEEPEST = 100  # Levels of nesting.
 TOO_LONG = f"a record is longer than the limit of {LONGEST:,} characters"
 TOO_DEEP = f"the JSON is nested deeper than the limit of {DEEPEST} levels"
 NOT_TEXT = "not UTF-8 or UTF-16 text; save it as UTF-8 (in Excel, as CSV UTF-8)"
-UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 class Record(NamedTuple):
@@ -31,7 +31,7 @@ def as_text(file: IO[bytes]) -> io.TextIOWrapper:
 def read_text(file: IO[bytes], name: str) -> str:
     """A whole stream as one prompt."""
     try:
-        text = as_text(io.BytesIO(file.read(4 * LONGEST + 8))).read().removesuffix("\x1a")
+        text = as_text(io.BytesIO(file.read(4 * LONGEST + 8))).read()
     except UnicodeError as error:
         raise SelfspecError(f"{name}: {NOT_TEXT}") from error
     if problem := fault(text):
@@ -50,7 +50,7 @@ def lines(text: IO[str]) -> Iterator[str]:
 
 def fault(text: str) -> SelfspecError | None:
     """Why this cannot be a record, in any format."""
-    if UNDECODED.search(text):
+    if _UNDECODED.search(text):
         return SelfspecError(NOT_TEXT)
     return SelfspecError(TOO_LONG) if len(text.removesuffix("\n")) > LONGEST else None
 

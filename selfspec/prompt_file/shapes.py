@@ -1,14 +1,14 @@
 """From a record to a prompt: ours, Alpaca's, ShareGPT's, MT-Bench's and OpenAI's batch shape."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from selfspec.errors import SelfspecError
 from selfspec.messages import as_messages, text_of, with_system
-from selfspec.options import SAMPLING, Options, check_number
+from selfspec.options import Options, check_number
+from selfspec.prompt_file.settings import LIMITS, SYSTEM, settings_in, typed
 from selfspec.prompts import Prompt
 
 Say = Callable[[str], None]
@@ -17,17 +17,12 @@ Say = Callable[[str], None]
 PROMPTS = "messages", "prompt", "instruction", "conversations", "conversation", "turns", "text"
 LISTS = {"messages", "conversations", "conversation", "turns", "history", "tools"}
 IDS = "id", "custom_id", "question_id"
-LIMITS = "max_new_tokens", "max_completion_tokens", "max_tokens"
 ANSWERERS = "gpt", "assistant", "model", "chatgpt", "bard", "bing", "function_call"
 ROLES = {
     "system": "system", "human": "user", "user": "user", "observation": "tool", "tool": "tool",
 } | dict.fromkeys(ANSWERERS, "assistant")  # fmt: skip
-# What the body of a batch request may set, and what in it has no bearing on the text.
 TEMPLATING = "tools", "chat_template_kwargs", "continue_final_message"
-CHOOSING = *SAMPLING, "seed", "stop"
-HARMLESS = "messages", "prompt", "model", "stream", "user", "metadata", "store"
-# pandas writes 8.0 and a spreadsheet 8E+00, but 1.000 may mean a thousand.
-_WHOLE = re.compile(r"\d+(\.00?)?|\d\.?\d*[eE]\+?\d+")
+NO_SETTINGS = "messages", "prompt", "model", "stream", "stream_options"  # In a request's body.
 _LIST_AS_TEXT = "[{", "['", '["'
 
 
@@ -38,7 +33,7 @@ class Entry:
     place: str = ""  # Where it came from, for error messages.
     id: Any = None
     options: dict[str, Any] = field(default_factory=dict)  # Its own, which win over the flags.
-    sampling: dict[str, Any] = field(default_factory=dict)  # Likewise, but only for `generate`.
+    settings: dict[str, Any] = field(default_factory=dict)  # Likewise, but only for `generate`.
     error: str = ""  # Why it has no prompt.
 
     def placed(self, error: object) -> str:
@@ -73,15 +68,14 @@ def is_conversation(value: list[Any]) -> bool:
 def entry(record: dict[str, Any], say: Say, continuing: bool = False) -> Entry:
     """A conversation's last answer is a reference, unless the model is `continuing` it."""
     if isinstance(record.get("body"), dict) and first(record, *PROMPTS) is None:
-        return _request(fields(record["body"]), say)
-    prompt, options = _prompt(record, say, continuing), _limit(record)
-    if (system := first(record, "system", "system_prompt")) is not None:
+        return _request(fields(record["body"]))
+    options, settings = _parted(settings_in(record))
+    prompt = _prompt(record, say, options.get("continue_final_message", continuing))
+    if (system := first(record, *SYSTEM)) is not None:
         options["system"] = text_of(system, '"system"')
         prompt = with_system(as_messages(prompt), options["system"])
-    if isinstance(record.get("tools"), list):
-        options["tools"] = record["tools"]
     as_messages(prompt)
-    return Entry(prompt, str(record.get("task") or ""), options=options)
+    return Entry(prompt, str(record.get("task") or ""), options=options, settings=settings)
 
 
 def _prompt(record: dict[str, Any], say: Say, continuing: bool) -> Prompt:
@@ -161,27 +155,28 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _limit(record: dict[str, Any]) -> dict[str, Any]:
-    if (limit := first(record, *LIMITS)) is None:
-        return {}
-    if _WHOLE.fullmatch(text := str(limit).strip()) and float(text).is_integer():
-        limit = int(float(text))
-    check_number("the token limit", limit, 0, whole=True)
-    return {"max_new_tokens": limit}
+def _parted(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An entry's `options`, and its `settings`."""
+    options = {name: given[name] for name in TEMPLATING if name in given}
+    if (limit := first(given, *LIMITS)) is not None:
+        options["max_new_tokens"] = limit = typed("max_tokens", limit)
+        check_number("the token limit", limit, 0, whole=True)
+    Options(**options)
+    settings = {name: x for name, x in given.items() if name not in (*TEMPLATING, *LIMITS)}
+    # Data sets list tools in many shapes. Those that no request has go to the template as they are.
+    if (tools := options.get("tools")) and all(type(x) is dict and "function" in x for x in tools):
+        settings["tools"] = tools
+    return options, settings
 
 
-def _request(body: dict[str, Any], say: Say) -> Entry:
+def _request(body: dict[str, Any]) -> Entry:
     """A request holds no reference answer, so all of its messages are kept."""
-    given = {name: value for name, value in body.items() if value is not None}
-    options = _limit(body) | {name: given[name] for name in TEMPLATING if name in given}
-    sampling = {name: given[name] for name in CHOOSING if name in given}
-    Options(**options, **sampling)
-    for name in sorted(given.keys() - {*LIMITS, *TEMPLATING, *CHOOSING, *HARMLESS}):
-        if given[name] and (name, given[name]) != ("n", 1):
-            say(f'The requests\' "{name}" is not applied.')
-    if "messages" in given:
-        return Entry(_messages(given["messages"]), options=options, sampling=sampling)
-    if not isinstance(given.get("prompt"), str):
-        raise SelfspecError('the "body" needs a list of "messages", or a "prompt" with text')
-    as_messages(given["prompt"])
-    return Entry(given["prompt"], options=options | {"raw": True}, sampling=sampling)
+    given = {name: x for name, x in body.items() if x is not None and name not in NO_SETTINGS}
+    options, settings = _parted(given)
+    if body.get("messages") is not None:
+        return Entry(_messages(body["messages"]), options=options, settings=settings)
+    match body.get("prompt"):
+        case str(prompt) | [str(prompt)]:
+            as_messages(prompt)
+            return Entry(prompt, options=options | {"raw": True}, settings=settings)
+    raise SelfspecError('the "body" needs a list of "messages", or a "prompt" with text')

@@ -1,12 +1,13 @@
 """Records from CSV and TSV: finds the header, or finds that there is none."""
 
+import json
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
 from selfspec.errors import SelfspecError
-from selfspec.prompt_file.json_records import parse
 from selfspec.prompt_file.records import Record, fault, lines, text_records
 from selfspec.prompt_file.shapes import IDS, LISTS, PROMPTS, Say, key
 from selfspec.prompt_file.table_rows import Row, rows
@@ -124,6 +125,6 @@ def _record(names: Sequence[str], row: Row) -> object:
         cells = [row.text.strip()]
     record: dict[str, Any] = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
     for name in LISTS & record.keys():
-        if record[name].startswith("[") and isinstance(value := parse(record[name]), list):
-            record[name] = value
+        with suppress(ValueError, RecursionError):
+            record[name] = json.loads(record[name]) if record[name][:1] == "[" else record[name]
     return record

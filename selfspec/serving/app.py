@@ -19,11 +19,11 @@ from selfspec.serving.chat import chat_choices
 from selfspec.serving.choices import Choice
 from selfspec.serving.completions import completion_choices
 from selfspec.serving.errors import ApiError
-from selfspec.serving.guard import Guard
+from selfspec.serving.guard import KEY, Guard
 from selfspec.serving.metrics import Metrics
 from selfspec.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
-from selfspec.serving.response import GenerationResponse
-from selfspec.serving.settings import MOST_CHOICES, Settings
+from selfspec.serving.response import GenerationResponse, error_response
+from selfspec.serving.settings import MOST_CHOICES, PREFIX_GRAIN, Settings
 from selfspec.serving.worker import Worker
 
 Asked = TypeVar("Asked", bound=GenerationRequest)
@@ -32,6 +32,7 @@ Asked = TypeVar("Asked", bound=GenerationRequest)
 class Service:
     def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
         self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
+        pipeline.engine.scheduler.prefixes.grain = PREFIX_GRAIN
         self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
         self._worker = Worker(pipeline.engine, self._metrics, settings.capacity)
         self._pool = ThreadPoolExecutor(settings.capacity)  # None waits behind a slow schema.
@@ -69,7 +70,7 @@ class Service:
 
     async def _generate(
         self, request: Request, kind: type[Asked],
-        prepare: Callable[[Pipeline, Asked], list[Choice]],
+        prepare: Callable[[Pipeline, Asked, str], list[Choice]],
     ) -> Response:  # fmt: skip
         arrived = time.perf_counter()
         asked = body.parse(await body.receive(request), kind)
@@ -77,7 +78,10 @@ class Service:
         if asked.choices > MOST_CHOICES:
             raise ApiError(f"the prompts times n may be {MOST_CHOICES} at most", "n")
         with self._worker.reserving(asked.choices):
-            choices = await asyncio.wrap_future(self._pool.submit(prepare, self._pipeline, asked))
+            work = self._pool.submit(
+                prepare, self._pipeline, asked, asked.tenant(request.scope[KEY])
+            )
+            choices = await asyncio.wrap_future(work)
         return GenerationResponse(self._worker, asked, choices, self._name, arrived)
 
     def _check_name(self, name: str | None) -> None:
@@ -95,7 +99,7 @@ def make_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
-    for kind in ApiError, SelfspecError, HTTPException, Exception:  # The last is logged too.
+    for kind in SelfspecError, HTTPException, MemoryError, Exception:  # The last is logged too.
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, settings)
     if origins := settings.allowed_origins:  # Outermost, since a browser asks without the key.
@@ -104,4 +108,6 @@ def make_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+    if isinstance(error, HTTPException):
+        error = ApiError(error.detail, status=error.status_code)
+    return error_response(ApiError.of(error))

@@ -1,17 +1,16 @@
 """From a request's bytes to one of the types in `protocol`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from selfspec.errors import first_line
 from selfspec.serving.errors import ApiError
+from selfspec.serving.protocol import Parsed, validated
 from selfspec.serving.settings import MOST_BODY_BYTES, MOST_NESTING
 
-Parsed = TypeVar("Parsed", bound=BaseModel)
 TOO_DEEP = f"the body is nested more than {MOST_NESTING} levels deep"
 
 
@@ -40,16 +39,7 @@ def parse(body: bytearray, kind: type[Parsed]) -> Parsed:
     if not isinstance(value, dict):
         raise ApiError("the body must be a JSON object")
     _check_nesting(value)
-    try:
-        return kind.model_validate(value)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))[:100]
-        if first["type"] == "extra_forbidden":
-            raise ApiError(
-                f"{param} is not supported", param, code="unsupported_parameter"
-            ) from None
-        raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param) from None
+    return validated(value, kind)
 
 
 def _check_size(size: int) -> None:

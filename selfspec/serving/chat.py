@@ -2,12 +2,10 @@
 
 import json
 import uuid
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
 from selfspec.decoding.generation import Extras, Generation
-from selfspec.decoding.grammars import rule_of
 from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
 from selfspec.messages import as_messages, with_system
@@ -16,15 +14,13 @@ from selfspec.serving.choices import Choice, finish_reason
 from selfspec.serving.errors import ApiError
 from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import ChatRequest, Json, Message
-from selfspec.serving.reply_grammar import reply_grammar
-from selfspec.serving.reply_parser import Reasoning, ReplyParser
-from selfspec.serving.tool_formats import format_of
+from selfspec.serving.reply_grammar import grammar_after
+from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats.base import Call
-from selfspec.serving.tool_formats.json_calls import Hermes
-from selfspec.serving.tools import Tools, for_prompt, in_plain_messages, with_calls_in_text
+from selfspec.serving.tools import encode_with_tools
 
 
-def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
+def chat_choices(pipeline: Pipeline, asked: ChatRequest, tenant: str) -> list[Choice]:
     if asked.top_logprobs and not asked.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
     prompts = pipeline.prompts
@@ -33,23 +29,11 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest) -> list[Choice]:
         chat_template_kwargs=asked.chat_template_kwargs,
         continue_final_message=asked.continue_final_message,
     )  # fmt: skip
-    form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
-    messages, tools = form.history(_messages(asked, options.system)), Tools.of(asked, form)
-    shown = [for_prompt(tool) for tool in asked.tools] if tools else []
-    if not prompts.reads_tools(options):
-        messages, shown = in_plain_messages(messages, shown), []
-    elif "tool_calls" not in prompts.template:
-        messages = with_calls_in_text(messages, form)
-    options = replace(options, system=None, tools=shown)
-    ids = prompts.encode(messages, options)
-
-    ending = prompts.tokenizer.decode(ids[-16:], clean_up_tokenization_spaces=False)
-    reasoning = Reasoning.after(ending, prompts.template)
-    if (content := rule_of(options)) and tools and tools.required:
-        pipeline.grammars.constraint(f"start: {content}", ())  # Unused, but refused if it is bad.
-    grammar = reply_grammar(pipeline.grammars.literal, content, reasoning, tools)
+    messages = _messages(asked, options.system)
+    ids, tools = encode_with_tools(prompts, asked, messages, options)
+    grammar, reasoning = grammar_after(pipeline, ids, options, tools, tenant)
     parser = partial(ReplyParser, reasoning, tools, constrained=bool(grammar))
-    extras = Extras(grammar=grammar, top_logprobs=asked.top_logprobs)
+    extras = Extras(grammar=grammar, top_logprobs=asked.top_logprobs, tenant=tenant)
     continues = prompts.continues(messages, options)
     return [
         ChatChoice(pipeline, generation, parser(), asked.logprobs)
@@ -71,7 +55,7 @@ def _message(given: Message) -> Json:
     message = given.model_dump(exclude_none=True)
     if given.role == "assistant":
         message.setdefault("content", given.refusal or "")
-    return message | {"role": "system"} if given.role == "developer" else message
+    return message
 
 
 class ChatChoice(Choice):

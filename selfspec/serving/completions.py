@@ -13,10 +13,12 @@ from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import CompletionRequest, Json
 
 
-def completion_choices(pipeline: Pipeline, asked: CompletionRequest) -> list[Choice]:
+def completion_choices(pipeline: Pipeline, asked: CompletionRequest, tenant: str) -> list[Choice]:
     scored = asked.logprobs is not None
     options = options_for(asked, replace(pipeline.defaults, system=None), raw=True, logprobs=scored)
-    extras = Extras(top_logprobs=asked.logprobs or 0, prompt_logprobs=scored and asked.echo)
+    extras = Extras(
+        top_logprobs=asked.logprobs or 0, prompt_logprobs=scored and asked.echo, tenant=tenant
+    )
     choices: list[Choice] = []
     for prompt in asked.prompt:
         ids = pipeline.prompts.encode(prompt, options)

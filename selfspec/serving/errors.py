@@ -2,17 +2,13 @@
 
 from typing import Any
 
-from fastapi.responses import JSONResponse
-from starlette.exceptions import HTTPException
-
-from selfspec.errors import PromptTooLong, SelfspecError
+from selfspec.errors import PromptTooLong, SelfspecError, is_out_of_memory
 
 TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 LONGEST_MESSAGE = 500  # One may quote the client.
 
 
-class ApiError(Exception):
+class ApiError(SelfspecError):
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
@@ -24,18 +20,15 @@ class ApiError(Exception):
         """Of a fault of ours, the client hears only the kind."""
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, HTTPException):
-            return cls(error.detail, status=error.status_code)
         if isinstance(error, PromptTooLong):
             return cls(str(error), code="context_length_exceeded")
         if isinstance(error, SelfspecError):
             return cls(str(error))
+        if is_out_of_memory(error):
+            return cls("the server is out of memory; try again, or with less", status=503)
         return cls(f"the server failed with {type(error).__name__}", status=500)
 
     def body(self) -> dict[str, Any]:
         kind = TYPES.get(self.status, "invalid_request_error")
         fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": fields}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, HEADERS.get(self.status))

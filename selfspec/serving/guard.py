@@ -13,24 +13,28 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from selfspec.serving.errors import ApiError
+from selfspec.serving.response import error_response
 from selfspec.serving.settings import Settings
+
+KEY = "selfspec.key"  # In a request's scope: the number of its API key, if the server has any.
 
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         names = "localhost", socket.gethostname(), settings.host, *settings.allowed_hosts
-        self._app, self._key, self._names = app, settings.api_key, {x.lower() for x in names}
+        self._app, self._keys, self._names = app, settings.api_keys, {x.lower() for x in names}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         if not self._is_ours(host := headers.get("host", "")):
             message = f"this server does not answer to the name {host!r}; see its --allow-host"
             return ApiError(message, status=403)
-        if scope["path"] != "/health" and not self._has_key(headers.get("authorization", "")):
+        scope[KEY] = self._key_in(headers.get("authorization", ""))
+        if self._keys and scope[KEY] is None and scope["path"] != "/health":
             return ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
         return None
 
@@ -42,9 +46,8 @@ class Guard:
         except ValueError:
             return False
 
-    def _has_key(self, authorization: str) -> bool:
-        if self._key is None:
-            return True
+    def _key_in(self, authorization: str) -> int | None:
         scheme, _, given = authorization.partition(" ")
-        same = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-        return same and scheme.lower() == "bearer"
+        token = given.strip().encode("latin-1")
+        same = [hmac.compare_digest(token, key.encode()) for key in self._keys]
+        return same.index(True) if any(same) and scheme.lower() == "bearer" else None

@@ -1,5 +1,6 @@
 """The requests of OpenAI's API, as far as we implement them. Any other parameter is refused."""
 
+import hashlib
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,9 +10,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     model_validator,
 )
 
+from selfspec.serving.errors import ApiError
 from selfspec.serving.settings import (
     LONGEST_STOP,
     MOST_CHOICES,
@@ -22,8 +25,8 @@ from selfspec.serving.settings import (
 
 # These have no bearing on the text. A prediction could only make it come sooner.
 HARMLESS = {
-    "user", "safety_identifier", "metadata", "store", "service_tier", "prediction",
-    "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
+    "metadata", "store", "service_tier", "prediction", "prompt_cache_key",
+    "prompt_cache_retention", "prompt_cache_options",
 }  # fmt: skip
 # Nor have these, at the value that turns them off.
 OFF = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
@@ -42,6 +45,7 @@ def _listed(value: Any) -> Any:
 
 
 Item = TypeVar("Item")
+Parsed = TypeVar("Parsed", bound=BaseModel)
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Small = Annotated[Item, BeforeValidator(_small)]
 Json = dict[str, Any]
@@ -49,6 +53,17 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 Stops = Annotated[Many[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)]
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+
+
+def validated(value: Json, kind: type[Parsed]) -> Parsed:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+    param = ".".join(map(str, first["loc"]))[:100]
+    if first["type"] == "extra_forbidden":
+        raise ApiError(f"{param} is not supported", param, code="unsupported_parameter")
+    raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param)
 
 
 class Part(BaseModel):
@@ -156,7 +171,10 @@ class GenerationRequest(Part):
         dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
     ] = {}
     response_format: ResponseFormat | None = None
+    user: Any = None
+    safety_identifier: Any = None  # OpenAI's newer name for that.
     # The rest are not OpenAI's.
+    cache_salt: str | None = Field(None, min_length=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = None
@@ -172,10 +190,13 @@ class GenerationRequest(Part):
     def choices(self) -> int:
         return self.n
 
+    def tenant(self, key: int | None) -> str:
+        """`key` is the number of its API key."""
+        parts = key, self.cache_salt, self.user, self.safety_identifier
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
-class ChatRequest(GenerationRequest):
-    messages: Many[Message] = Field(min_length=1)
-    logprobs: bool = False
+
+class ChatSettings(GenerationRequest):
     top_logprobs: int = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     tools: Small[Many[Tool]] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_tool_choice)] = ToolChoice()
@@ -183,6 +204,11 @@ class ChatRequest(GenerationRequest):
     # The rest are not OpenAI's.
     chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
+
+
+class ChatRequest(ChatSettings):
+    messages: Many[Message] = Field(min_length=1)
+    logprobs: bool = False
 
 
 class CompletionRequest(GenerationRequest):

@@ -2,11 +2,26 @@
 
 import re
 
+from selfspec.decoding.grammars import rule_of
+from selfspec.options import Options
+from selfspec.pipeline import Pipeline
 from selfspec.serving.reply_parser import Reasoning
 from selfspec.serving.tool_formats.base import Quote, until
 from selfspec.serving.tools import Tools
 
 TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*([^\s{](?s:.)*)?/"]
+
+
+def grammar_after(
+    pipeline: Pipeline, ids: list[int], options: Options, tools: Tools | None, tenant: str = ""
+) -> tuple[str | None, Reasoning]:
+    """For the reply to the prompt `ids`, whose end shows whether the model is to reason."""
+    prompts = pipeline.prompts
+    ending = prompts.tokenizer.decode(ids[-16:], clean_up_tokenization_spaces=False)
+    reasoning = Reasoning.after(ending, prompts.template)
+    if (content := rule_of(options)) and tools and tools.required:
+        pipeline.grammars.constraint(f"start: {content}", (), tenant)  # Unused, but it may be bad.
+    return reply_grammar(pipeline.grammars.literal, content, reasoning, tools), reasoning
 
 
 def reply_grammar(

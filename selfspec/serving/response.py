@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from fastapi import Response
+from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from selfspec.decoding.results import Chunk
@@ -24,8 +25,13 @@ EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 PIECE_BYTES = 1 << 16
 log = logging.getLogger(__name__)
+
+
+def error_response(error: ApiError) -> Response:
+    return JSONResponse(error.body(), error.status, ERROR_HEADERS.get(error.status))
 
 
 class Unread(Exception):
@@ -93,7 +99,7 @@ class GenerationResponse(Response):
                 found = {i: self._choices[i].event(new) for i, new in enumerate(news) if new}
                 yield [head | {"choices": [{"index": i, **x}]} for i, x in found.items() if x]
         except Exception as error:  # The status has gone out, so clients look for this instead.
-            if (told := ApiError.of(error)).status == 500:
+            if (told := ApiError.of(error)).status >= 500:
                 log.error("A reply failed: %r", error)
             yield [told.body()]
             return

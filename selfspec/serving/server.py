@@ -47,7 +47,7 @@ def listen(settings: Settings) -> socket.socket:
     except OSError as error:
         raise SelfspecError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
-    if settings.api_key is None and not ip_address(listener.getsockname()[0]).is_loopback:
+    if not settings.api_keys and not ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("Warning: anyone who can reach this machine can use it. Set an API key.")
     return listener
 

@@ -1,12 +1,15 @@
 """The tools of a request: which the model may call, and how it hears of them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from selfspec.messages import for_template, with_system
+from selfspec.options import Options
+from selfspec.prompts import PromptFormat
 from selfspec.serving.errors import ApiError
-from selfspec.serving.protocol import ChatRequest, Function, Json, Tool
+from selfspec.serving.protocol import ChatSettings, Function, Json, Tool
+from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tool_formats.base import ToolFormat
 from selfspec.serving.tool_formats.json_calls import Hermes
 
@@ -29,7 +32,7 @@ class Tools:
     enforced: bool  # Whether the request promises something that only a grammar can ensure.
 
     @classmethod
-    def of(cls, asked: ChatRequest, form: ToolFormat) -> "Tools | None":
+    def of(cls, asked: ChatSettings, form: ToolFormat) -> "Tools | None":
         """None if the model may call none."""
         choice, known = asked.tool_choice, {x.function.name: x.function for x in asked.tools}
         if len(known) < len(asked.tools):
@@ -45,6 +48,21 @@ class Tools:
         strict = any(function.strict for function in functions.values())
         enforced = required or strict or not several or len(functions) < len(known)
         return cls(form, functions, required, several, enforced)
+
+
+def encode_with_tools(
+    prompts: PromptFormat, asked: ChatSettings, messages: list[Json], options: Options
+) -> tuple[list[int], Tools | None]:
+    """The model sees the tools and the past calls, whatever its template leaves out."""
+    form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
+    tools = Tools.of(asked, form)
+    messages = prompts.markers.escape_messages(form.history(messages))
+    shown = prompts.markers.escape([for_prompt(tool) for tool in asked.tools] if tools else [])
+    if not prompts.reads_tools(options):
+        messages, shown = in_plain_messages(messages, shown), []
+    elif "tool_calls" not in prompts.template:
+        messages = with_calls_in_text(messages, form)
+    return prompts.encode(messages, replace(options, system=None, tools=shown), escaped=True), tools
 
 
 def for_prompt(tool: Tool) -> Json:

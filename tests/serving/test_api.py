@@ -217,7 +217,7 @@ def test_metrics_count_what_the_library_does():
             "num_requests_running": 0, "num_requests_waiting": 0, "kv_cache_usage_perc": 0,
         }  # fmt: skip
         assert {name: server.metric(name, model_name="tiny") / 2 for name in counts} == counts
-        assert server.metric("prefix_cache_hits_total") == sum(cached) == 229
+        assert server.metric("prefix_cache_hits_total") == sum(cached) == 192
         assert server.metric("request_success_total", finished_reason="length") == 2
         # The last round may have no room for a draft.
         assert stats.num_spec_steps - server.metric("spec_decode_num_drafts_total") / 2 in (0, 1)

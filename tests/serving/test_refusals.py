@@ -159,7 +159,9 @@ def test_only_the_sites_and_names_that_were_given_are_let_in(server):
         response = server.send(CHAT, method="OPTIONS", **asking).getresponse()
         return response.getheader("Access-Control-Allow-Origin")
 
-    given = dict(allowed_origins=("http://a.example",), allowed_hosts=("LLM.example",), api_key="k")
+    given = dict(
+        allowed_origins=("http://a.example",), allowed_hosts=("LLM.example",), api_keys=("k",)
+    )
     assert allowed(server, "http://a.example") is None
     with serving(settings=given) as other:
         assert allowed(other, "http://a.example") and not allowed(other, "http://b.example")
@@ -167,7 +169,7 @@ def test_only_the_sites_and_names_that_were_given_are_let_in(server):
 
 
 def test_a_key_guards_all_but_health():
-    with serving(settings=dict(api_key="secret")) as server:
+    with serving(settings=dict(api_keys=("secret",))) as server:
         assert server.chat().choices
         with pytest.raises(openai.AuthenticationError):
             Server(server.port, "secre").chat()
