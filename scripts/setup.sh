@@ -13,7 +13,7 @@ finds() {
 sys.exit(not all(map(u.find_spec, sys.argv[1:])))' "$@" 2> /dev/null
 }
 
-needed=(accelerate ijson jinja2 matplotlib numba pytest safetensors tokenizers torch transformers)
+needed=(accelerate jinja2 matplotlib numba pytest safetensors tokenizers torch transformers)
 # The folder is in the note because a virtual environment does not survive a move.
 wanted="$(cat pyproject.toml constraints.txt | cksum) $(pwd -P)"
 found=$(cat .venv/installed 2> /dev/null || true)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from selfspec.errors import SelfspecError
 from selfspec.prompt_file import (
     PromptFile,
+    json_document,
     json_records,
     read_prompts,
     records,
@@ -223,7 +224,7 @@ def test_a_pipe_is_read():
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in records, json_records, table_rows:
+    for module in records, json_document, json_records, table_rows:
         monkeypatch.setattr(module, "LONGEST", 100_000)
 
 
@@ -259,25 +260,66 @@ def large(odd):
     return f"[{','.join(items)}]"
 
 
-@pytest.mark.parametrize("odd", ["1e999", "-0.0", '"\\ud83d\\ude00"', "7" * 30])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "1e999",
+        "-0.0",
+        '"\\ud83d\\ude00"',
+        "7" * 30,
+        "NaN",
+        '"\\ude00"',
+        f'" {"7" * 5000} 3e{"1" * 20}"',
+    ],
+    ids=lambda x: x[:9],
+)
 def test_a_large_document_reads_as_a_small_one_does(tmp_path, small_limit, odd):
     assert read(tmp_path, "p.json", large(odd)) == [f"{n:500}" for n in range(400)]
     (setting,) = {repr(entry.settings) for entry in read_prompts(tmp_path / "p.json")}
     assert setting == "{'top_p': 0.5}"
 
 
-@pytest.mark.parametrize("odd", ["NaN", "-Infinity", "1,", '"\\ude00"'])
-def test_a_large_document_must_be_strict(tmp_path, small_limit, odd):
-    with pytest.raises(SelfspecError, match="not strict, .* save it as JSON Lines"):
-        read(tmp_path, "p.json", large(odd))
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (large("1" * 5000), "a number has more"),
+        (large("1,"), "remove the comma"),
+        (large("\n\n'a'"), "line 3: invalid JSON"),
+        (large(1)[:-1], "cut short"),
+        (f'{{"prompts": {large(1)}', "cut short"),
+        (f'{{"prompts": {large(1)}, "a" 1}}', "Expecting ':'"),
+        (json.dumps({str(n): "x" * 500 for n in range(400)}), "longer than the limit"),
+    ],
+    ids=range(7),
+)
+def test_a_large_document_that_is_broken(tmp_path, small_limit, text, words):
+    with pytest.raises(SelfspecError, match=words):
+        read(tmp_path, "p.json", text)
 
 
-def test_a_large_document_that_is_cut_short_or_has_a_huge_number(tmp_path, small_limit):
-    for number in "1" * 5000, "-1.5e9999999999999999999":
-        with pytest.raises(SelfspecError, match="a number has more"):
-            read(tmp_path, "p.json", large(number))
-    with pytest.raises(SelfspecError, match="record 400: the JSON is cut short"):
-        read(tmp_path, "p.json", large(1)[:-9])
+def test_only_the_outer_list_of_a_large_object_holds_its_prompts(tmp_path, small_limit):
+    text = f'{{"about": {{"prompts": ["no"]}}, "Prompts": {large(1)}, "more": ["no"]}}\n["end"]'
+    assert read(tmp_path, "p.json", text) == [f"{n:500}" for n in range(400)] + ["end"]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['{"name": "Bob"}', "[INST] Who? [/INST]"],
+        ['["b", "a"]', '{"x": 1} is this valid?'],
+        ['{"a": 1}', "12 + 30", "Why?"],
+        ['{"name": "Ada", "city": "'],
+        ['{"prompt": "a"} means what?', "And this?"],
+    ],
+)
+def test_text_may_begin_like_json(tmp_path, prompts):
+    assert read(tmp_path, "p.txt", "\n".join(prompts)) == prompts
+
+
+@pytest.mark.parametrize("text", ['[\n"a",\n]', '[{"prompt": "a"}, {"prompt": "b"', '{"q": "a"}'])
+def test_faulty_json_is_not_taken_for_text(tmp_path, text):
+    with pytest.raises(SelfspecError, match="invalid JSON|fields are q"):
+        read(tmp_path, "p", text)
 
 
 def test_piped_json_lines_may_begin_with_a_broken_one(tmp_path):

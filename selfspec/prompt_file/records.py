@@ -13,7 +13,7 @@ DEEPEST = 100  # Levels of nesting.
 TOO_LONG = f"a record is longer than the limit of {LONGEST:,} characters"
 TOO_DEEP = f"the JSON is nested deeper than the limit of {DEEPEST} levels"
 NOT_TEXT = "not UTF-8 or UTF-16 text; save it as UTF-8 (in Excel, as CSV UTF-8)"
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 class Record(NamedTuple):
@@ -50,7 +50,7 @@ def lines(text: IO[str]) -> Iterator[str]:
 
 def fault(text: str) -> SelfspecError | None:
     """Why this cannot be a record, in any format."""
-    if _UNDECODED.search(text):
+    if UNDECODED.search(text):
         return SelfspecError(NOT_TEXT)
     return SelfspecError(TOO_LONG) if len(text.removesuffix("\n")) > LONGEST else None
 
