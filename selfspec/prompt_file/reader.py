@@ -16,7 +16,6 @@ from selfspec.files import user_path
 from selfspec.prompt_file import shapes
 from selfspec.prompt_file.json_records import json_records, looks_like_json
 from selfspec.prompt_file.records import NOT_TEXT, Record, as_text
-from selfspec.prompt_file.settings import SETTINGS, SYSTEM
 from selfspec.prompt_file.shapes import Entry
 from selfspec.prompt_file.table_records import Table
 from selfspec.prompt_file.template import Template
@@ -99,9 +98,7 @@ class PromptFile:
             if isinstance(value, SelfspecError):
                 raise value
             if self._template:
-                data = {*shapes.PROMPTS, *(SETTINGS | {*SYSTEM}).intersection(self._template.names)}
-                others = {name: x for name, x in given.items() if name not in data}
-                given = others | {"prompt": self._template.fill(given)}
+                given = self._template.applied(given)
             entry = shapes.entry(given, self._say, self._continuing)
         except SelfspecError as error:
             entry = Entry("", error=str(error))

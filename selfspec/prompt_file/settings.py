@@ -12,9 +12,11 @@ FRACTIONS = (
 LIMITS = "max_new_tokens", "max_completion_tokens", "max_tokens"
 WHOLE = *LIMITS, "seed", "top_k", "n", "logprobs", "top_logprobs"
 SWITCHES = "logprobs", "echo", "ignore_eos", "parallel_tool_calls", "continue_final_message"
-OBJECTS = "response_format", "json_schema", "logit_bias", "tool_choice", "chat_template_kwargs"
-SETTINGS = {*FRACTIONS, *WHOLE, *SWITCHES, *OBJECTS, "stop", "regex", "tools"}
-MISSING = None, "", "NaN", "NA"  # pandas and R write the last two.
+OBJECTS = (
+    "response_format", "json_schema", "logit_bias", "tools", "tool_choice", "chat_template_kwargs",
+)  # fmt: skip
+TEXTS = "stop", "regex"
+SETTINGS = {*FRACTIONS, *WHOLE, *SWITCHES, *OBJECTS, *TEXTS}
 SYSTEM = "system", "system_prompt"
 # pandas writes 8.0 and a spreadsheet 8E+00, but 1.000 may mean a thousand.
 _WHOLE = re.compile(r"-?(\d{1,4300}([.,]00?)?|\d([.,]\d*)?[eE]\+?\d{1,2})")
@@ -22,8 +24,11 @@ _SWITCH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.
 
 
 def settings_in(record: dict[str, Any]) -> dict[str, Any]:
-    given = {name: x for name, x in record.items() if name in SETTINGS and x not in MISSING}
-    return {name: typed(name, value) for name, value in given.items()}
+    given = (name for name, x in record.items() if name in SETTINGS and x not in (None, ""))
+    settings = {name: typed(name, record[name]) for name in given}
+    if not isinstance(settings.get("tools", []), list):  # Such as "hammer, drill", which is data.
+        del settings["tools"]
+    return settings
 
 
 def typed(name: str, value: Any) -> Any:
@@ -39,6 +44,6 @@ def typed(name: str, value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         if name in FRACTIONS:
             return float(number)
-        if name in OBJECTS or (name == "stop" and re.match(r'\[\s*"', text)):
+        if name in OBJECTS or (name == "stop" and re.match(r'\[\s*("|]$)', text)):
             return json.loads(text)
-    return str(value) if name in ("stop", "regex") else value
+    return str(value) if name in TEXTS else value

@@ -15,14 +15,14 @@ Say = Callable[[str], None]
 
 # In order of preference. Alpaca's "text" holds the answer too, so it comes last.
 PROMPTS = "messages", "prompt", "instruction", "conversations", "conversation", "turns", "text"
-LISTS = {"messages", "conversations", "conversation", "turns", "history", "tools"}
+LISTS = {"messages", "conversations", "conversation", "turns", "history"}
 IDS = "id", "custom_id", "question_id"
 ANSWERERS = "gpt", "assistant", "model", "chatgpt", "bard", "bing", "function_call"
 ROLES = {
     "system": "system", "human": "user", "user": "user", "observation": "tool", "tool": "tool",
 } | dict.fromkeys(ANSWERERS, "assistant")  # fmt: skip
 TEMPLATING = "tools", "chat_template_kwargs", "continue_final_message"
-NO_SETTINGS = "messages", "prompt", "model", "stream", "stream_options"  # In a request's body.
+NOT_SETTINGS = "messages", "prompt", "model", "stream", "stream_options"  # In a request's body.
 _LIST_AS_TEXT = "[{", "['", '["'
 
 
@@ -69,7 +69,7 @@ def entry(record: dict[str, Any], say: Say, continuing: bool = False) -> Entry:
     """A conversation's last answer is a reference, unless the model is `continuing` it."""
     if isinstance(record.get("body"), dict) and first(record, *PROMPTS) is None:
         return _request(fields(record["body"]))
-    options, settings = _parted(settings_in(record))
+    options, settings = _options_and_settings(settings_in(record))
     prompt = _prompt(record, say, options.get("continue_final_message", continuing))
     if (system := first(record, *SYSTEM)) is not None:
         options["system"] = text_of(system, '"system"')
@@ -155,24 +155,22 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _parted(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An entry's `options`, and its `settings`."""
+def _options_and_settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     options = {name: given[name] for name in TEMPLATING if name in given}
     if (limit := first(given, *LIMITS)) is not None:
         options["max_new_tokens"] = limit = typed("max_tokens", limit)
         check_number("the token limit", limit, 0, whole=True)
     Options(**options)
     settings = {name: x for name, x in given.items() if name not in (*TEMPLATING, *LIMITS)}
-    # Data sets list tools in many shapes. Those that no request has go to the template as they are.
-    if (tools := options.get("tools")) and all(type(x) is dict and "function" in x for x in tools):
+    if tools := options.get("tools"):
         settings["tools"] = tools
     return options, settings
 
 
 def _request(body: dict[str, Any]) -> Entry:
     """A request holds no reference answer, so all of its messages are kept."""
-    given = {name: x for name, x in body.items() if x is not None and name not in NO_SETTINGS}
-    options, settings = _parted(given)
+    given = {name: x for name, x in body.items() if x is not None and name not in NOT_SETTINGS}
+    options, settings = _options_and_settings(given)
     if body.get("messages") is not None:
         return Entry(_messages(body["messages"]), options=options, settings=settings)
     match body.get("prompt"):

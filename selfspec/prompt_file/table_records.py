@@ -9,10 +9,12 @@ from typing import IO, Any
 
 from selfspec.errors import SelfspecError
 from selfspec.prompt_file.records import Record, fault, lines, text_records
+from selfspec.prompt_file.settings import SETTINGS
 from selfspec.prompt_file.shapes import IDS, LISTS, PROMPTS, Say, key
 from selfspec.prompt_file.table_rows import Row, rows
 
 TITLE_ROWS = 10  # The header is looked for this far down.
+MISSING = "NaN", "NA"  # How pandas and R may write an empty cell.
 FENCE = "```"  # Ends a table that was copied from Markdown.
 
 
@@ -70,7 +72,7 @@ class Table:
         for row in rows(self.text, delimiter):
             holds = row.cells is None or (row.filled and row.cells != header.cells)
             if row.number > header.number and holds and row.text.strip() != FENCE:
-                yield Record(f"line {row.number}", _record(names, row))
+                yield Record(f"line {row.number}", _record(names, row, self.needed))
 
     def _one_column(self, delimiters: str) -> Iterator[Record]:
         """A line that is not one cell is a prompt as it stands, commas and all."""
@@ -110,7 +112,7 @@ def _is_prose(row: Row, delimiter: str, ragged: bool = False) -> bool:
     return spaced + wordy + ragged + (line[-1] in ".?!") >= 2
 
 
-def _record(names: Sequence[str], row: Row) -> object:
+def _record(names: Sequence[str], row: Row, data: Collection[str]) -> object:
     if error := fault(row.text):
         return error
     if row.cells is None:
@@ -124,6 +126,9 @@ def _record(names: Sequence[str], row: Row) -> object:
             )
         cells = [row.text.strip()]
     record: dict[str, Any] = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
+    for name in SETTINGS.intersection(record).difference(data):
+        if record[name] in MISSING:
+            del record[name]
     for name in LISTS & record.keys():
         with suppress(ValueError, RecursionError):
             record[name] = json.loads(record[name]) if record[name][:1] == "[" else record[name]

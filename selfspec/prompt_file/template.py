@@ -5,7 +5,7 @@ from string import Formatter
 from typing import Any
 
 from selfspec.errors import SelfspecError
-from selfspec.prompt_file.shapes import key
+from selfspec.prompt_file.shapes import IDS, PROMPTS, key
 
 _BRACES = "write {{ and }} for braces that are part of the text"
 
@@ -24,7 +24,13 @@ class Template:
         if not self.names:
             raise SelfspecError("the template names no field, as {review} would")
 
-    def fill(self, record: dict[str, Any]) -> str:
+    def applied(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record with its new prompt. The fields that went into that set nothing else."""
+        used = {*PROMPTS, *self.names} - {*IDS}
+        others = {name: value for name, value in record.items() if name not in used}
+        return others | {"prompt": self._fill(record)}
+
+    def _fill(self, record: dict[str, Any]) -> str:
         if missing := [name for name in self.names if record.get(name) is None]:
             known = ", ".join(name for name, value in record.items() if value is not None)
             raise SelfspecError(f'the template needs "{missing[0]}", but the fields are {known}')

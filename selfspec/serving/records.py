@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from selfspec.decoding.generation import Extras, Generation
 from selfspec.decoding.results import Result
@@ -13,7 +13,7 @@ from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
 from selfspec.prompts import PromptFormat
 from selfspec.serving.generations import generations, options_for
-from selfspec.serving.protocol import ChatSettings, Json, validated
+from selfspec.serving.protocol import ChatSettings, Json, Tool, validated
 from selfspec.serving.reply_grammar import grammar_after
 from selfspec.serving.settings import MOST_TOP_LOGPROBS
 from selfspec.serving.tools import encode_with_tools
@@ -31,7 +31,10 @@ class RecordRequest:
     """Making one checks it, as far as can be done without the weights."""
 
     def __init__(self, prompts: PromptFormat, defaults: Options, entry: Entry) -> None:
-        self._asked = asked = validated(entry.settings, RecordSettings)
+        settings = dict(entry.settings)
+        if not _are_openais(settings.get("tools")):
+            settings.pop("tools", None)  # They are in the entry's options too, for the template.
+        self._asked = asked = validated(settings, RecordSettings)
         if asked.n > 1:
             raise SelfspecError("n must be 1, since a record has one line; repeat the record")
         if asked.echo and not isinstance(entry.prompt, str):
@@ -68,3 +71,11 @@ class RecordRequest:
         if self._made.prompt_logprobs:
             line["prompt_logprobs"] = [x.value for x in self._made.prompt_logprobs]
         return line
+
+
+def _are_openais(tools: Any) -> bool:
+    """Data sets list tools in many shapes that no request has."""
+    try:
+        return all(Tool.model_validate(tool) for tool in tools or ())
+    except ValidationError:
+        return False

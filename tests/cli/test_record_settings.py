@@ -8,6 +8,7 @@ import tiny
 from served import CHAT, COMPLETE, HI, serving
 from tiny import cli, records
 
+from selfspec.prompt_file import read_prompts
 from selfspec.prompt_file.settings import SETTINGS, settings_in
 from selfspec.serving.records import RecordSettings
 
@@ -146,7 +147,6 @@ def test_cells_as_spreadsheets_and_pandas_write_them():
         "min_p": "5e-2",
         "stop": "[x]",
         "top_p": "",
-        "temperature": "NA",
     }
     assert settings_in(cells) == {"seed": 1200, "top_k": 40, "n": 1, "min_p": 0.05, "stop": "[x]"}
 
@@ -155,3 +155,17 @@ def test_every_parameter_that_bears_on_a_reply_is_a_setting():
     assert RecordSettings.model_fields.keys() - SETTINGS == {
         "model", "stream", "stream_options", "user", "safety_identifier", "cache_salt",
     }  # fmt: skip
+
+
+def test_only_a_table_spells_a_missing_value(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,regex,seed,stop\nNA,NA,NaN,[]")
+    (tmp_path / "p.json").write_text('{"prompt": "a", "stop": "NA"}')
+    (row,), (line,) = read_prompts(tmp_path / "p.csv"), read_prompts(tmp_path / "p.json")
+    assert (row.prompt, row.settings, line.settings) == ("NA", {"stop": []}, {"stop": "NA"})
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.csv"])
+def test_tools_that_no_request_has_spoil_no_record(run, name):
+    odd = "hammer, drill", [{"function": {"name": "f"}}], [{"name": "a b"}], '[{"name": "f"}]'
+    plain, *lines = run([{"prompt": "Hi"}, *({"prompt": "Hi", "tools": x} for x in odd)], name=name)
+    assert [line["text"] for line in lines] == [plain["text"]] * 4
