@@ -29,12 +29,15 @@ TAG = re.compile(
     r'|(?<![a-z])(cot|inner|action|calls?|args?)(?![a-z])|^<\|?(message|constrain|escape|")\|?>$)',
     re.IGNORECASE,
 )
-# Digits, which no filter of a template changes.
-TYPED, OWN = (f"{secrets.randbits(80):025}" for _ in range(2))
+# Those among them that set a tool's result, or the list of tools, apart. No model writes these.
+_NOT_IN_REPLIES = re.compile(r"tools?.?(result|response|output|list|content)|tools\W*$", re.I)
+_DELETES = re.compile(r"""replace\(["']([^"']+)["'], *(?:""|'')""")
+# Digits, which no filter of a template changes. ESCAPE goes into typed markers, TWIN into the rest.
+ESCAPE, TWIN = (f"{secrets.randbits(80):025}" for _ in range(2))
 
 
 def unescaped(text: str) -> str:
-    return text.replace(TYPED, "")
+    return text.replace(ESCAPE, "")
 
 
 class Markers:
@@ -52,20 +55,24 @@ class Markers:
         }
         self._names = [token.content for token in self._tokens.values()]
         self._initials = {name[0] for name in self._names}
+        self._deleted = [x for x in _DELETES.findall(template) if self._initials.isdisjoint(x)]
 
     def escape_messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """A reply keeps its tags in its text, so in an assistant's content they stay tokens."""
         escaped: list[dict[str, Any]] = self.escape([dict(message) for message in messages])
         for message in escaped:
-            if message["role"] == "assistant" and TYPED in message["content"]:
+            if message["role"] == "assistant" and ESCAPE in message["content"]:
                 for tag in self._tags:
                     message["content"] = message["content"].replace(self.escape(tag), tag)
         return escaped
 
     def escape(self, value: Any) -> Any:
         """Text, or all the text in lists and dictionaries."""
+        if isinstance(value, str) and any(word in value for word in self._deleted):
+            # Once the template has deleted that word, what is left could join up as a marker.
+            return "".join(x + ESCAPE if x in self._initials else x for x in unescaped(value))
         if isinstance(value, str):
-            return self._insert(TYPED, value)
+            return self._insert(ESCAPE, value)
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):
@@ -75,7 +82,7 @@ class Markers:
     def tokenize(self, text: str, start: bool) -> list[int]:
         """The escaped markers are spelled as any text is. See `PromptFormat.tokenize`."""
         speller, originals = self._speller
-        text = unescaped(self._insert(OWN, text))
+        text = unescaped(self._insert(TWIN, text))
         found, ids = speller.encode(text, add_special_tokens=start), []
         for number, (begin, end) in zip(found.ids, found.offsets, strict=True):
             # A vocabulary may hold a marker as a word too. Only its letters are safe then.
@@ -101,15 +108,16 @@ class Markers:
 
     @cached_property
     def _unescaped_initial(self) -> re.Pattern[str]:
-        return re.compile(f"(?={_any_of(self._names)}).(?!{TYPED})", re.DOTALL)
+        return re.compile(f"(?={_any_of(self._names)}).(?!{ESCAPE})", re.DOTALL)
 
     @cached_property
     def _tags(self) -> list[str]:
-        return [name for name in self._names if TAG.match(name) and name not in TURN_ENDS]
+        tags = (name for name in self._names if TAG.match(name) and name not in TURN_ENDS)
+        return [name for name in tags if not _NOT_IN_REPLIES.search(name)]
 
     @cached_property
     def _speller(self) -> tuple[Tokenizer, dict[int, int]]:
-        """A copy of the tokenizer that knows a marker only with OWN in it, and their real ids."""
+        """A copy of the tokenizer that knows a marker only with TWIN in it, and their real ids."""
         if not self._core:
             raise SelfspecError(
                 "a message holds a special token, which this tokenizer cannot spell"
@@ -119,7 +127,7 @@ class Markers:
         speller.no_truncation()
         speller.add_special_tokens([_copied(x, x.content) for x in self._tokens.values()])
         speller.encode_special_tokens = True
-        names = {number: self._insert(OWN, x.content) for number, x in self._tokens.items()}
+        names = {number: self._insert(TWIN, x.content) for number, x in self._tokens.items()}
         speller.add_tokens([_copied(self._tokens[number], x) for number, x in names.items()])
         twins = {x.content: number for number, x in speller.get_added_tokens_decoder().items()}
         return speller, {twins[name]: number for number, name in names.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 from selfspec import templates
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
-from selfspec.markers import TYPED, Markers, unescaped
+from selfspec.markers import ESCAPE, Markers, unescaped
 from selfspec.messages import Message, as_messages, for_template, with_system
 from selfspec.options import Options
 
@@ -110,7 +110,7 @@ class PromptFormat:
             text.encode()
         except UnicodeEncodeError as error:
             raise SelfspecError("the prompt is not valid Unicode text") from error
-        if TYPED in text:
+        if ESCAPE in text:
             return self.markers.tokenize(text, start)
         found = self.tokenizer(
             text, add_special_tokens=start, return_special_tokens_mask=True, verbose=False
@@ -123,7 +123,7 @@ class PromptFormat:
         return self.chat and not options.raw
 
     def _apply_template(self, messages: Sequence[Message], options: Options) -> str:
-        tools = self.markers.escape(options.tools or ())
+        tools = self.markers.escape([_schema(tool) for tool in options.tools or ()])
         given = self.markers.escape(dict(options.chat_template_kwargs or {}))
         messages, variables = templates.with_tools(self.template, messages, tools)
         text = self.tokenizer.apply_chat_template(
@@ -168,6 +168,15 @@ def reserved_names(tokenizer: Any) -> Sequence[str]:
     return sorted(
         inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
     )
+
+
+def _schema(tool: Any) -> Any:
+    """transformers takes a function too, and describes it by its docstring."""
+    if not callable(tool):
+        return tool
+    from transformers.utils import get_json_schema
+
+    return get_json_schema(tool)
 
 
 def _is_ids(prompt: Prompt) -> bool:
