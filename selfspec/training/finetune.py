@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -61,7 +62,8 @@ def finetune(
     label = Path(source.name).name.replace(":", "-")  # Windows forbids the : of `repo:Q8_0`.
     name = f"{label}-{target.fingerprint[:8]}{recipe.suffix}"
     name += f"-exit{recipe.exit_layer}" if recipe.exit_layer > 1 else ""
-    private = bool(data) and not out  # A head can give away some of what it was trained on.
+    # A head can give away some of what it was trained on.
+    private = not out and bool(data or (start and _had_own_prompts(start.recipe)))
     out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
     if private:
@@ -105,6 +107,11 @@ def finetune(
     if not accelerator.is_main_process:
         return None
     return Pipeline(target, pipeline.prompts.tokenizer, head=out), head, out
+
+
+def _had_own_prompts(recipe: dict[str, Any]) -> bool:
+    earlier = recipe.get("started_from")
+    return bool(recipe.get("own_prompts") or (earlier and _had_own_prompts(earlier)))
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:

@@ -38,8 +38,7 @@ class Run:
         name = f"{pipeline.target.fingerprint[:16]}-{hashlib.sha256(source).hexdigest()[:8]}"
         folder = cache_folder() / "runs" / name / f"process-{self.rank}"
         check_writable(folder)
-        if data:
-            make_private(folder.parent)
+        make_private(folder.parent)
         self.note = folder / "run.json"
         noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
         self.seconds: float = noted.get("writing_seconds", 0.0)

@@ -217,6 +217,16 @@ def test_a_users_text_and_the_head_made_of_it_are_private(capsys, folder, tmp_pa
             holder.chmod(0o755)
 
 
+def test_a_head_that_starts_from_a_private_one_is_private(capsys, folder, tmp_path, fresh_cache):
+    (tmp_path / "own.txt").write_text("A secret.")
+    args = "finetune", "--model", folder, *SMALL
+    cli(capsys, *args, "--data", tmp_path / "own.txt", "--out", tmp_path / "a")
+    cli(capsys, *args, "--start-from", tmp_path / "a", "--out", tmp_path / "b")
+    assert cli(capsys, *args, "--start-from", tmp_path / "b")[0] == 0
+    (head,) = fresh_cache.glob("heads/*/head.json")
+    assert head.parent.stat().st_mode & 0o777 == 0o700
+
+
 def test_the_report_says_how_much_was_learned_and_how_surely(capsys, folder, fresh_cache):
     (report,) = records(cli(capsys, "finetune", "--model", folder, *SMALL)[1])
     assert report["training_tokens"] == 2400 - 100 * report["held_out_texts"]
