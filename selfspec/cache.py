@@ -1,6 +1,6 @@
 """What the cache folder holds. A file that we did not write is neither listed nor removed.
 
-A name alone proves nothing, so a file must also hold what ours do.
+A file must have one of our names, and either begin as ours do or lie in a folder that only we make.
 """
 
 import json

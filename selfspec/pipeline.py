@@ -111,17 +111,20 @@ class Pipeline:
         ids = self.prompts.encode(prompt, options)
         return self.generation(ids, self.prompts.continues(prompt, options), options)
 
+    def refuse_search(self, options: Options) -> None:
+        if (search := self.target.facts.decoding.search) and options.temperature is None:
+            raise SelfspecError(
+                f"the model's generation_config.json asks for {search}, which is not "
+                "supported; give a temperature to go without (0 is greedy)"
+            )
+
     def generation(
         self, ids: list[int], continues: bool, options: Options, extras: Extras = NO_EXTRAS
     ) -> Generation:
         """`request`, for a prompt that is encoded. See `PromptFormat.continues`."""
         draft, tokenizer = self.drafts.choose(options), self.prompts.tokenizer
         asked = self.target.facts.decoding
-        if asked.search and options.temperature is None:
-            raise SelfspecError(
-                f"the model's generation_config.json asks for {asked.search}, which is not "
-                "supported; give a temperature to go without (0 is greedy)"
-            )
+        self.refuse_search(options)
         if (stop := options.stop or asked.stop_strings) and tokenizer is None:
             raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
         ends = set() if extras.ignore_eos else self.ends

@@ -239,6 +239,7 @@ CHANGES = {
     "buffer": lambda x: x.model.rotary_emb.inv_freq.data.mul_(3),
     "rows": lambda x: x.lm_head.weight.data[50:].neg_(),
     "swap": lambda x: x.lm_head.weight.data[1:].copy_(x.lm_head.weight.data[1:].roll(1, 0)),
+    "columns": lambda x: x.lm_head.weight.data.copy_(x.lm_head.weight.data.roll(8, 1)),
     "norm": lambda x: x.model.norm.weight.data[9:].mul_(-1),
 }
 

@@ -127,6 +127,11 @@ def test_running_out_of_memory(capsys, folder, fresh_cache, monkeypatch, allocat
     assert (status, out) == (2, "") and "error: out of memory" in err.splitlines()[-1]
 
 
+def test_a_files_name_is_no_sign_of_that(capsys):
+    err = cli(capsys, "generate", "--prompts", "out of memory.txt")[2]
+    assert "cannot read out of memory.txt: No such file" in err
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no device that is always full")
 @pytest.mark.parametrize("command", ["--help", "--version", "cache --json", "cache", "generate"])
 def test_a_full_disk_under_standard_output(folder, command):

@@ -41,7 +41,7 @@ class OutFile:
             )
 
     def require_model(self, digest: str, fingerprint: str, settings_digest: str) -> None:
-        """Version 1 of the note knows a model by the last two."""
+        """Version 1 of the note has no `digest`, and knows a model by the other two hashes."""
         if self._noted.get("format_version") == 1:
             self.require(model=[fingerprint, settings_digest])
             self._noted["model"] = digest

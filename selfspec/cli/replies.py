@@ -83,7 +83,7 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
     """A bad record gets a line with its error, and the others still run."""
     from selfspec.loading.opening import digest
 
-    _, count = _preview(file, file)
+    first, count = _preview(file, file)
     with open_out(args.out) as out:
         # Only what differs from the defaults, so that a later release may add options.
         changed = {name: x for name, x in vars(options).items() if x != getattr(Options, name)}
@@ -93,6 +93,8 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
         )
         checkpoint = flags.open_checkpoint(args, options)
         pipeline = flags.start(args, checkpoint, options)
+        if any(not x.error and "temperature" not in x.settings for x in first):
+            pipeline.refuse_search(options)  # No fault of a record, so it must not use one up.
         target = pipeline.target
         out.require_model(
             digest(checkpoint, target), target.fingerprint, checkpoint.settings_digest()

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from selfspec.adapters import describe
 
+SUMS = 2039  # A prime, so that rows or columns which change places fall into other sums.
+
 
 def snapshot(module: Any) -> object:
     """Equal to an earlier one if the model is as it was. It takes one reading of the weights."""
@@ -26,8 +28,10 @@ def hooks(module: nn.Module) -> list[int]:
 
 
 def _checksum(x: Tensor) -> int:
-    """Nothing else shows an edit through `.data`. A matrix's rows are summed as 64-bit words."""
-    raw = torch.atleast_1d(x).contiguous().view(torch.uint8)
-    if raw.ndim > 1 and not raw.shape[-1] % 8 and not raw.storage_offset() % 8:
-        raw = raw.view(torch.int64).sum(-1)
+    """Nothing else shows an edit through `.data`. Its 64-bit words are dealt into `SUMS` sums."""
+    raw = x.contiguous().view(-1).view(torch.uint8)
+    dealt = len(raw) - len(raw) % (8 * SUMS)
+    if dealt and not raw.storage_offset() % 8:
+        sums = raw[:dealt].view(torch.int64).view(-1, SUMS).sum(0)
+        raw = torch.cat([sums.view(torch.uint8), raw[dealt:]])
     return hash(raw.cpu().numpy().tobytes())

@@ -100,7 +100,8 @@ class Checkpoint:
                 trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                adapter_kwargs={"subfolder": "no adapter"},  # Or PEFT, if installed, would add it.
+                # We merge an adapter ourselves, so PEFT is sent to look where there is none.
+                adapter_kwargs={"subfolder": "no adapter"},
             )
         if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise SelfspecError(

@@ -128,4 +128,5 @@ def _untie(module: Any, places: dict[str, Place], changing: set[str]) -> None:
     if names[1:] and changing.intersection(names):
         head.weight = nn.Parameter(head.weight.data)
         module.config.tie_word_embeddings = False
-        places |= dict.fromkeys(names, places[names[0]]) if names[0] in places else {}
+        if names[0] in places:
+            places |= dict.fromkeys(names, places[names[0]])

@@ -71,10 +71,8 @@ class Unprepared:
     def load(self, threads: int | None = None) -> Target:
         try:
             return self._load(threads)
-        except torch.OutOfMemoryError as error:
-            raise SelfspecError(
-                f"{self.name} does not fit in the memory of {self.place}"
-            ) from error
+        except torch.OutOfMemoryError:
+            raise SelfspecError(f"{self.name} does not fit in the memory of {self.place}") from None
 
     def _load(self, threads: int | None) -> Target:
         checkpoint, watched = self.checkpoint, self.checkpoint.watched()

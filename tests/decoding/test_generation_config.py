@@ -156,3 +156,12 @@ def test_a_broken_file_is_refused(configured):
     (model / "generation_config.json").write_text('{"temperature": 0.5,\ntop_k: 3}')
     with pytest.raises(selfspec.SelfspecError, match="generation_config.json .* line 2"):
         selfspec.load(model)
+
+
+def test_a_refused_search_leaves_no_lines_in_the_way(capsys, configured, tmp_path):
+    (tmp_path / "p.txt").write_text("Hi")
+    args = "--model", configured(num_beams=2), "--prompts", tmp_path / "p.txt"
+    args = "generate", *args, "--out", tmp_path / "out", "--max-new-tokens", 2
+    status, _, err = tiny.cli(capsys, *args)
+    assert status == 2 and "give a temperature" in err
+    assert tiny.cli(capsys, *args, "--temperature", 0)[0] == 0

@@ -38,7 +38,7 @@ def samples_path(folder: Path, subject: Subject, texts: list[list[int]]) -> Path
 
 
 def read_samples(path: Path, digest: str) -> list[Sample]:
-    """None, if they are of other files than those with this `digest`. Older ones do not say."""
+    """Samples of a model with another `digest` are left out. Those that note none are kept."""
     saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
     return list(saved.get("samples", [])) if saved.get("digest", digest) == digest else []
 
