@@ -55,7 +55,7 @@ class Markers:
         }
         self._names = [token.content for token in self._tokens.values()]
         self._initials = {name[0] for name in self._names}
-        self._deleted = [x for x in _DELETES.findall(template) if self._initials.isdisjoint(x)]
+        self._deleted = _DELETES.findall(template)
 
     def escape_messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """A reply keeps its tags in its text, so in an assistant's content they stay tokens."""
@@ -68,11 +68,8 @@ class Markers:
 
     def escape(self, value: Any) -> Any:
         """Text, or all the text in lists and dictionaries."""
-        if isinstance(value, str) and any(word in value for word in self._deleted):
-            # Once the template has deleted that word, what is left could join up as a marker.
-            return "".join(x + ESCAPE if x in self._initials else x for x in unescaped(value))
         if isinstance(value, str):
-            return self._insert(ESCAPE, value)
+            return self._escape_text(value)
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):
@@ -91,6 +88,15 @@ class Markers:
             else:
                 ids.append(originals.get(number, number))
         return ids
+
+    def _escape_text(self, text: str) -> str:
+        """A template may delete a word, and what is left could then join up as a marker."""
+        left = escaped = self._insert(ESCAPE, text)
+        for word in self._deleted:
+            left = left.replace(word, "")
+        if left != escaped and self._insert(ESCAPE, left) != left:
+            return "".join(x + ESCAPE if x in self._initials else x for x in unescaped(text))
+        return escaped
 
     def _escape_field(self, key: Any, value: Any) -> Any:
         """A call's arguments are JSON in text, where a marker may be written as \\u003c..."""

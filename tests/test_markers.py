@@ -108,6 +108,11 @@ def test_a_marker_that_forms_when_the_template_deletes_a_word():
     assert markers(words, ids) == ["<s>"] and words.decode(ids) == "<s>a</s>"
 
 
+def test_a_deleted_word_alone_escapes_nothing():
+    words = words_with("{{ messages[0].content.split('</think>')[-1].replace('/think', '') }}")
+    assert PromptFormat(words, 999, 259).render("<think>a</think>b < c") == "b < c"
+
+
 def test_a_turn_marker_that_is_not_called_special():
     words = words_with("{% for m in messages %}<｜User｜>{{ m.content }}{% endfor %}<think>")
     words.add_tokens(["<｜User｜>", "<think>", "<table>"])
