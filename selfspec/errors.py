@@ -21,7 +21,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether that is the error, or its cause."""
     if error is None:
         return False
-    words = getattr(error, "strerror", None) or str(error)  # Without the name of a file.
+    words = str(getattr(error, "strerror", None) or error)  # Without the name of a file.
     said = isinstance(error, OSError | RuntimeError | ImportError) and _NO_MEMORY.search(words)
     return bool(said) or isinstance(error, MemoryError) or is_out_of_memory(error.__cause__)
 

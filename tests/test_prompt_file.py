@@ -286,11 +286,13 @@ def test_a_large_document_reads_as_a_small_one_does(tmp_path, small_limit, odd):
         (large("1,"), "remove the comma"),
         (large("\n\n'a'"), "line 3: invalid JSON"),
         (large(1)[:-1], "cut short"),
+        (large('1} {"prompt": "a"'), "Expecting ','"),
+        (large(1)[:-1] + ",]", "remove the comma"),
         (f'{{"prompts": {large(1)}', "cut short"),
         (f'{{"prompts": {large(1)}, "a" 1}}', "Expecting ':'"),
         (json.dumps({str(n): "x" * 500 for n in range(400)}), "longer than the limit"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_large_document_that_is_broken(tmp_path, small_limit, text, words):
     with pytest.raises(SelfspecError, match=words):
@@ -325,3 +327,13 @@ def test_faulty_json_is_not_taken_for_text(tmp_path, text):
 def test_piped_json_lines_may_begin_with_a_broken_one(tmp_path):
     (tmp_path / "p").write_text('{"prompt": a}\n{"prompt": "b"}')
     assert [x.prompt for x in PromptFile(tmp_path / "p")] == ["", "b"]
+
+
+def test_piped_json_lines_may_have_fields_of_their_own_and_a_broken_one(tmp_path):
+    (tmp_path / "p").write_text('{"review": "a"}\n{"review": "b\n{"review": "c"}')
+    assert [x.prompt for x in PromptFile(tmp_path / "p", "{review}")] == ["a", "", "c"]
+
+
+def test_a_bad_line_is_one_record(tmp_path):
+    (tmp_path / "p.jsonl").write_text('"a"\n"Smith","John"\n,\n{broken\n2024 10 5\n"z"')
+    assert [x.prompt for x in PromptFile(tmp_path / "p.jsonl")] == ["a", "", "", "", "", "z"]

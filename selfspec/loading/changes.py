@@ -29,7 +29,7 @@ def hooks(module: nn.Module) -> list[int]:
 
 def _checksum(x: Tensor) -> int:
     """Nothing else shows an edit through `.data`. Its 64-bit words are dealt into `SUMS` sums."""
-    raw = x.contiguous().view(-1).view(torch.uint8)
+    raw = x.contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
     dealt = len(raw) - len(raw) % (8 * SUMS)
     if dealt and not raw.storage_offset() % 8:
         sums = raw[:dealt].view(torch.int64).view(-1, SUMS).sum(0)

@@ -1,13 +1,13 @@
 """Records from JSON, however they are laid out."""
 
-import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import IO, Any
 
 from selfspec.errors import SelfspecError
-from selfspec.prompt_file.json_document import BrokenJson, Document
+from selfspec.prompt_file.json_document import Document, reason
 from selfspec.prompt_file.records import DEEPEST, LONGEST, TOO_DEEP, Record, fault, lines
 from selfspec.prompt_file.shapes import PROMPTS, fields, is_conversation
 
@@ -19,7 +19,7 @@ _HOLDS_PROMPTS = re.compile(rf'^[\[{{]+$|"(prompts|{"|".join(PROMPTS)})"\s*:', r
 
 
 def looks_like_json(text: IO[str]) -> bool:
-    """Prose may begin like JSON, so broken JSON counts only if it is laid out to hold prompts."""
+    """Prose may begin like JSON, so broken JSON counts only if it is laid out as records."""
     top = _top(text)
     if not _BEGINNING.match("".join(top)):
         return False
@@ -27,6 +27,8 @@ def looks_like_json(text: IO[str]) -> bool:
     prose = [line for line in top if line not in wordless and line[0] not in "[{"]
     if len(wordless) <= len(prose):
         return False
+    if not prose and sum(map(_is_object, top)) > len(top) / 2:
+        return True
     return any(map(_HOLDS_PROMPTS.search, wordless)) or _is_valid(islice(Document(text), GLANCE))
 
 
@@ -41,35 +43,38 @@ def json_records(text: IO[str]) -> Iterator[Record]:
 def _by_line(text: IO[str]) -> Iterator[Record]:
     """JSON Lines are read apart from each other, so that a broken one spoils no other."""
     for number, line in enumerate(lines(text), 1):
-        if problem := fault(line):
-            yield Record(f"line {number}", problem)
-            continue
-        try:
-            yield from list(Document(io.StringIO(line), number))
-        except BrokenJson as error:
-            yield Record(f"line {number}", SelfspecError(error.reason))
+        if line.strip():
+            yield Record(f"line {number}", _parsed(line))
+
+
+def _parsed(line: str) -> Any:
+    """Its value, or the error that says why it has none."""
+    try:
+        return fault(line) or json.loads(line.strip().rstrip(","))
+    except (ValueError, RecursionError) as error:
+        return SelfspecError(reason(error))
 
 
 def _one_a_line(text: IO[str]) -> bool:
     """Whether the first line is a whole value, or is broken and has whole objects after it."""
     first, *others = _top(text) or [""]
-    if _is_whole(first):
+    if not isinstance(_parsed(first), SelfspecError):
         return True
-    return not _OPENS_DOCUMENT.search(first) and any(x[0] == "{" and _is_whole(x) for x in others)
+    return not _OPENS_DOCUMENT.search(first) and any(map(_is_object, others))
 
 
 def _top(text: IO[str]) -> list[str]:
     return list(islice(filter(None, map(str.strip, lines(text))), GLANCE))
 
 
-def _is_whole(line: str) -> bool:
-    return not fault(line) and _is_valid(Document(io.StringIO(line)))
+def _is_object(line: str) -> bool:
+    return isinstance(_parsed(line), dict)
 
 
 def _is_valid(values: Iterable[Record]) -> bool:
     try:
         list(values)
-    except BrokenJson:
+    except SelfspecError:
         return False
     return True
 

@@ -26,8 +26,8 @@ _SWITCH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.
 def settings_in(record: dict[str, Any]) -> dict[str, Any]:
     given = (name for name, x in record.items() if name in SETTINGS and x not in (None, ""))
     settings = {name: typed(name, record[name]) for name in given}
-    if not isinstance(settings.get("tools", []), list):  # Such as "hammer, drill", which is data.
-        del settings["tools"]
+    if "tools" in settings and not re.match(r"\s*[\[{]", str(settings["tools"])):
+        del settings["tools"]  # Such as "hammer, drill", which is data.
     return settings
 
 

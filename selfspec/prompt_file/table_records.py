@@ -14,7 +14,7 @@ from selfspec.prompt_file.shapes import IDS, LISTS, PROMPTS, Say, key
 from selfspec.prompt_file.table_rows import Row, rows
 
 TITLE_ROWS = 10  # The header is looked for this far down.
-MISSING = "NaN", "NA"  # How pandas and R may write an empty cell.
+MISSING = "NaN", "nan", "NA"  # How pandas, Python and R may write an empty cell.
 FENCE = "```"  # Ends a table that was copied from Markdown.
 
 

@@ -128,6 +128,8 @@ def test_a_field_that_the_template_names_is_data(run):
         ({"prompt": "a", "temperature": "warm"}, "temperature"),
         ({"prompt": "a", "seed": "1.000"}, "seed"),
         ({"prompt": "a", "response_format": "json"}, "response_format"),
+        ({"prompt": "a", "tools": str(TOOLS)}, "tools must be a list"),
+        ({"prompt": "a", "tools": TOOLS[0]}, "tools must be a list"),
         ({"prompt": "a", "tool_choice": "required"}, "tool_choice"),
         ({"prompt": "a", "logit_bias": {"999": 1}}, "logit_bias"),
         ({"body": {"prompt": "a", "temprature": 1}}, "temprature is not supported"),
