@@ -134,8 +134,11 @@ def test_a_files_name_is_no_sign_of_that(capsys):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no device that is always full")
 @pytest.mark.parametrize("command", ["--help", "--version", "cache --json", "cache", "generate"])
-def test_a_full_disk_under_standard_output(folder, command):
+def test_a_full_disk_under_standard_output(folder, fresh_cache, command):
     selfspec.load(folder)
+    (note,) = fresh_cache.glob("prepared/*")
+    for number in range(200):  # The list is then too long to wait in a buffer.
+        note.with_name(f"{number}-{note.name}").write_bytes(note.read_bytes()[:99])
     words = command.split() + ["Hi", "--model", folder] * (command == "generate")
     env = {name: x for name, x in os.environ.items() if name != "PYTHONUNBUFFERED"}
     with open("/dev/full", "w") as full:

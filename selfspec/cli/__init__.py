@@ -3,7 +3,6 @@
 import argparse
 import io
 import logging
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -76,13 +75,5 @@ def _printing() -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
         log.getChild("progress").setLevel(logging.NOTSET)
-        _flush()
-
-
-def _flush() -> None:
-    try:
-        print(end="", flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit.
-        error.filename = "standard output"
-        raise
+        with output.flushed():
+            pass  # Whatever is still in the buffer.

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -41,9 +43,21 @@ def legend() -> None:
     print(*(paint(origin, origin) for origin in COLOURS), f"(guessed by {rungs})", file=sys.stderr)
 
 
+@contextmanager
+def flushed() -> Iterator[None]:
+    """Around what prints to standard output, so that an error from it says where it came from."""
+    try:
+        yield
+        print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit.
+        error.filename = "standard output"
+        raise
+
+
 def json_line(record: dict[str, Any]) -> None:
-    with tqdm.external_write_mode():
-        print(json.dumps(record), flush=True)
+    with tqdm.external_write_mode(), flushed():
+        print(json.dumps(record))
 
 
 def paint(text: str, origin: str, rung: str | None = None) -> str:
@@ -55,7 +69,8 @@ def paint(text: str, origin: str, rung: str | None = None) -> str:
 
 def show(chunk: "Chunk", colour: bool) -> None:
     text = escaped(chunk.text) if sys.stdout.isatty() else chunk.text
-    print(paint(text, chunk.origin, chunk.rung) if colour else text, end="", flush=True)
+    with flushed():
+        print(paint(text, chunk.origin, chunk.rung) if colour else text, end="")
 
 
 def summary(stats: "Stats", source: str, first_token: bool = True) -> str:
@@ -82,4 +97,6 @@ def table(rows: Sequence[Sequence[object]]) -> None:
     for row in body:
         drawn.add_row(*row)
     as_typed: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
-    Console(**as_typed, width=1 << 16, force_jupyter=False).print(drawn)  # Nothing is cut to fit.
+    console = Console(**as_typed, width=1 << 16, force_jupyter=False)  # Nothing is cut to fit.
+    with flushed():
+        console.print(drawn)
