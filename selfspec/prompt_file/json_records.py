@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
@@ -34,10 +35,10 @@ def looks_like_json(text: IO[str]) -> bool:
 
 def json_records(text: IO[str]) -> Iterator[Record]:
     text.seek(0)
-    is_small = len(text.read(LONGEST + 1)) <= LONGEST
-    if (is_small and _is_valid(Document(text))) or not _one_a_line(text):
-        return _opened(Document(text))
-    return _opened(_by_line(text))
+    if len(text.read(LONGEST + 1)) <= LONGEST:
+        with suppress(SelfspecError):  # Reading it again below will say where the fault is.
+            return _opened(list(Document(text)))
+    return _opened(_by_line(text) if _one_a_line(text) else Document(text))
 
 
 def _by_line(text: IO[str]) -> Iterator[Record]:

@@ -17,7 +17,6 @@ OBJECTS = (
 )  # fmt: skip
 TEXTS = "stop", "regex"
 SETTINGS = {*FRACTIONS, *WHOLE, *SWITCHES, *OBJECTS, *TEXTS}
-SYSTEM = "system", "system_prompt"
 # pandas writes 8.0 and a spreadsheet 8E+00, but 1.000 may mean a thousand.
 _WHOLE = re.compile(r"-?(\d{1,4300}([.,]00?)?|\d([.,]\d*)?[eE]\+?\d{1,2})")
 _SWITCH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}

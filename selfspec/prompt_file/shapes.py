@@ -8,7 +8,7 @@ from typing import Any
 from selfspec.errors import SelfspecError
 from selfspec.messages import as_messages, text_of, with_system
 from selfspec.options import Options, check_number
-from selfspec.prompt_file.settings import LIMITS, SYSTEM, settings_in, typed
+from selfspec.prompt_file.settings import LIMITS, settings_in, typed
 from selfspec.prompts import Prompt
 
 Say = Callable[[str], None]
@@ -71,7 +71,7 @@ def entry(record: dict[str, Any], say: Say, continuing: bool = False) -> Entry:
         return _request(fields(record["body"]))
     options, settings = _options_and_settings(settings_in(record))
     prompt = _prompt(record, say, options.get("continue_final_message", continuing))
-    if (system := first(record, *SYSTEM)) is not None:
+    if (system := first(record, "system", "system_prompt")) is not None:
         options["system"] = text_of(system, '"system"')
         prompt = with_system(as_messages(prompt), options["system"])
     as_messages(prompt)
