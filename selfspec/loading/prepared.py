@@ -113,11 +113,14 @@ def path_for(name: str) -> Path:
     return cache_folder() / "prepared" / f"{label}-{_sha256(os.fsencode(where))[:8]}.json"
 
 
+def folders_of(checkpoint: str | Path) -> list[str]:
+    """Those that hold its files."""
+    return [str(checkpoint), str(Path(checkpoint, "additional_chat_templates"))]
+
+
 def own_stamp(name: str) -> str:
     """For a user's own files, which unlike a download can change while we read them."""
-    return stamp(
-        [name, f"{name}/additional_chat_templates"] if os.path.isdir(name) else parts(name)
-    )
+    return stamp(folders_of(name) if os.path.isdir(name) else parts(name))
 
 
 def stamp(paths: Sequence[str]) -> str:

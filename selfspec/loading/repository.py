@@ -19,7 +19,7 @@ from transformers.utils import (
     WEIGHTS_NAME,
 )
 
-from selfspec.loading import hub
+from selfspec.loading import hub, prepared
 
 # transformers asks for each of these, so the cache has the file or a note that there is none.
 USUAL = (
@@ -71,7 +71,7 @@ class Repository:
 
     def watched(self) -> list[str]:
         """See `prepared.stamp`. A Hub name follows the Hub's local cache."""
-        paths = [str(self.folder), str(self.folder / "additional_chat_templates")]
+        paths = prepared.folders_of(self.folder)
         return paths if self.local else [*paths, hub.ref(self.name, self.folder)]
 
     def weights(self, chosen: str | None, progress: bool = False) -> tuple[Path, list[str]]:
