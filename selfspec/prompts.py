@@ -80,6 +80,11 @@ class PromptFormat:
             raise SelfspecError(f"the prompt has a token id outside 0 to {self.vocabulary - 1}")
         return ids
 
+    def encode_ending(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
+        """For our own prompts, which must fit any model: the ids that fill up to half of it."""
+        room = self.max_positions // 2
+        return self.tokenize(self.render(prompt, options))[-room:]
+
     def render(self, prompt: Prompt, options: Options = PLAIN, escaped: bool = False) -> str:
         """The text that the model reads, for `tokenize`. Typed markers in it are escaped."""
         if self.tokenizer is None:

@@ -84,11 +84,8 @@ def run(args: Namespace) -> None:
         found = ". It guesses no better than the head in use, so to use it, name it with --head"
     output.note(f"Saved the head in {folder}{found}.")
 
-    prompts, room = pipeline.prompts, pipeline.prompts.max_positions // 2
-    texts = [
-        prompts.render(entry.prompt, Options(raw=recipe.raw)) for entry in built_in_prompts()[:6]
-    ]
-    entries = [Entry(prompts.tokenize(text)[-room:]) for text in texts]
+    encode = partial(pipeline.prompts.encode_ending, options=Options(raw=recipe.raw))
+    entries = [Entry(encode(entry.prompt)) for entry in built_in_prompts()[:6]]
     drafts = "lookup", "early-exit", "auto"
     greedy = partial(ours, pipeline, max_new_tokens=48, temperature=0)
     trials = race({name: greedy(draft=name) for name in ("none", *drafts)}, entries, True)

@@ -33,10 +33,8 @@ def _merit(head: HeadFile, pipeline: Pipeline) -> float:
 
     The head's own held-out texts would not do: on a few prompts it does well by learning them.
     """
-    prompts = pipeline.prompts
-    trial = Pipeline(pipeline.target, prompts.tokenizer, TRIAL, head)
-    room = prompts.max_positions // 2
-    results = trial.generate_batch(prompts.tokenize(prompts.render(x))[-room:] for x in PROMPTS)
+    trial = Pipeline(pipeline.target, pipeline.prompts.tokenizer, TRIAL, head)
+    results = trial.generate_batch(map(trial.prompts.encode_ending, PROMPTS))
     drafter, steps = trial.drafts.choose(TRIAL).drafter, TRIAL.num_draft_tokens
     assert drafter and steps
     return total(x.stats for x in results).mean_acceptance_length / (1 + steps * drafter.cost)
