@@ -65,6 +65,7 @@ KINDS: dict[str, Finder] = {
     "runs": _run,
     "matched": _file(r".*-[0-9a-f]{8}-\d+", r'.{8}\{"done":\{"dtype":"I64"'),
     "peers": _peers,
+    "replay": _file(r"\d+\.npz", "PK"),
     "soak": _note("[0-9a-f]{16}", "progress"),
 }
 

@@ -1,0 +1,191 @@
+"""Judges the planner with no noise: it drafts along recorded replies, by a clock that we set.
+
+    python scripts/replay/run.py
+
+Prints tokens for each plain pass's worth of time. The first run records the replies.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Sequence as Many
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+from record import HEAD_DEPTH, Recording, recordings
+
+from selfspec.blocks.state import State
+from selfspec.blocks.tree import Tree
+from selfspec.cli import output
+from selfspec.decoding.costs import Costs
+from selfspec.decoding.drafts import DraftConfig
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.ladder_planner import LadderPlanner
+from selfspec.decoding.rules import make_rule
+from selfspec.decoding.sampling import Sampling
+from selfspec.decoding.sequence import Sequence
+from selfspec.decoding.tree_planner import TreePlanner
+from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.kernels.rows import Batch, path
+from selfspec.locks import Lock
+
+ROWS = 0.27, 0.12, 0.06  # What one more row adds to a pass over 4-bit weights.
+PASS_SECONDS, VOCABULARY = 0.02, 49152
+HEAD_STEP, COPY_STEP = 0.12, 0.4  # Of a 4-bit pass, and of a 16-bit one.
+
+
+class Case(NamedTuple):
+    name: str
+    bits: int
+    head: bool
+    texts: int = 1
+    astray: bool = False  # Whether the head is sure of the wrong tokens.
+
+
+CASES = [
+    Case("4 bits, lookup", 4, False),
+    Case("4 bits, head", 4, True),
+    Case("4 bits, useless head", 4, True, astray=True),
+    Case("4 bits, head, 4 texts", 4, True, 4),
+    Case("16 bits, copy", 16, False),
+    Case("16 bits, copy and head", 16, True),
+    Case("16 bits, copy and head, 4 texts", 16, True, 4),
+    Case("16 bits, copy and head, 16 texts", 16, True, 16),
+]
+
+
+class Machine:
+    """Stands for the model and its runner. Its clock moves only when weights are read."""
+
+    def __init__(self, case: Case, row: float) -> None:
+        self.row, self.seconds = row, 0.0
+        self.four_bit_pass = 1.0 if case.bits == 4 else COPY_STEP
+        self.texts: dict[State, Recording] = {}
+        self.copied: dict[Tree, int] = {}  # How many of its rows the copy has run.
+        self.model: Any = SimpleNamespace(
+            lock=Lock(),
+            max_positions=sys.maxsize,
+            stored_bytes=0,
+            chunk=4096,
+            longest_short=0,
+            check=lambda *_: None,
+            is_long=lambda _: False,
+            backend=SimpleNamespace(free_bytes=lambda: 0),
+        )
+
+    def spend(self, reading: float, four_bit_passes: float, rows: int) -> None:
+        """Reading depends on the weights' size, and a row's arithmetic on their number."""
+        arithmetic = four_bit_passes * self.four_bit_pass * self.row * (rows - 1)
+        self.seconds += PASS_SECONDS * (reading + arithmetic)
+
+    def new_state(self, length: int) -> State:
+        return State([])
+
+    def most_bytes(self, length: int) -> int:
+        return 0
+
+    def run(self, trees: Many[Tree]) -> None:
+        if rows := sum(len(tree) for tree in trees if tree.state in self.texts):
+            self.spend(1, 1, rows)
+
+    def logits(self, batch: Batch) -> list[np.ndarray]:
+        return [np.zeros((rows.count, 1)) for rows in batch]
+
+    def commit(self, kept: Many[tuple[Tree, int]]) -> None:
+        for tree, row in kept:
+            tree.state.length += len(path(tree.parents, row))
+
+
+class Recorded(Drafter):
+    """A wrong guess was not recorded, so it gets the scores of the right one at its place."""
+
+    def __init__(self, machine: Machine, case: Case, is_copy: bool) -> None:
+        self.machine, self.astray, self.is_copy = machine, case.astray, is_copy
+        self.rung = "low-bit" if is_copy else "early-exit"
+        self.share = 1 if is_copy else HEAD_STEP
+        self.cost = 0.8 * self.share * machine.four_bit_pass
+
+    def step(self, texts: Many[tuple[Any, Tree]]) -> list[Scores]:
+        found = [self._scores(tree) for _, tree in texts]
+        rows = sum(len(x.logits) for x in found)
+        self.machine.spend(self.share * self.machine.four_bit_pass, self.share, rows)
+        return found
+
+    def _scores(self, tree: Tree) -> Scores:
+        rows = [self._row(tree, row) for row in range(tree.unseen(self).first, len(tree))]
+        ids = np.unique(np.concatenate([ids for _, ids in rows]))
+        logits = np.full((len(rows), len(ids)), -1e4, np.float32)
+        for out, (values, own) in zip(logits, rows, strict=True):
+            out[ids.searchsorted(own)] = values
+        if self.is_copy:
+            self.machine.copied[tree] = len(tree)
+        return Scores(logits, (ids + 1) % VOCABULARY if self.astray else ids)
+
+    def _row(self, tree: Tree, row: int) -> tuple[np.ndarray, np.ndarray]:
+        text, above = self.machine.texts[tree.state], path(tree.parents, row)[:-1]
+        place = min(tree.state.length + len(above), len(text.tokens) - 1) - text.prompt_length
+        if self.is_copy:
+            return text.copy_logits[place], text.copy_ids[place]
+        # The head strays further with each state that it had to predict itself.
+        predicted = sum(x >= self.machine.copied.get(tree, 0) for x in above)
+        depth = min(predicted, HEAD_DEPTH - 1, place)
+        return text.head_logits[place, depth], text.head_ids[place, depth]
+
+
+def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) -> float:
+    """Tokens for each pass's worth of time. A text joins the batch when another ends."""
+    machine: Any = Machine(case, row)
+    head = Recorded(machine, case, is_copy=False) if case.head else None
+    copy = Recorded(machine, case, is_copy=True) if case.bits == 16 else None
+    costs, engine = Costs(bits=case.bits), Engine(machine.model)
+
+    def start(text: Recording) -> Sequence:
+        rule = make_rule("coupled", Sampling(text.temperature), text.seed, VOCABULARY)
+        planner = TreePlanner(rule, head if drafts else None, drafts, costs)
+        if copy and drafts:
+            planner = LadderPlanner(rule, head, True, costs, copy)
+        prompt = text.tokens[: text.prompt_length].tolist()
+        sequence = Sequence(prompt, len(text.tokens), DraftConfig(machine), planner, case.texts)
+        engine.add(sequence)
+        return sequence
+
+    waiting, running, tokens = deque(texts), dict[Sequence, Recording](), 0
+    clock = {"perf_counter": lambda: machine.seconds}
+    with (
+        patch.multiple("selfspec.decoding.engine", **clock),
+        patch.multiple("selfspec.decoding.tree_planner", **clock),
+        patch.multiple("selfspec.decoding.ladder_planner", **clock),
+    ):
+        while waiting or running:
+            while waiting and len(running) < case.texts:
+                text = waiting.popleft()
+                running[start(text)] = text
+            engine.step()
+            for sequence, text in list(running.items()):
+                if sequence.error:
+                    raise sequence.error
+                machine.texts[sequence.state] = text
+                while sequence.logits is not None and len(sequence.tokens) < len(text.tokens):
+                    sequence.push(int(text.tokens[len(sequence.tokens)]))
+                if len(sequence.tokens) == len(text.tokens):
+                    tokens += sequence.stats.num_decoded_tokens
+                    sequence.cancel()
+                    del running[sequence], machine.texts[sequence.state]
+    return tokens * PASS_SECONDS / machine.seconds
+
+
+def speedup(texts: Many[Recording], case: Case, row: float) -> float:
+    plain = replay(texts, case, row, drafts=False) if case.texts > 1 else 1
+    return replay(texts, case, row) / plain
+
+
+def main() -> None:
+    texts = recordings()
+    rows = [("a row costs", *map(str, ROWS))]
+    rows += [(x.name, *(f"{speedup(texts, x, row):.3f}" for row in ROWS)) for x in CASES]
+    output.table(rows)
+
+
+if __name__ == "__main__":
+    main()
