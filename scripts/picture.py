@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
-from selfspec.files import replacing
+from selfspec.host.files import replacing
 
 PROMPT = "Write a Python function that checks whether a number is prime."
 ROOT = Path(__file__).resolve().parents[1]

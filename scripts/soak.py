@@ -32,7 +32,13 @@ import selfspec
 from selfspec.cli import Parser, output
 from selfspec.decoding.results import Result
 from selfspec.errors import SelfspecError, counted
-from selfspec.files import cache_folder, model_location, read_versioned, shipped_folder, write_json
+from selfspec.host.files import (
+    cache_folder,
+    model_location,
+    read_versioned,
+    shipped_folder,
+    write_json,
+)
 from selfspec.kernels.cpu.machine import FEATURES
 from selfspec.loading.code_version import code_version
 from selfspec.loading.prepared import own_stamp

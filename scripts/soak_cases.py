@@ -15,7 +15,7 @@ from selfspec.analysis.benchmark import built_in_prompts
 from selfspec.decoding.results import Result, result_of
 from selfspec.decoding.streams import in_order
 from selfspec.errors import SelfspecError
-from selfspec.files import MATCHED
+from selfspec.host.files import MATCHED
 from selfspec.loading.gguf.location import is_gguf
 from selfspec.loading.opening import open_model
 from selfspec.options import DRAFTS, Options

@@ -16,10 +16,10 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
+from selfspec.host.locks import Lock
 from selfspec.loading.changes import snapshot
 from selfspec.loading.light_tokenizer import full_tokenizer
 from selfspec.loading.preparing import InMemory
-from selfspec.locks import Lock
 from selfspec.options import Options, check_number
 from selfspec.pipeline import Pipeline
 

@@ -15,8 +15,8 @@ import torch
 from tiny import cli
 
 import selfspec
-from selfspec import system
 from selfspec.blocks.runner import Runner
+from selfspec.host import system
 from selfspec.kernels.cpu.disk_cache import keep_on_disk
 
 V1 = "3:memory:/a/b\n2:cpu,cpuacct:/a/b\n0::/\n"

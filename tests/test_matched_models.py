@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import selfspec
 from scripts.matched import studies
-from selfspec.files import MATCHED, model_location, shipped_folder
+from selfspec.host.files import MATCHED, model_location, shipped_folder
 from selfspec.options import Options
 
 ROOT = Path(__file__).parents[1]

@@ -14,9 +14,9 @@ import tiny
 import torch
 from llvmlite import binding, ir
 
-from selfspec import system
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable
+from selfspec.host import system
+from selfspec.host.files import check_writable
 from selfspec.kernels.cpu import dots, machine, packing
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint

@@ -15,7 +15,7 @@ from selfspec.analysis.comparison.conclusion import conclude
 from selfspec.analysis.comparison.grid import Grid
 from selfspec.analysis.comparison.tally import Row
 from selfspec.cli.output import table
-from selfspec.files import MATCHED, model_location, read_versioned, replacing
+from selfspec.host.files import MATCHED, model_location, read_versioned, replacing
 from selfspec.prompt_file import read_prompts
 
 FORMAT_VERSION = 1

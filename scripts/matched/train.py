@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import trange
 
 from selfspec.cli import main as selfspec
-from selfspec.files import cache_folder, replacing, shipped_folder, write_json
+from selfspec.host.files import cache_folder, replacing, shipped_folder, write_json
 from selfspec.training.precision import fast_products
 
 BATCH = 4

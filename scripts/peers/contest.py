@@ -23,7 +23,13 @@ from worker import Worker
 import selfspec
 from selfspec.analysis.turns import rotated
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, check_writable, read_versioned, shipped_folder, write_json
+from selfspec.host.files import (
+    cache_folder,
+    check_writable,
+    read_versioned,
+    shipped_folder,
+    write_json,
+)
 from selfspec.loading import generation_config, prepared
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.loading.formats import read_checkpoint

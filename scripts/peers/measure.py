@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 
 from selfspec.errors import SelfspecError
-from selfspec.files import user_path
+from selfspec.host.files import user_path
 from selfspec.options import DEFAULT_MODEL, check_number
 
 

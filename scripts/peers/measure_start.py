@@ -14,7 +14,7 @@ from ratios import ratio
 from selfspec.analysis.turns import race
 from selfspec.cli import output
 from selfspec.errors import SelfspecError
-from selfspec.files import model_location
+from selfspec.host.files import model_location
 from selfspec.loading.gguf.location import is_gguf, locate, parts
 
 PROMPT = "Why is the sky blue?"

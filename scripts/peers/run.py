@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from engines import ENGINES
 
 from selfspec.errors import SelfspecError
-from selfspec.files import user_path
+from selfspec.host.files import user_path
 from selfspec.options import DEFAULT_MODEL, check_number
 
 ASSISTANT = "HuggingFaceTB/SmolLM2-135M-Instruct"

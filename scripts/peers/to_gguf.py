@@ -10,7 +10,7 @@ import gguf
 import torch
 
 from selfspec.errors import SelfspecError
-from selfspec.files import replacing, user_path
+from selfspec.host.files import replacing, user_path
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.options import DEFAULT_MODEL
 

@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from selfspec.blocks.tree import Tree
-from selfspec.files import cache_folder, replacing
+from selfspec.host.files import cache_folder, replacing
 from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options
 from selfspec.pipeline import Pipeline

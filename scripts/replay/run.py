@@ -27,8 +27,8 @@ from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.host.locks import Lock
 from selfspec.kernels.rows import Batch, path
-from selfspec.locks import Lock
 
 ROWS = 0.27, 0.12, 0.06  # What one more row adds to a pass over 4-bit weights.
 PASS_SECONDS, VOCABULARY = 0.02, 49152

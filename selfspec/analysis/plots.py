@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from selfspec.analysis.sweep import exit_name
-from selfspec.files import replacing
+from selfspec.host.files import replacing
 
 SUFFIXES = ".png", ".svg", ".pdf"
 # Okabe and Ito's colours for the colour-blind, less yellow. A marker tells apart what they cannot.

@@ -9,10 +9,10 @@ import numpy as np
 from selfspec.blocks.block import Block, Norm
 from selfspec.blocks.experts import Experts
 from selfspec.errors import SelfspecError
+from selfspec.host.locks import Lock
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix
 from selfspec.kernels.rows import Array
-from selfspec.locks import Lock
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfspec.cli import flags, output
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable, user_path
+from selfspec.host.files import check_writable, user_path
 from selfspec.options import Options, check_number
 from selfspec.precision import Precision
 from selfspec.prompt_file import Entry, read_prompts

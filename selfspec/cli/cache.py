@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from selfspec import cache
 from selfspec.cli import output
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder
+from selfspec.host import cache
+from selfspec.host.files import cache_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from selfspec.analysis.comparison.advice import recommend
 from selfspec.analysis.comparison.settings import COMPARED, PROTOCOLS, Settings
 from selfspec.cli import flags, output
-from selfspec.files import MATCHED, user_path
+from selfspec.host.files import MATCHED, user_path
 from selfspec.options import check_number
 from selfspec.prompt_file import read_prompts
 

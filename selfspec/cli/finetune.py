@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from selfspec.cli import flags, output
-from selfspec.files import user_path
+from selfspec.host.files import user_path
 from selfspec.options import Options, check_number
 from selfspec.precision import Precision
 from selfspec.prompt_file import Entry, read_prompts

@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from selfspec.errors import SelfspecError, first_line
-from selfspec.files import user_path
+from selfspec.host.files import user_path
+from selfspec.host.system import default_threads
 from selfspec.options import DEFAULT_MODEL, DRAFT_BITS, DRAFTS, RULES, Options, check_number
 from selfspec.precision import KV_CACHE_DTYPES, QUANTIZE, Precision
 from selfspec.prompt_file import Entry, read_text
-from selfspec.system import default_threads
 
 if TYPE_CHECKING:
     from selfspec.loading.opening import NamedSource

@@ -9,7 +9,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from selfspec.errors import SelfspecError
-from selfspec.files import check_writable, read_versioned, write_json
+from selfspec.host.files import check_writable, read_versioned, write_json
 from selfspec.prompt_file import Entry
 
 FORMAT_VERSION = 2

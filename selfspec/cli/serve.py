@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from selfspec.cli import flags
 from selfspec.errors import SelfspecError
+from selfspec.host.system import default_threads
 from selfspec.options import Options, check_number
 from selfspec.serving.settings import MAX_QUEUE, Settings
-from selfspec.system import default_threads
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

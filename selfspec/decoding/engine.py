@@ -13,7 +13,7 @@ from selfspec.decoding.planner import resume
 from selfspec.decoding.scheduler import Scheduler
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
-from selfspec.locks import Turns
+from selfspec.host.locks import Turns
 
 
 class Engine:

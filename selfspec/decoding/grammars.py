@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.grammar_trial import survives
 from selfspec.errors import SelfspecError, first_line
-from selfspec.locks import Lock
+from selfspec.host.locks import Lock
 from selfspec.options import Options
 
 # Between two of JSON's tokens. Left unbounded, a model that is at a loss writes spaces for ever.

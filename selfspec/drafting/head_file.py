@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from selfspec.errors import SelfspecError, first_line
-from selfspec.files import (
+from selfspec.host.files import (
     read_versioned,
     replacing,
     user_path,

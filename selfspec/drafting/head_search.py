@@ -9,7 +9,7 @@ from pathlib import Path
 from selfspec.drafting.head_file import DESCRIPTION, FORMAT_VERSION, HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, read_versioned, shipped_folder, write_json
+from selfspec.host.files import cache_folder, read_versioned, shipped_folder, write_json
 from selfspec.loading.target import Facts
 
 NOTE_VERSION = 1

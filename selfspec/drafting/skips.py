@@ -10,7 +10,7 @@ from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.drafting.layer_skip import without
 from selfspec.drafting.skip_search import PROMPTS, SkipSet, search
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, read_versioned, write_json
+from selfspec.host.files import cache_folder, read_versioned, write_json
 from selfspec.loading.target import Target
 from selfspec.prompts import PromptFormat
 

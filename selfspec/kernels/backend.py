@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from selfspec.host.system import free_memory
 from selfspec.kernels.ops import Buffer, MatMul, Op
 from selfspec.kernels.rows import MAX_ROWS, Array, Batch
-from selfspec.system import free_memory
 
 Program = Callable[[Batch], None]
 ALIGNMENT = 32  # A backend may keep outputs, or positions, in groups whose size divides this.

@@ -12,7 +12,7 @@ from torch import Tensor
 from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
 from selfspec.errors import SelfspecError, first_line
-from selfspec.files import cache_folder
+from selfspec.host.files import cache_folder
 from selfspec.loading.changes import hooks, structure
 from selfspec.loading.code_version import SKIP_CHECK, code_version, skips_check
 from selfspec.loading.reference import (

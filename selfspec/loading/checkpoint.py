@@ -23,14 +23,14 @@ from transformers.utils import logging as transformers_logging
 
 from selfspec.adapters import check_config, check_family, restore_constants
 from selfspec.errors import SelfspecError, counted
-from selfspec.files import model_location
+from selfspec.host.files import model_location
+from selfspec.host.locks import Lock
 from selfspec.loading import weights
 from selfspec.loading.hub import explain
 from selfspec.loading.lora import LoraAdapter
 from selfspec.loading.repository import Repository
 from selfspec.loading.stored_weights import Place
 from selfspec.loading.target import shows_progress
-from selfspec.locks import Lock
 from selfspec.prompts import PromptFormat
 
 # What version 1 of a `.resume` file has a hash of.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfspec.files import model_location
+from selfspec.host.files import model_location
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.loading.gguf.location import is_gguf
 

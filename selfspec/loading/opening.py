@@ -4,12 +4,12 @@ import hashlib
 from pathlib import Path
 from typing import Any, Protocol
 
-from selfspec.files import model_location
+from selfspec.host.files import model_location
+from selfspec.host.system import may_have_gpu
 from selfspec.loading import prepared
 from selfspec.loading.target import Target
 from selfspec.precision import FULL, Precision
 from selfspec.prompts import PromptFormat
-from selfspec.system import may_have_gpu
 
 
 class Source(Protocol):

@@ -17,7 +17,7 @@ from huggingface_hub import constants
 from msgspec.structs import replace
 
 from selfspec.description import Data, Description
-from selfspec.files import cache_folder, replacing
+from selfspec.host.files import cache_folder, replacing
 from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.loading import hub
 from selfspec.loading.code_version import code_version, skips_check

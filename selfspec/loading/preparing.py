@@ -14,7 +14,7 @@ from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
 from selfspec.description import Description, Experts
 from selfspec.errors import SelfspecError
-from selfspec.files import model_location
+from selfspec.host.files import model_location
 from selfspec.loading import generation_config, prepared
 from selfspec.loading.audit import Audit
 from selfspec.loading.code_version import code_version, skips_check

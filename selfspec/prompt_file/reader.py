@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from selfspec.errors import SelfspecError
-from selfspec.files import user_path
+from selfspec.host.files import user_path
 from selfspec.prompt_file import shapes
 from selfspec.prompt_file.json_records import json_records, looks_like_json
 from selfspec.prompt_file.records import NOT_TEXT, Record, as_text

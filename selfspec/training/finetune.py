@@ -14,7 +14,7 @@ from selfspec.drafting import head_file
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder, check_writable, make_private
+from selfspec.host.files import cache_folder, check_writable, make_private
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 from selfspec.pipeline import Pipeline

@@ -11,7 +11,13 @@ from typing import Any
 from tqdm import tqdm
 
 from selfspec.drafting.head_file import HeadFile
-from selfspec.files import cache_folder, check_writable, make_private, read_versioned, write_json
+from selfspec.host.files import (
+    cache_folder,
+    check_writable,
+    make_private,
+    read_versioned,
+    write_json,
+)
 from selfspec.pipeline import Pipeline
 from selfspec.prompts import Prompt
 from selfspec.training.recipe import Recipe

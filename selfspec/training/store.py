@@ -16,7 +16,7 @@ from torch import Tensor
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
 from selfspec.errors import SelfspecError
-from selfspec.files import replacing
+from selfspec.host.files import replacing
 from selfspec.training.network import normalise
 
 Texts = dict[str, Tensor]  # Each is [texts, positions, ...].

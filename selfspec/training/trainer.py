@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from selfspec.drafting.head_file import HeadShape
 from selfspec.errors import SelfspecError
-from selfspec.files import replacing
+from selfspec.host.files import replacing
 from selfspec.intervals import ratio
 from selfspec.training.network import HeadNetwork
 from selfspec.training.objective import Objective, standardise

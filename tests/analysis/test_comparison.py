@@ -19,7 +19,7 @@ from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
 from selfspec.drafting import copies
 from selfspec.drafting.head_file import HeadFile
-from selfspec.files import shipped_folder
+from selfspec.host.files import shipped_folder
 
 PROMPTS = ["one", "two by two", "three of a kind", "x" * 600, "5 + 5", "six?", "seven seas", "ate"]
 QUICK = dict(k=2, temperatures=0, max_new_tokens=6, drafts="layer-skip")

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tiny import cli, records
 
 import selfspec
-from selfspec.cache import KINDS
 from selfspec.cli import output
+from selfspec.host.cache import KINDS
 
 RUN = "runs/0123456789abcdef-01234567"
 

@@ -31,7 +31,7 @@ from selfspec.decoding.streams import stream
 from selfspec.decoding.text import TextStream
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.locks import Lock
+from selfspec.host.locks import Lock
 from selfspec.options import Options
 
 SIZE, PROMPT, RUNS = 4, [0, 1, 2, 0, 1], 2500

@@ -7,9 +7,9 @@ import pytest
 import tiny
 
 import selfspec
-from selfspec import system
 from selfspec.blocks import rounded_copy
 from selfspec.drafting import copies
+from selfspec.host import system
 from selfspec.kernels.quantized import FORMATS
 from selfspec.loading.opening import open_model
 from selfspec.options import Options

@@ -14,7 +14,7 @@ from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.analysis.comparison.tally import Row
 from selfspec.drafting.head_file import DESCRIPTION
-from selfspec.files import check_writable, read_versioned, replacing, write_json
+from selfspec.host.files import check_writable, read_versioned, replacing, write_json
 
 FORMAT_VERSION = 1
 NOT_IN_TABLE = "acceptance_by_position", "alpha_by_prompt", "rounds_by_prompt", "acceptance_without"

@@ -16,7 +16,7 @@ from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.analysis.comparison.tally import Row
 from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
-from selfspec.files import MATCHED, user_path
+from selfspec.host.files import MATCHED, user_path
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import NamedSource, digest, open_checkpoint
 from selfspec.options import check_number

@@ -16,6 +16,8 @@ import numpy as np
 from numba.core import event
 
 from selfspec.errors import SelfspecError
+from selfspec.host.locks import Lock
+from selfspec.host.system import default_threads
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import attention, packing
@@ -27,8 +29,6 @@ from selfspec.kernels.cpu.machine import PANEL, READS_FP16, TILE
 from selfspec.kernels.ops import Embed, Op, Round
 from selfspec.kernels.quantized import FORMATS, ROUNDED, Quantized
 from selfspec.kernels.rows import Batch, Memory, Rows, chain
-from selfspec.locks import Lock
-from selfspec.system import default_threads
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 _LOCK = Lock()  # Numba's `workqueue` threading layer aborts on concurrent calls.

@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 def shipped_folder() -> Path:
     """checkpoints/, which a wheel carries inside the package and a checkout keeps beside it."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     inside = package / "checkpoints"
     return inside if inside.exists() else package.parent / "checkpoints"
 

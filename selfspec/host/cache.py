@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from selfspec.errors import SelfspecError
-from selfspec.files import cache_folder
+from selfspec.host.files import cache_folder
 
 HASH = "[0-9a-f]{32}"
 SCRATCH = rf"\.{HASH}(\.\w+)?"  # What `files.replacing` leaves if it is killed.
