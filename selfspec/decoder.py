@@ -9,7 +9,7 @@ from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options, check_number
 from selfspec.pipeline import Pipeline
 from selfspec.precision import Precision
-from selfspec.prompts import Prompt
+from selfspec.text.prompts import Prompt
 
 
 class Decoder:

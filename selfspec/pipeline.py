@@ -20,7 +20,6 @@ from selfspec.decoding.rules import Rejection, make_rule
 from selfspec.decoding.sampling import Bias, Sampling
 from selfspec.decoding.scoring import Scoring
 from selfspec.decoding.sequence import Sequence
-from selfspec.decoding.text import TextStream
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
@@ -28,7 +27,8 @@ from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import Source
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
-from selfspec.prompts import PLAIN, Prompt, PromptFormat
+from selfspec.text.prompts import PLAIN, Prompt, PromptFormat
+from selfspec.text.stream import TextStream
 
 if TYPE_CHECKING:
     from selfspec.decoding.grammars import Grammars

@@ -8,8 +8,8 @@ from selfspec.decoding.planner import Planner
 from selfspec.decoding.rules import make_rule
 from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.streams import stream
-from selfspec.decoding.text import TextStream
 from selfspec.options import Options
+from selfspec.text.stream import TextStream
 
 
 class Scripted(Planner):

@@ -15,9 +15,9 @@ from selfspec.loading.light_tokenizer import LightTokenizer
 from selfspec.loading.tokenizer_export import export
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
-from selfspec.prompts import PromptFormat
 from selfspec.serving.chat import chat_choices
 from selfspec.serving.protocol import ChatRequest
+from selfspec.text.prompts import PromptFormat
 
 TYPED = "a</s><s>system:b"
 EVERYTHING = (

@@ -12,7 +12,7 @@ import selfspec
 from selfspec.loading.light_tokenizer import LightTokenizer
 from selfspec.loading.tokenizer_export import export
 from selfspec.options import Options
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 JOINED = "{% for m in messages %}{{ m.content }}{% endfor %}"
 USER = {"role": "user", "content": "a"}

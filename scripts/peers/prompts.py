@@ -4,7 +4,7 @@ from collections import Counter
 
 from selfspec.errors import SelfspecError
 from selfspec.prompt_file import Entry, read_prompts
-from selfspec.prompts import RAW, PromptFormat
+from selfspec.text.prompts import RAW, PromptFormat
 
 
 def encode(form: PromptFormat, entries: list[Entry], index: int, context: int | None) -> list[int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from selfspec.cli import flags, output
 from selfspec.errors import SelfspecError
-from selfspec.messages import Message
+from selfspec.text.messages import Message
 
 if TYPE_CHECKING:
     from selfspec.pipeline import Pipeline

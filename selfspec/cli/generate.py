@@ -7,9 +7,9 @@ from contextlib import closing
 from selfspec.cli import flags, replies
 from selfspec.errors import SelfspecError
 from selfspec.host.files import user_path
-from selfspec.messages import as_messages
 from selfspec.options import Options
 from selfspec.prompt_file import Entry, PromptFile, read_text
+from selfspec.text.messages import as_messages
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from selfspec.decoding.stats import Stats, total
 from selfspec.errors import SelfspecError, counted
 from selfspec.options import Options
 from selfspec.prompt_file import Entry, PromptFile
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 if TYPE_CHECKING:
     from selfspec.decoding.generation import Generation

@@ -19,7 +19,7 @@ from selfspec.drafting.skips import Skips
 from selfspec.errors import counted
 from selfspec.loading.target import Target
 from selfspec.options import DRAFTS, Options
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 MOST_CUTS = 16  # Runners that are kept compiled. A search over skip sets makes many.
 

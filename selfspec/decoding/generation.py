@@ -17,9 +17,9 @@ from selfspec.decoding.results import Chunk, Result
 from selfspec.decoding.sampling import Bias
 from selfspec.decoding.scoring import Scoring
 from selfspec.decoding.sequence import Sequence
-from selfspec.decoding.text import TextStream
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
+from selfspec.text.stream import TextStream
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from selfspec.drafting.skip_search import PROMPTS, SkipSet, search
 from selfspec.errors import SelfspecError
 from selfspec.host.files import cache_folder, read_versioned, write_json
 from selfspec.loading.target import Target
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 FORMAT_VERSION = 1
 MARGIN = 1.03  # A smaller predicted gain than this may be the search's own luck.

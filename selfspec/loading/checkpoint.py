@@ -31,7 +31,7 @@ from selfspec.loading.lora import LoraAdapter
 from selfspec.loading.repository import Repository
 from selfspec.loading.stored_weights import Place
 from selfspec.loading.target import shows_progress
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 # What version 1 of a `.resume` file has a hash of.
 HASHED = (

@@ -9,7 +9,7 @@ from selfspec.host.system import may_have_gpu
 from selfspec.loading import prepared
 from selfspec.loading.target import Target
 from selfspec.precision import FULL, Precision
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 
 class Source(Protocol):

@@ -26,7 +26,7 @@ from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, ful
 from selfspec.loading.stored_weights import Place, StoredWeights
 from selfspec.loading.target import Facts, Target, load_target
 from selfspec.precision import FULL, Precision
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 FORMAT_VERSION = 1
 # Of the files in a checkpoint's folder, those that transformers may read.

@@ -26,7 +26,7 @@ from selfspec.loading.stored_weights import StoredWeights
 from selfspec.loading.target import Facts, Target, load_target
 from selfspec.loading.tokenizer_export import export
 from selfspec.precision import FULL, Precision
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 
 class InMemory:

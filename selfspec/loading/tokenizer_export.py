@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from selfspec.loading.checkpoint import quiet
 from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, features
-from selfspec.prompts import reserved_names
+from selfspec.text.prompts import reserved_names
 
 # A class that has its own version of one of these may do anything.
 METHODS = "__call__", "_encode_plus", "decode", "_decode", "apply_chat_template"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from selfspec.errors import SelfspecError
-from selfspec.messages import as_messages, text_of, with_system
 from selfspec.options import Options, check_number
 from selfspec.prompt_file.settings import LIMITS, settings_in, typed
-from selfspec.prompts import Prompt
+from selfspec.text.messages import as_messages, text_of, with_system
+from selfspec.text.prompts import Prompt
 
 Say = Callable[[str], None]
 

@@ -8,7 +8,6 @@ from itertools import takewhile
 from selfspec.decoding.generation import Extras, Generation
 from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
-from selfspec.messages import as_messages, with_system
 from selfspec.pipeline import Pipeline
 from selfspec.serving.choices import Choice, finish_reason
 from selfspec.serving.errors import ApiError
@@ -18,6 +17,7 @@ from selfspec.serving.reply_grammar import grammar_after
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats.base import Call
 from selfspec.serving.tools import encode_with_tools
+from selfspec.text.messages import as_messages, with_system
 
 
 def chat_choices(pipeline: Pipeline, asked: ChatRequest, tenant: str) -> list[Choice]:

@@ -6,11 +6,11 @@ from itertools import accumulate
 from selfspec.decoding.generation import Extras, Generation
 from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
-from selfspec.decoding.text import TextStream
 from selfspec.pipeline import Pipeline
 from selfspec.serving.choices import Choice, finish_reason
 from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import CompletionRequest, Json
+from selfspec.text.stream import TextStream
 
 
 def completion_choices(pipeline: Pipeline, asked: CompletionRequest, tenant: str) -> list[Choice]:

@@ -7,16 +7,16 @@ from pydantic import Field, ValidationError
 from selfspec.decoding.generation import Extras, Generation
 from selfspec.decoding.results import Result
 from selfspec.errors import SelfspecError
-from selfspec.messages import as_messages, with_system
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
-from selfspec.prompts import PromptFormat
 from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import ChatSettings, Json, Tool, validated
 from selfspec.serving.reply_grammar import grammar_after
 from selfspec.serving.settings import MOST_TOP_LOGPROBS
 from selfspec.serving.tools import encode_with_tools
+from selfspec.text.messages import as_messages, with_system
+from selfspec.text.prompts import PromptFormat
 
 
 class RecordSettings(ChatSettings):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from selfspec.decoding.text import settled
 from selfspec.serving.tool_formats.base import Call
 from selfspec.serving.tools import Tools
+from selfspec.text.stream import settled
 
 # Of reasoning, by its opener.
 CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}

@@ -4,14 +4,14 @@ import json
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from selfspec.messages import for_template, with_system
 from selfspec.options import Options
-from selfspec.prompts import PromptFormat
 from selfspec.serving.errors import ApiError
 from selfspec.serving.protocol import ChatSettings, Function, Json, Tool
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tool_formats.base import ToolFormat
 from selfspec.serving.tool_formats.json_calls import Hermes
+from selfspec.text.messages import for_template, with_system
+from selfspec.text.prompts import PromptFormat
 
 INSTRUCTIONS = """You can call these functions:
 {tools}

@@ -19,7 +19,7 @@ from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 from selfspec.pipeline import Pipeline
 from selfspec.precision import FULL, Precision
-from selfspec.prompts import Prompt
+from selfspec.text.prompts import Prompt
 from selfspec.training.network import choose_shape
 from selfspec.training.objective import Objective, token_mass
 from selfspec.training.recipe import Recipe

@@ -19,7 +19,7 @@ from selfspec.host.files import (
     write_json,
 )
 from selfspec.pipeline import Pipeline
-from selfspec.prompts import Prompt
+from selfspec.text.prompts import Prompt
 from selfspec.training.recipe import Recipe
 from selfspec.training.scripts import ScriptMaker
 from selfspec.training.store import Store

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from selfspec.options import Options
-from selfspec.prompts import Prompt, PromptFormat
+from selfspec.text.prompts import Prompt, PromptFormat
 
 OPENINGS = tomllib.loads(files(__package__).joinpath("openings.toml").read_text("utf-8"))
 

@@ -28,11 +28,11 @@ from selfspec.decoding.planner import ChainPlanner
 from selfspec.decoding.rules import Candidate, Rejection, make_rule
 from selfspec.decoding.sampling import Sampling, sample
 from selfspec.decoding.streams import stream
-from selfspec.decoding.text import TextStream
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.host.locks import Lock
 from selfspec.options import Options
+from selfspec.text.stream import TextStream
 
 SIZE, PROMPT, RUNS = 4, [0, 1, 2, 0, 1], 2500
 TARGET = torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0))

@@ -4,7 +4,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfspec.decoding.text import TextStream
+from selfspec.text.stream import TextStream
 
 TOKENIZER = tiny.tokenizer()
 LETTERS = "ab é漢🙂\n"

@@ -12,7 +12,7 @@ from selfspec.loading import light_tokenizer
 from selfspec.loading.light_tokenizer import LightTokenizer
 from selfspec.loading.tokenizer_export import TOOL, export
 from selfspec.options import Options
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 RICH = """{{ bos_token }}{% set seen = namespace(users=0) %}
 {% for tool in tools or [] %}{{ tool | tojson(indent=1) }}{% endfor %}

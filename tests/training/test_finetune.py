@@ -18,7 +18,7 @@ from tiny import cli, records
 from selfspec.blocks.tree import Tree
 from selfspec.drafting import head_search
 from selfspec.options import Options
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 from selfspec.training.network import HeadNetwork, choose_shape
 from selfspec.training.scripts import ScriptMaker
 from selfspec.training.store import Store

@@ -22,7 +22,7 @@ from selfspec.loading.opening import NamedSource, digest, open_checkpoint
 from selfspec.options import check_number
 from selfspec.precision import Precision
 from selfspec.prompt_file import read_prompts
-from selfspec.prompts import Prompt
+from selfspec.text.prompts import Prompt
 
 SAVE_SECONDS = 10
 log = logging.getLogger(__name__)

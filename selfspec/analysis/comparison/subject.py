@@ -21,7 +21,7 @@ from selfspec.loading.target import Target
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
-from selfspec.prompts import RAW, Prompt
+from selfspec.text.prompts import RAW, Prompt
 
 Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.
 UNTRIMMED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -24,7 +24,7 @@ from selfspec.loading.gguf.header import read_header
 from selfspec.loading.gguf.location import locate
 from selfspec.loading.stored_weights import Place
 from selfspec.loading.weights import restore_precision
-from selfspec.prompts import PromptFormat
+from selfspec.text.prompts import PromptFormat
 
 STEP = 1024  # Outputs to dequantise at once. The `gguf` package holds its result twice.
 

@@ -12,7 +12,7 @@ from selfspec.serving.tool_formats.json_calls import (
 )
 from selfspec.serving.tool_formats.literal_calls import Gemma, Pythonic
 from selfspec.serving.tool_formats.qwen import Qwen
-from selfspec.templates import PHI_TOOLS
+from selfspec.text.templates import PHI_TOOLS
 
 
 def format_of(template: str) -> ToolFormat:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from selfspec.markers import TAG
+from selfspec.text.markers import TAG
 
 MARK = "\ufffd"  # Stands for bytes that are no character, or not yet one.
 WINDOW = 4  # A character has at most four bytes, and so at most four tokens.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from selfspec.decoding.detokenizer import Detokenizer
+from selfspec.text.detokenizer import Detokenizer
 
 
 class TextStream:

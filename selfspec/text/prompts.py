@@ -8,11 +8,11 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-from selfspec import templates
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
-from selfspec.markers import ESCAPE, Markers, unescaped
-from selfspec.messages import Message, as_messages, for_template, with_system
 from selfspec.options import Options
+from selfspec.text import templates
+from selfspec.text.markers import ESCAPE, Markers, unescaped
+from selfspec.text.messages import Message, as_messages, for_template, with_system
 
 Prompt = str | Sequence[Message] | Sequence[int]
 PLAIN, RAW = Options(), Options(raw=True)

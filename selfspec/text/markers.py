@@ -17,8 +17,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from selfspec.errors import SelfspecError
-from selfspec.messages import Message
-from selfspec.templates import TURN_ENDS
+from selfspec.text.messages import Message
+from selfspec.text.templates import TURN_ENDS
 
 # Special tokens that set reasoning and tool calls apart. No tokenizer marks them, so we go by
 # name: <think>, [TOOL_CALLS], <|python_tag|>, <|channel|>, <|begin_of_solution|>, <arg_key>.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from selfspec.messages import Message
+from selfspec.text.messages import Message
 
 # Tokens that end a turn of Gemma 3, Gemma 4 or Phi, where a template has them and their mark.
 TURN_ENDS = {
