@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfspec.decoding import streams
-from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.drafts import DraftConfig, Drafts
 from selfspec.decoding.engine import Engine
@@ -16,9 +15,6 @@ from selfspec.decoding.generation import NO_EXTRAS, Extras, Generation
 from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.planner import ChainPlanner, Planner
 from selfspec.decoding.results import Chunk, Result, result_of
-from selfspec.decoding.rules import Rejection, make_rule
-from selfspec.decoding.sampling import Bias, Sampling
-from selfspec.decoding.scoring import Scoring
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.head_file import HeadFile
@@ -27,11 +23,15 @@ from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import Source
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
+from selfspec.sampling.constraint import Constraint
+from selfspec.sampling.rules import Rejection, make_rule
+from selfspec.sampling.sampling import Bias, Sampling
+from selfspec.sampling.scoring import Scoring
 from selfspec.text.prompts import PLAIN, Prompt, PromptFormat
 from selfspec.text.stream import TextStream
 
 if TYPE_CHECKING:
-    from selfspec.decoding.grammars import Grammars
+    from selfspec.sampling.grammars import Grammars
 
 Head = HeadFile | str | Path | None
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Pipeline:
 
     @cached_property
     def grammars(self) -> "Grammars":
-        from selfspec.decoding.grammars import Grammars  # A start need not wait for llguidance.
+        from selfspec.sampling.grammars import Grammars  # A start need not wait for llguidance.
 
         return Grammars(self.prompts.tokenizer, self.model.vocabulary)
 
@@ -153,7 +153,7 @@ class Pipeline:
     ) -> Constraint | None:
         grammar = extras.grammar
         if grammar is None and (options.json_schema, options.regex) != (None, None):
-            from selfspec.decoding.grammars import rule_of
+            from selfspec.sampling.grammars import rule_of
 
             grammar = f"start: {rule_of(options)}"
         return self.grammars.constraint(grammar, ends, extras.tenant) if grammar else None

@@ -5,10 +5,10 @@ from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.planner import Planner
-from selfspec.decoding.rules import make_rule
-from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.streams import stream
 from selfspec.options import Options
+from selfspec.sampling.rules import make_rule
+from selfspec.sampling.sampling import Sampling
 from selfspec.text.stream import TextStream
 
 

@@ -22,13 +22,13 @@ from selfspec.decoding.costs import Costs
 from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.ladder_planner import LadderPlanner
-from selfspec.decoding.rules import make_rule
-from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.sequence import Sequence
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.host.locks import Lock
 from selfspec.kernels.rows import Batch, path
+from selfspec.sampling.rules import make_rule
+from selfspec.sampling.sampling import Sampling
 
 ROWS = 0.27, 0.12, 0.06  # What one more row adds to a pass over 4-bit weights.
 PASS_SECONDS, VOCABULARY = 0.02, 49152

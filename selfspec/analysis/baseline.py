@@ -7,13 +7,13 @@ import torch
 
 from selfspec.analysis.benchmark import Trial
 from selfspec.decoding.results import Result
-from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.stats import Stats
 from selfspec.loading import generation_config
 from selfspec.loading.checkpoint import quiet
 from selfspec.loading.formats import read_checkpoint
 from selfspec.options import Options
 from selfspec.prompt_file import Entry
+from selfspec.sampling.sampling import Sampling
 
 
 class Baseline:

@@ -8,17 +8,17 @@ from time import perf_counter
 import numpy as np
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.drafts import DraftConfig
-from selfspec.decoding.logprobs import Logprob, logprob
 from selfspec.decoding.planner import Planner
-from selfspec.decoding.processors import process
 from selfspec.decoding.results import Chunk, Result
-from selfspec.decoding.sampling import Bias
-from selfspec.decoding.scoring import Scoring
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
+from selfspec.sampling.constraint import Constraint
+from selfspec.sampling.logprobs import Logprob, logprob
+from selfspec.sampling.processors import process
+from selfspec.sampling.sampling import Bias
+from selfspec.sampling.scoring import Scoring
 from selfspec.text.stream import TextStream
 
 

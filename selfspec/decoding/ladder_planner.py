@@ -14,10 +14,10 @@ from selfspec.blocks.tree import Tree
 from selfspec.decoding.backoff import Backoff
 from selfspec.decoding.calibration import Doubt, Guess, likeliest
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.rules import Candidate, Rule
 from selfspec.decoding.tree_planner import DECAY, TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.kernels.rows import MAX_ROWS
+from selfspec.sampling.rules import Candidate, Rule
 
 CERTAIN = 0.85  # A looked-up guess this likely goes straight to the full model.
 TAIL = 12  # Tokens whose logits are this far below the best, at temperature 1, are never guessed.

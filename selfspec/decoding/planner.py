@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.constraint import Constraint
 from selfspec.decoding.costs import Costs
-from selfspec.decoding.rules import Candidate, Rule
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
+from selfspec.sampling.constraint import Constraint
+from selfspec.sampling.rules import Candidate, Rule
 
 # A plan yields the drafter that it needs a step of, and is sent the scores. The engine can then run
 # the steps of many plans together.

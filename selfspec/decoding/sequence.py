@@ -9,10 +9,10 @@ from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.planner import Planner
-from selfspec.decoding.rules import Candidate
 from selfspec.decoding.stats import Stats
 from selfspec.errors import SelfspecError
 from selfspec.kernels.rows import Rows
+from selfspec.sampling.rules import Candidate
 
 
 class Sequence:

@@ -14,9 +14,9 @@ from selfspec.decoding.backoff import Backoff
 from selfspec.decoding.calibration import Calibrator, Guess, likeliest
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.planner import FORCED, Plan, Planner
-from selfspec.decoding.rules import Rule
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Matches
+from selfspec.sampling.rules import Rule
 
 BREADTH = 3  # Nodes expanded in one step. More rows would make the step itself dearer.
 SURE = 0.7  # A looked-up guess this likely leaves the drafter little to add.

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import takewhile
 
 from selfspec.decoding.generation import Extras, Generation
-from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
 from selfspec.pipeline import Pipeline
+from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.choices import Choice, finish_reason
 from selfspec.serving.errors import ApiError
 from selfspec.serving.generations import generations, options_for

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from selfspec.decoding.generation import Generation
-from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
 from selfspec.pipeline import Pipeline
+from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.protocol import Json
 
 

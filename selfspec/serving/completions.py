@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from selfspec.decoding.generation import Extras, Generation
-from selfspec.decoding.logprobs import Logprob
 from selfspec.decoding.results import Chunk
 from selfspec.pipeline import Pipeline
+from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.choices import Choice, finish_reason
 from selfspec.serving.generations import generations, options_for
 from selfspec.serving.protocol import CompletionRequest, Json

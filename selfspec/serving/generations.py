@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from selfspec.decoding.generation import Extras, Generation
-from selfspec.decoding.sampling import Bias
 from selfspec.options import SAMPLING, Options
 from selfspec.pipeline import Pipeline
+from selfspec.sampling.sampling import Bias
 from selfspec.serving.errors import ApiError
 from selfspec.serving.protocol import GenerationRequest, Json
 

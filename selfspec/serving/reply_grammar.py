@@ -2,9 +2,9 @@
 
 import re
 
-from selfspec.decoding.grammars import rule_of
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
+from selfspec.sampling.grammars import rule_of
 from selfspec.serving.reply_parser import Reasoning
 from selfspec.serving.tool_formats.base import Quote, until
 from selfspec.serving.tools import Tools

@@ -25,13 +25,13 @@ from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.planner import ChainPlanner
-from selfspec.decoding.rules import Candidate, Rejection, make_rule
-from selfspec.decoding.sampling import Sampling, sample
 from selfspec.decoding.streams import stream
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.host.locks import Lock
 from selfspec.options import Options
+from selfspec.sampling.rules import Candidate, Rejection, make_rule
+from selfspec.sampling.sampling import Sampling, sample
 from selfspec.text.stream import TextStream
 
 SIZE, PROMPT, RUNS = 4, [0, 1, 2, 0, 1], 2500

@@ -17,10 +17,10 @@ from selfspec import SelfspecError
 from selfspec.blocks.runner import Runner
 from selfspec.decoding.generation import Extras
 from selfspec.decoding.results import result_of
-from selfspec.decoding.sampling import Bias, Sampling
 from selfspec.decoding.streams import stream
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
+from selfspec.sampling.sampling import Bias, Sampling
 
 PERSON = {
     "type": "object",

@@ -7,11 +7,11 @@ from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.costs import Costs
 from selfspec.decoding.planner import resume
-from selfspec.decoding.rules import Rule
-from selfspec.decoding.sampling import Sampling
 from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
+from selfspec.sampling.rules import Rule
+from selfspec.sampling.sampling import Sampling
 
 
 class Counting(Drafter):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tiny
 
-from selfspec.decoding.grammars import Grammars
 from selfspec.errors import SelfspecError
+from selfspec.sampling.grammars import Grammars
 from selfspec.serving.protocol import ChatRequest
 from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.reply_parser import Reasoning

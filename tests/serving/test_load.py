@@ -104,7 +104,7 @@ def test_a_client_that_never_reads_is_dropped(monkeypatch, stream):
 def test_slow_schemas_hold_up_nobody(monkeypatch):
     waiting, done = [], threading.Event()
     monkeypatch.setattr(
-        "selfspec.decoding.grammars.survives", lambda *_: waiting.append(1) or not done.wait(60)
+        "selfspec.sampling.grammars.survives", lambda *_: waiting.append(1) or not done.wait(60)
     )
     with serving() as server:
         slow = [server.send(CHAT, {"messages": HI, "regex": "a" * 5000}) for _ in range(40)]

@@ -5,7 +5,7 @@ import served
 import tiny
 from served import COMPLETE, serving
 
-from selfspec.decoding.grammars import Grammars
+from selfspec.sampling.grammars import Grammars
 
 PROMPT = tiny.tokens(300)
 

@@ -10,8 +10,8 @@ from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.drafts import DraftConfig
-from selfspec.decoding.rules import Rule
 from selfspec.drafting.layer_skip import LayerSkip
+from selfspec.sampling.rules import Rule
 
 LONGEST = 512  # Prompts are cut here.
 

@@ -8,9 +8,9 @@ from selfspec.analysis.comparison.tally import Tally, of_rounds
 from selfspec.blocks.tree import Tree
 from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.planner import ChainPlanner, resume
-from selfspec.decoding.rules import make_rule
-from selfspec.decoding.sampling import Sampling, softmax
 from selfspec.decoding.stats import Stats
+from selfspec.sampling.rules import make_rule
+from selfspec.sampling.sampling import Sampling, softmax
 
 
 def rounds(origins: Sequence[str], k: int, limit: int) -> Tally:

@@ -12,8 +12,6 @@ from selfspec.analysis.comparison.choices import DRAFTING, Choice, choices
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.tally import Tally
 from selfspec.analysis.turns import race
-from selfspec.decoding.rules import make_rule
-from selfspec.decoding.sampling import Sampling
 from selfspec.drafting import head_search
 from selfspec.drafting.head_file import DESCRIPTION, HeadFile
 from selfspec.errors import SelfspecError
@@ -21,6 +19,8 @@ from selfspec.loading.target import Target
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
+from selfspec.sampling.rules import make_rule
+from selfspec.sampling.sampling import Sampling
 from selfspec.text.prompts import RAW, Prompt
 
 Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.

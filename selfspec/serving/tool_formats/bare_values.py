@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from selfspec.decoding.grammars import json_rule
+from selfspec.sampling.grammars import json_rule
 from selfspec.serving.tool_formats.base import NOTES, Schema, json_prefix
 
 PYTHONS = {"True": "true", "False": "false", "None": "null"}  # Templates write these.

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from selfspec.decoding.grammars import json_rule
+from selfspec.sampling.grammars import json_rule
 from selfspec.serving.protocol import Json
 from selfspec.serving.tool_formats.base import (
     Call,

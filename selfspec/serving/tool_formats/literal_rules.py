@@ -11,8 +11,8 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
 
-from selfspec.decoding.grammars import json_rule
 from selfspec.errors import SelfspecError
+from selfspec.sampling.grammars import json_rule
 from selfspec.serving.tool_formats.base import NOTES, OBJECT_KEYWORDS, Quote, Schema, until
 from selfspec.serving.tool_formats.literal_reader import BARE_KEY
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from selfspec.decoding.sampling import Sampling, sample
+from selfspec.sampling.sampling import Sampling, sample
 
 # A tree needs runners-up, and a drafter is too sure of itself, so its forecast is never colder.
 COLDEST_FORECAST = 1.1

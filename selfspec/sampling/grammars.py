@@ -9,11 +9,11 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
-from selfspec.decoding.constraint import Constraint
-from selfspec.decoding.grammar_trial import survives
 from selfspec.errors import SelfspecError, first_line
 from selfspec.host.locks import Lock
 from selfspec.options import Options
+from selfspec.sampling.constraint import Constraint
+from selfspec.sampling.grammar_trial import survives
 
 # Between two of JSON's tokens. Left unbounded, a model that is at a loss writes spaces for ever.
 WHITESPACE = r" |\n[ \t]{0,20}"

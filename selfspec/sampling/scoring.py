@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from selfspec.decoding.sampling import penalised
 from selfspec.loading.generation_config import Processors
+from selfspec.sampling.sampling import penalised
 
 
 class Scoring:
