@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfspec.decoding import streams
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.drafts import DraftConfig, Drafts
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import NO_EXTRAS, Extras, Generation
-from selfspec.decoding.ladder_planner import LadderPlanner
-from selfspec.decoding.planner import ChainPlanner, Planner
 from selfspec.decoding.results import Chunk, Result, result_of
 from selfspec.decoding.sequence import Sequence
-from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.head_file import HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import Source
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
+from selfspec.planning.costs import Costs
+from selfspec.planning.drafts import DraftConfig, Drafts
+from selfspec.planning.ladder_planner import LadderPlanner
+from selfspec.planning.planner import ChainPlanner, Planner
+from selfspec.planning.tree_planner import TreePlanner
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.rules import Rejection, make_rule
 from selfspec.sampling.sampling import Bias, Sampling

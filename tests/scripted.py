@@ -1,12 +1,12 @@
 """Drafts that are right for a chosen number of tokens."""
 
 from selfspec.blocks.runner import Runner
-from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
-from selfspec.decoding.planner import Planner
 from selfspec.decoding.streams import stream
 from selfspec.options import Options
+from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
 from selfspec.text.stream import TextStream

@@ -18,15 +18,15 @@ from record import HEAD_DEPTH, Recording, recordings
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.cli import output
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
-from selfspec.decoding.ladder_planner import LadderPlanner
 from selfspec.decoding.sequence import Sequence
-from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.host.locks import Lock
 from selfspec.kernels.rows import Batch, path
+from selfspec.planning.costs import Costs
+from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.ladder_planner import LadderPlanner
+from selfspec.planning.tree_planner import TreePlanner
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
 
@@ -154,8 +154,8 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
     clock = {"perf_counter": lambda: machine.seconds}
     with (
         patch.multiple("selfspec.decoding.engine", **clock),
-        patch.multiple("selfspec.decoding.tree_planner", **clock),
-        patch.multiple("selfspec.decoding.ladder_planner", **clock),
+        patch.multiple("selfspec.planning.tree_planner", **clock),
+        patch.multiple("selfspec.planning.ladder_planner", **clock),
     ):
         while waiting or running:
             while waiting and len(running) < case.texts:

@@ -9,11 +9,11 @@ import numpy as np
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.planner import resume
 from selfspec.decoding.scheduler import Scheduler
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Turns
+from selfspec.planning.planner import resume
 
 
 class Engine:

@@ -8,12 +8,12 @@ from time import perf_counter
 import numpy as np
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.drafts import DraftConfig
-from selfspec.decoding.planner import Planner
 from selfspec.decoding.results import Chunk, Result
 from selfspec.decoding.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
+from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.planner import Planner
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.logprobs import Logprob, logprob
 from selfspec.sampling.processors import process

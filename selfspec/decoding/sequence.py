@@ -7,11 +7,11 @@ import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.drafts import DraftConfig
-from selfspec.decoding.planner import Planner
 from selfspec.decoding.stats import Stats
 from selfspec.errors import SelfspecError
 from selfspec.kernels.rows import Rows
+from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import Candidate
 
 

@@ -9,9 +9,9 @@ from selfspec.blocks.model import Sparsity
 from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.costs import Costs
 from selfspec.drafting.layer_skip import without
 from selfspec.errors import SelfspecError
+from selfspec.planning.costs import Costs
 
 TOKENS = tiny.tokens(30)
 

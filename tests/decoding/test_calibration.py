@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfspec.decoding.calibration import MOST_PROBABILITY, Calibrator, Guess
+from selfspec.planning.calibration import MOST_PROBABILITY, Calibrator, Guess
 
 ROOT = Guess(0)
 

@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.costs import Costs
 from selfspec.options import Options
+from selfspec.planning.costs import Costs
 
 PROMPT = tiny.tokens(30)
 LADDERS = [

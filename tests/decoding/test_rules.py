@@ -19,17 +19,17 @@ from transformers import (
 )
 
 from selfspec.blocks.state import State
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.drafts import DraftConfig
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.generation import Generation
-from selfspec.decoding.ladder_planner import LadderPlanner
-from selfspec.decoding.planner import ChainPlanner
 from selfspec.decoding.streams import stream
-from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.host.locks import Lock
 from selfspec.options import Options
+from selfspec.planning.costs import Costs
+from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.ladder_planner import LadderPlanner
+from selfspec.planning.planner import ChainPlanner
+from selfspec.planning.tree_planner import TreePlanner
 from selfspec.sampling.rules import Candidate, Rejection, make_rule
 from selfspec.sampling.sampling import Sampling, sample
 from selfspec.text.stream import TextStream

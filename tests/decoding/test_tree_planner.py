@@ -5,11 +5,11 @@ import pytest
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import resume
-from selfspec.decoding.tree_planner import TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
+from selfspec.planning.costs import Costs
+from selfspec.planning.planner import resume
+from selfspec.planning.tree_planner import TreePlanner
 from selfspec.sampling.rules import Rule
 from selfspec.sampling.sampling import Sampling
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.blocks.model import Model
-from selfspec.decoding.drafts import Drafts
 from selfspec.drafting.copies import USUAL_BITS
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.layer_skip import middle_layers
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
+from selfspec.planning.drafts import Drafts
 
 DRAFTING = "draft", "exit_layer", "skip", "draft_bits"  # The options that a choice sets.
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from selfspec.analysis.comparison.tally import Tally
 from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.drafts import DraftConfig
 from selfspec.drafting.layer_skip import LayerSkip
+from selfspec.planning.drafts import DraftConfig
 from selfspec.sampling.rules import Rule
 
 LONGEST = 512  # Prompts are cut here.

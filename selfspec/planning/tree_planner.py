@@ -10,12 +10,12 @@ from itertools import count, pairwise
 from time import perf_counter
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.backoff import Backoff
-from selfspec.decoding.calibration import Calibrator, Guess, likeliest
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.planner import FORCED, Plan, Planner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Matches
+from selfspec.planning.backoff import Backoff
+from selfspec.planning.calibration import Calibrator, Guess, likeliest
+from selfspec.planning.costs import Costs
+from selfspec.planning.planner import FORCED, Plan, Planner
 from selfspec.sampling.rules import Rule
 
 BREADTH = 3  # Nodes expanded in one step. More rows would make the step itself dearer.

@@ -11,12 +11,12 @@ from time import perf_counter
 import numpy as np
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.backoff import Backoff
-from selfspec.decoding.calibration import Doubt, Guess, likeliest
-from selfspec.decoding.costs import Costs
-from selfspec.decoding.tree_planner import DECAY, TreePlanner
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.kernels.rows import MAX_ROWS
+from selfspec.planning.backoff import Backoff
+from selfspec.planning.calibration import Doubt, Guess, likeliest
+from selfspec.planning.costs import Costs
+from selfspec.planning.tree_planner import DECAY, TreePlanner
 from selfspec.sampling.rules import Candidate, Rule
 
 CERTAIN = 0.85  # A looked-up guess this likely goes straight to the full model.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.costs import Costs
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
+from selfspec.planning.costs import Costs
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.rules import Candidate, Rule
 
