@@ -30,7 +30,7 @@ from soak_cases import MODELS, Case, is_tiny
 
 import selfspec
 from selfspec.cli import Parser, output
-from selfspec.decoding.results import Result
+from selfspec.engine.results import Result
 from selfspec.errors import SelfspecError, counted
 from selfspec.host.files import (
     cache_folder,

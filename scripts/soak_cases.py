@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from selfspec.analysis.benchmark import built_in_prompts
-from selfspec.decoding.results import Result, result_of
-from selfspec.decoding.streams import in_order
+from selfspec.engine.results import Result, result_of
+from selfspec.engine.streams import in_order
 from selfspec.errors import SelfspecError
 from selfspec.host.files import MATCHED
 from selfspec.loading.gguf.location import is_gguf

@@ -11,17 +11,17 @@ from selfspec.errors import SelfspecError
 if TYPE_CHECKING:
     from selfspec.analysis.comparison.study import compare
     from selfspec.decoder import Decoder, load
-    from selfspec.decoding.results import Chunk, Result
-    from selfspec.decoding.stats import Stats
     from selfspec.dropin import speculate
+    from selfspec.engine.results import Chunk, Result
+    from selfspec.engine.stats import Stats
 
 __all__ = ["Chunk", "Decoder", "Result", "SelfspecError", "Stats", "compare", "load", "speculate"]
 
 _HOMES = {
-    "Chunk": "decoding.results",
+    "Chunk": "engine.results",
     "Decoder": "decoder",
-    "Result": "decoding.results",
-    "Stats": "decoding.stats",
+    "Result": "engine.results",
+    "Stats": "engine.stats",
     "compare": "analysis.comparison.study",
     "load": "decoder",
     "speculate": "dropin",

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
-from selfspec.decoding.results import Chunk, Result
+from selfspec.engine.results import Chunk, Result
 from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options, check_number
 from selfspec.pipeline import Pipeline

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.sequence import Sequence
+from selfspec.engine.engine import Engine
+from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Lock
 from selfspec.loading.changes import snapshot

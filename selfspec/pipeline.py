@@ -7,12 +7,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from selfspec.decoding import streams
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.generation import NO_EXTRAS, Extras, Generation
-from selfspec.decoding.results import Chunk, Result, result_of
-from selfspec.decoding.sequence import Sequence
 from selfspec.drafting.head_file import HeadFile
+from selfspec.engine import streams
+from selfspec.engine.engine import Engine
+from selfspec.engine.generation import NO_EXTRAS, Extras, Generation
+from selfspec.engine.results import Chunk, Result, result_of
+from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import Source

@@ -1,9 +1,9 @@
 """Drafts that are right for a chosen number of tokens."""
 
 from selfspec.blocks.runner import Runner
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.streams import stream
+from selfspec.engine.engine import Engine
+from selfspec.engine.generation import Generation
+from selfspec.engine.streams import stream
 from selfspec.options import Options
 from selfspec.planning.drafts import DraftConfig
 from selfspec.planning.planner import Planner

@@ -14,7 +14,7 @@ from servers import SELFSPEC, Server, started
 import selfspec
 from selfspec.analysis.turns import race
 from selfspec.cli import output
-from selfspec.decoding.stats import total
+from selfspec.engine.stats import total
 
 CASES = json.loads(Path(__file__).with_name("schemas.json").read_text())
 AT_ONCE = 50

@@ -18,9 +18,9 @@ from record import HEAD_DEPTH, Recording, recordings
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.cli import output
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.sequence import Sequence
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.engine.engine import Engine
+from selfspec.engine.sequence import Sequence
 from selfspec.host.locks import Lock
 from selfspec.kernels.rows import Batch, path
 from selfspec.planning.costs import Costs
@@ -153,7 +153,7 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
     waiting, running, tokens = deque(texts), dict[Sequence, Recording](), 0
     clock = {"perf_counter": lambda: machine.seconds}
     with (
-        patch.multiple("selfspec.decoding.engine", **clock),
+        patch.multiple("selfspec.engine.engine", **clock),
         patch.multiple("selfspec.planning.tree_planner", **clock),
         patch.multiple("selfspec.planning.ladder_planner", **clock),
     ):

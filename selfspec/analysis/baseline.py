@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from selfspec.analysis.benchmark import Trial
-from selfspec.decoding.results import Result
-from selfspec.decoding.stats import Stats
+from selfspec.engine.results import Result
+from selfspec.engine.stats import Stats
 from selfspec.loading import generation_config
 from selfspec.loading.checkpoint import quiet
 from selfspec.loading.formats import read_checkpoint

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfspec.decoding.results import Result, result_of
-from selfspec.decoding.stats import Stats, total
+from selfspec.engine.results import Result, result_of
+from selfspec.engine.stats import Stats, total
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry, read_prompts
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 if TYPE_CHECKING:
-    from selfspec.decoding.results import Chunk
-    from selfspec.decoding.stats import Stats
+    from selfspec.engine.results import Chunk
+    from selfspec.engine.stats import Stats
 
 COLOURS = {"accepted": "green", "recovered": "red", "bonus": "blue"}
 RUNG_STYLES = {

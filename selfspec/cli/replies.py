@@ -12,15 +12,15 @@ from tqdm import tqdm
 
 from selfspec.cli import flags, output
 from selfspec.cli.out_file import open_out
-from selfspec.decoding.results import Chunk, Result, result_of
-from selfspec.decoding.stats import Stats, total
+from selfspec.engine.results import Chunk, Result, result_of
+from selfspec.engine.stats import Stats, total
 from selfspec.errors import SelfspecError, counted
 from selfspec.options import Options
 from selfspec.prompt_file import Entry, PromptFile
 from selfspec.text.prompts import PromptFormat
 
 if TYPE_CHECKING:
-    from selfspec.decoding.generation import Generation
+    from selfspec.engine.generation import Generation
     from selfspec.loading.opening import NamedSource
     from selfspec.pipeline import Pipeline
     from selfspec.serving.records import RecordRequest
@@ -147,7 +147,7 @@ def _print(
 def _replies(
     pipeline: "Pipeline", entries: Iterable[Entry]
 ) -> Generator[tuple[_Reply, Iterator[Chunk]]]:
-    from selfspec.decoding.streams import in_order
+    from selfspec.engine.streams import in_order
 
     size = pipeline.defaults.batch_size
     return in_order(pipeline.engine, map(_Reply, entries), lambda x: x.generation(pipeline), size)

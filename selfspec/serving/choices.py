@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.results import Chunk
+from selfspec.engine.generation import Generation
+from selfspec.engine.results import Chunk
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.protocol import Json

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import accumulate
 
-from selfspec.decoding.generation import Extras, Generation
-from selfspec.decoding.results import Chunk
+from selfspec.engine.generation import Extras, Generation
+from selfspec.engine.results import Chunk
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.choices import Choice, finish_reason

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from selfspec.decoding.generation import Extras, Generation
+from selfspec.engine.generation import Extras, Generation
 from selfspec.options import SAMPLING, Options
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.sampling import Bias

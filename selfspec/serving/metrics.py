@@ -5,9 +5,9 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.results import Chunk
-from selfspec.decoding.scheduler import Scheduler
+from selfspec.engine.generation import Generation
+from selfspec.engine.results import Chunk
+from selfspec.engine.scheduler import Scheduler
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
 TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]

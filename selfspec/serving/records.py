@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from selfspec.decoding.generation import Extras, Generation
-from selfspec.decoding.results import Result
+from selfspec.engine.generation import Extras, Generation
+from selfspec.engine.results import Result
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline

@@ -12,7 +12,7 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from selfspec.decoding.results import Chunk
+from selfspec.engine.results import Chunk
 from selfspec.serving.choices import Choice
 from selfspec.serving.errors import ApiError
 from selfspec.serving.protocol import GenerationRequest, Json

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.results import Chunk
+from selfspec.engine.engine import Engine
+from selfspec.engine.generation import Generation
+from selfspec.engine.results import Chunk
 from selfspec.serving.errors import ApiError
 from selfspec.serving.metrics import Meter, Metrics
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from selfspec.decoding.stats import total
 from selfspec.drafting import head_search
 from selfspec.drafting.head_file import HeadFile
 from selfspec.drafting.skip_search import PROMPTS
+from selfspec.engine.stats import total
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 

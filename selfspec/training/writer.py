@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfspec.decoding.sequence import Sequence
+from selfspec.engine.sequence import Sequence
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.training.scripts import Free, Script

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import selfspec
 from selfspec.blocks.runner import Runner
-from selfspec.decoding.results import result_of
-from selfspec.decoding.streams import in_order
+from selfspec.engine.results import result_of
+from selfspec.engine.streams import in_order
 from selfspec.kernels.rows import MAX_ROWS
 
 SHARED = tiny.tokens(230)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import run
 
-from selfspec.decoding.stats import Stats
+from selfspec.engine.stats import Stats
 
 PROMPT = tiny.tokens(12)
 WARM = dict(temperature=1.5, seed=3)

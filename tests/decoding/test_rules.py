@@ -19,10 +19,10 @@ from transformers import (
 )
 
 from selfspec.blocks.state import State
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.streams import stream
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.engine.engine import Engine
+from selfspec.engine.generation import Generation
+from selfspec.engine.streams import stream
 from selfspec.host.locks import Lock
 from selfspec.options import Options
 from selfspec.planning.costs import Costs

@@ -15,9 +15,9 @@ from transformers import NoRepeatNGramLogitsProcessor
 import selfspec
 from selfspec import SelfspecError
 from selfspec.blocks.runner import Runner
-from selfspec.decoding.generation import Extras
-from selfspec.decoding.results import result_of
-from selfspec.decoding.streams import stream
+from selfspec.engine.generation import Extras
+from selfspec.engine.results import result_of
+from selfspec.engine.streams import stream
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.sampling import Bias, Sampling

@@ -6,7 +6,7 @@ import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.stats import Stats
+from selfspec.engine.stats import Stats
 from selfspec.planning.drafts import DraftConfig
 from selfspec.planning.planner import ChainPlanner, resume
 from selfspec.sampling.rules import make_rule

@@ -7,7 +7,7 @@ import numpy as np
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
-from selfspec.decoding.sequence import Sequence
+from selfspec.engine.sequence import Sequence
 
 MOST_KEPT = 8
 KEPT_SHARE, LEAST_BYTES = 0.5, 64 << 20  # Kept states take this share of the weights' size.

@@ -9,8 +9,8 @@ import numpy as np
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.scheduler import Scheduler
-from selfspec.decoding.sequence import Sequence
+from selfspec.engine.scheduler import Scheduler
+from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Turns
 from selfspec.planning.planner import resume

@@ -7,7 +7,7 @@ import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.stats import Stats
+from selfspec.engine.stats import Stats
 from selfspec.errors import SelfspecError
 from selfspec.kernels.rows import Rows
 from selfspec.planning.drafts import DraftConfig

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.prefixes import Prefixes
-from selfspec.decoding.sequence import Sequence
+from selfspec.engine.prefixes import Prefixes
+from selfspec.engine.sequence import Sequence
 from selfspec.kernels.rows import MAX_ROWS
 
 MEMORY_SHARE = 0.5  # Of the free memory, for the caches of the running sequences.

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar
 
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.results import Chunk
+from selfspec.engine.engine import Engine
+from selfspec.engine.generation import Generation
+from selfspec.engine.results import Chunk
 from selfspec.errors import SelfspecError
 
 READ_AHEAD = 16  # Tokens that others' steps may add to a stream that nobody is reading.

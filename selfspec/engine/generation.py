@@ -8,8 +8,8 @@ from time import perf_counter
 import numpy as np
 
 from selfspec.blocks.tree import Tree
-from selfspec.decoding.results import Chunk, Result
-from selfspec.decoding.sequence import Sequence
+from selfspec.engine.results import Chunk, Result
+from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.planning.drafts import DraftConfig

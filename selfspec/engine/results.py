@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from selfspec.decoding.stats import Stats
+from selfspec.engine.stats import Stats
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""From requests to tokens. Start reading at `engine`."""
