@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.engine import streams
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import NO_EXTRAS, Extras, Generation

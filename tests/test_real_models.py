@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import selfspec
 from selfspec import dropin
 from selfspec.analysis.comparison.running import divergence
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.host.files import shipped_folder
 from selfspec.loading.reference import our_logits
 from selfspec.options import Options

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import selfspec
 from scripts.matched import studies
 from selfspec.analysis.comparison.subject import Subject
-from selfspec.drafting.heads import Heads
+from selfspec.drafting.heads.heads import Heads
 from selfspec.loading.target import Target
 
 ROOT = Path(__file__).parents[1]
@@ -115,7 +115,7 @@ def test_a_link_leads_a_converted_model_to_a_head_that_has_no_loose_fingerprint(
 
 @since_a5efcf6
 def test_a_skip_set_is_used_without_a_search(stored, monkeypatch):
-    monkeypatch.delattr("selfspec.drafting.skips.search")
+    monkeypatch.delattr("selfspec.drafting.skips.skips.search")
     (path,) = stored.glob("cache/skips/*.json")
     found = tiny.load("model").drafts.skips.best(None)
     assert found.skip == json.loads(path.read_text())["skip"]

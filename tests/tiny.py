@@ -14,7 +14,7 @@ from selfspec.blocks import build as building
 from selfspec.blocks.runner import Runner
 from selfspec.cli import main
 from selfspec.decoder import Decoder
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.kernels.rows import MAX_ROWS
 from selfspec.kernels.torch.backend import TorchBackend
 from selfspec.loading.module_weights import ModuleWeights

@@ -5,7 +5,7 @@ from argparse import Namespace
 from selfspec.analysis.benchmark import built_in_prompts
 from selfspec.cli import output
 from selfspec.drafting.layer_skip import LayerSkip
-from selfspec.drafting.skip_search import Probe
+from selfspec.drafting.skips.skip_search import Probe
 from selfspec.loading.opening import open_checkpoint
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline

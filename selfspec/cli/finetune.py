@@ -62,7 +62,7 @@ def run(args: Namespace) -> None:
     from selfspec.analysis import plots
     from selfspec.analysis.benchmark import built_in_prompts, ours
     from selfspec.analysis.turns import race
-    from selfspec.drafting.head_file import HeadFile
+    from selfspec.drafting.heads.head_file import HeadFile
     from selfspec.intervals import ratio
     from selfspec.training.finetune import finetune
 

@@ -13,7 +13,7 @@ from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.exit_head import ExitHead
+from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Matrix
 from selfspec.kernels.rows import MAX_ROWS, Rows, calls, chain

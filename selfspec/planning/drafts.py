@@ -11,11 +11,11 @@ from selfspec.blocks.runner import Runner
 from selfspec.drafting import layer_skip
 from selfspec.drafting.copies import Copies
 from selfspec.drafting.drafter import Drafter
-from selfspec.drafting.exit_head import ExitHead
 from selfspec.drafting.head_drafter import HeadDrafter
-from selfspec.drafting.head_file import HeadFile
-from selfspec.drafting.heads import Heads
-from selfspec.drafting.skips import Skips
+from selfspec.drafting.heads.exit_head import ExitHead
+from selfspec.drafting.heads.head_file import HeadFile
+from selfspec.drafting.heads.heads import Heads
+from selfspec.drafting.skips.skips import Skips
 from selfspec.errors import counted
 from selfspec.loading.target import Target
 from selfspec.options import DRAFTS, Options

@@ -10,8 +10,8 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from selfspec.drafting import head_file
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads import head_file
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
 from selfspec.host.files import cache_folder, check_writable, make_private

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfspec.drafting.head_file import EPS, TAPS, HeadShape
+from selfspec.drafting.heads.head_file import EPS, TAPS, HeadShape
 
 SHARE = 0.04  # Of the model's parameters, at most.
 EXEMPT = 50_000_000  # Smaller models may have a larger share.

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.host.files import (
     cache_folder,
     check_writable,

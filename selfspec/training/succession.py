@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from selfspec.drafting import head_search
-from selfspec.drafting.head_file import HeadFile
-from selfspec.drafting.skip_search import PROMPTS
+from selfspec.drafting.heads import head_search
+from selfspec.drafting.heads.head_file import HeadFile
+from selfspec.drafting.skips.skip_search import PROMPTS
 from selfspec.engine.stats import total
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline

@@ -15,7 +15,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 from tqdm import tqdm
 
-from selfspec.drafting.head_file import HeadShape
+from selfspec.drafting.heads.head_file import HeadShape
 from selfspec.errors import SelfspecError
 from selfspec.host.files import replacing
 from selfspec.intervals import ratio

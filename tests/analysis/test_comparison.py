@@ -18,7 +18,7 @@ from selfspec.analysis.comparison.choices import layout
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
 from selfspec.drafting import copies
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.host.files import shipped_folder
 
 PROMPTS = ["one", "two by two", "three of a kind", "x" * 600, "5 + 5", "six?", "seven seas", "ate"]

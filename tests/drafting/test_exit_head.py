@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
-from selfspec.drafting.exit_head import ExitHead
 from selfspec.drafting.head_drafter import HeadDrafter
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.exit_head import ExitHead
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.training.network import HeadNetwork, choose_shape
 
 

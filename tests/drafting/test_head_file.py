@@ -6,8 +6,8 @@ import pytest
 import tiny
 
 import selfspec
-from selfspec.drafting import head_search
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads import head_search
+from selfspec.drafting.heads.head_file import HeadFile
 
 
 @pytest.fixture

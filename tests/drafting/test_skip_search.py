@@ -7,8 +7,9 @@ import tiny
 import torch
 
 import selfspec
-from selfspec.drafting import copies, skips
-from selfspec.drafting.skip_search import Probe
+from selfspec.drafting import copies
+from selfspec.drafting.skips import skips
+from selfspec.drafting.skips.skip_search import Probe
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import selfspec
-from selfspec.drafting import head_search
+from selfspec.drafting.heads import head_search
 from selfspec.loading import prepared
 from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.gguf import location, vocabulary

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import selfspec
-from selfspec.drafting import head_search
+from selfspec.drafting.heads import head_search
 from selfspec.loading import prepared
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -12,7 +12,7 @@ import selfspec
 from selfspec.adapters import describe
 from selfspec.blocks.build import layer_by_layer
 from selfspec.blocks.runner import Runner
-from selfspec.drafting import head_search
+from selfspec.drafting.heads import head_search
 from selfspec.loading import prepared, preparing
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.opening import open_model

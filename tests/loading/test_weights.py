@@ -6,7 +6,7 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from selfspec.drafting import head_search
+from selfspec.drafting.heads import head_search
 from selfspec.loading.checkpoint import Checkpoint
 from selfspec.loading.repository import Repository
 

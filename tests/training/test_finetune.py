@@ -16,7 +16,7 @@ from safetensors.torch import load, load_file
 from tiny import cli, records
 
 from selfspec.blocks.tree import Tree
-from selfspec.drafting import head_search
+from selfspec.drafting.heads import head_search
 from selfspec.options import Options
 from selfspec.text.prompts import PromptFormat
 from selfspec.training.network import HeadNetwork, choose_shape

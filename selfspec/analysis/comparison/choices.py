@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.blocks.model import Model
 from selfspec.drafting.copies import USUAL_BITS
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.layer_skip import middle_layers
 from selfspec.errors import SelfspecError
 from selfspec.options import Options

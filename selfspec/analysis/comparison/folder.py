@@ -13,7 +13,7 @@ from selfspec.analysis.comparison.figures import FIGURES
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.analysis.comparison.tally import Row
-from selfspec.drafting.head_file import DESCRIPTION
+from selfspec.drafting.heads.head_file import DESCRIPTION
 from selfspec.host.files import check_writable, read_versioned, replacing, write_json
 
 FORMAT_VERSION = 1

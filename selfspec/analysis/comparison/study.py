@@ -14,7 +14,7 @@ from selfspec.analysis.comparison.rows import rows_of
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.analysis.comparison.tally import Row
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.host.files import MATCHED, user_path
 from selfspec.loading.devices import choose_device

@@ -12,8 +12,8 @@ from selfspec.analysis.comparison.choices import DRAFTING, Choice, choices
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.tally import Tally
 from selfspec.analysis.turns import race
-from selfspec.drafting import head_search
-from selfspec.drafting.head_file import DESCRIPTION, HeadFile
+from selfspec.drafting.heads import head_search
+from selfspec.drafting.heads.head_file import DESCRIPTION, HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.loading.target import Target
 from selfspec.options import Options

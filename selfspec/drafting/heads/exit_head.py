@@ -11,7 +11,7 @@ from selfspec.blocks.block import Arrays, Norm, Stateful, split
 from selfspec.blocks.mlp import Mlp
 from selfspec.blocks.model import Model
 from selfspec.description import Activation
-from selfspec.drafting.head_file import EPS, TAPS, HeadFile
+from selfspec.drafting.heads.head_file import EPS, TAPS, HeadFile
 from selfspec.kernels import ops
 from selfspec.kernels.ops import Buffer
 from selfspec.kernels.rows import MAX_ROWS

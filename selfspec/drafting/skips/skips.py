@@ -8,7 +8,7 @@ import msgspec
 
 from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.drafting.layer_skip import without
-from selfspec.drafting.skip_search import PROMPTS, SkipSet, search
+from selfspec.drafting.skips.skip_search import PROMPTS, SkipSet, search
 from selfspec.errors import SelfspecError
 from selfspec.host.files import cache_folder, read_versioned, write_json
 from selfspec.loading.target import Target

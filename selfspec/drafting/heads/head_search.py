@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from selfspec.drafting.head_file import DESCRIPTION, FORMAT_VERSION, HeadFile
+from selfspec.drafting.heads.head_file import DESCRIPTION, FORMAT_VERSION, HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
 from selfspec.host.files import cache_folder, read_versioned, shipped_folder, write_json

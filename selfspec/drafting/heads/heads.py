@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
-from selfspec.drafting import head_search
-from selfspec.drafting.exit_head import ExitHead
-from selfspec.drafting.head_file import HeadFile
+from selfspec.drafting.heads import head_search
+from selfspec.drafting.heads.exit_head import ExitHead
+from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
 from selfspec.loading.target import Target
