@@ -12,7 +12,7 @@ Tokens = Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
 
 
 class Processors(Data, frozen=True):
-    """The settings that change a token's score, by transformers' names. See `decoding.scoring`."""
+    """The settings that change a token's score, by transformers' names. See `sampling.scoring`."""
 
     sequence_bias: tuple[tuple[Tokens, float], ...] = ()
     encoder_repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0

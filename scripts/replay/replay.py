@@ -1,6 +1,6 @@
 """Judges the planner with no noise: it drafts along recorded replies, by a clock that we set.
 
-    python scripts/replay/run.py
+    python scripts/replay/replay.py
 
 Prints tokens for each plain pass's worth of time. The first run records the replies.
 """
