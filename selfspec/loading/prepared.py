@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,18 +18,15 @@ from msgspec.structs import replace
 from selfspec.description import Data, Description
 from selfspec.host.files import cache_folder, replacing
 from selfspec.kernels.cpu.backend import CpuBackend
-from selfspec.loading import hub
 from selfspec.loading.code_version import code_version, skips_check
-from selfspec.loading.gguf.location import parts
 from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, full_tokenizer
+from selfspec.loading.stamps import stamp
 from selfspec.loading.stored_weights import Place, StoredWeights
 from selfspec.loading.target import Facts, Target, load_target
 from selfspec.precision import FULL, Precision
 from selfspec.text.prompts import PromptFormat
 
 FORMAT_VERSION = 1
-# Of the files in a checkpoint's folder, those that transformers may read.
-SUFFIXES = ".json", ".jinja", ".txt", ".model", ".tiktoken", ".safetensors"
 log = logging.getLogger(__name__)
 
 
@@ -111,30 +107,6 @@ def path_for(name: str) -> Path:
     where = os.path.realpath(name) if os.path.exists(name) else f"{constants.HF_HUB_CACHE}/{name}"
     label = re.sub(r"[^\w.-]", "_", os.path.basename(where), flags=re.ASCII)[:80].lstrip(".-")
     return cache_folder() / "prepared" / f"{label}-{_sha256(os.fsencode(where))[:8]}.json"
-
-
-def folders_of(checkpoint: str | Path) -> list[str]:
-    """Those that hold its files."""
-    return [str(checkpoint), str(Path(checkpoint, "additional_chat_templates"))]
-
-
-def own_stamp(name: str) -> str:
-    """For a user's own files, which unlike a download can change while we read them."""
-    return stamp(folders_of(name) if os.path.isdir(name) else parts(name))
-
-
-def stamp(paths: Sequence[str]) -> str:
-    """Changes when a file does, or when one comes or goes. It reads no large file."""
-    seen: list[object] = []
-    for path in map(Path, paths):
-        if hub.is_ref(path):
-            seen.append(path.exists() and path.read_bytes())
-            continue
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-            if (file == path or file.suffix in SUFFIXES) and file.exists():
-                facts = file.stat()
-                seen.append((file.name, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
-    return _sha256(repr(seen).encode())
 
 
 def _sha256(content: bytes | msgspec.Raw) -> str:

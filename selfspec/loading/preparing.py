@@ -1,6 +1,7 @@
 """The slow ways in: transformers loads a model, and we describe it, check it and note it down."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from selfspec.blocks.weights import Weights
 from selfspec.description import Description, Experts
 from selfspec.errors import SelfspecError
 from selfspec.host.files import model_location
-from selfspec.loading import generation_config, prepared
+from selfspec.loading import generation_config, prepared, stamps
 from selfspec.loading.audit import Audit
 from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.devices import choose_device
 from selfspec.loading.formats import read_checkpoint
+from selfspec.loading.gguf.location import parts
 from selfspec.loading.identity import fingerprints, loose_fingerprint
 from selfspec.loading.module_weights import ModuleWeights, text_parameters
 from selfspec.loading.stored_weights import StoredWeights
@@ -54,7 +56,7 @@ class Unprepared:
     def __init__(
         self, name: str | Path, device: str, device_map: Any, precision: Precision
     ) -> None:
-        self._opened, self.precision = prepared.own_stamp(model_location(name)), precision
+        self._opened, self.precision = _own_stamp(model_location(name)), precision
         self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
         self.place, self.device_map = choose_device(device), device_map
@@ -76,7 +78,7 @@ class Unprepared:
 
     def _load(self, threads: int | None) -> Target:
         checkpoint, watched = self.checkpoint, self.checkpoint.watched()
-        stamp, module = prepared.stamp(watched), self._module()
+        stamp, module = stamps.stamp(watched), self._module()
         description, own = describe(module), ModuleWeights(module, threads)
         facts = replace(_facts(module, description, checkpoint.warnings), form=checkpoint.form)
         stored = checkpoint.places
@@ -94,7 +96,7 @@ class Unprepared:
             return weights if direct else ModuleWeights(self._module(), threads)
 
         audit.check(_to_check(target, description, reopen), self._module)
-        unchanged = prepared.own_stamp(self.name) == self._opened
+        unchanged = _own_stamp(self.name) == self._opened
         if direct and unchanged and prepared.is_enough(checkpoint.complete):
             record = prepared.Record(
                 code=code_version(),
@@ -149,3 +151,8 @@ def _to_check(
         yield target.model
     else:
         yield from layer_by_layer(description, reopen())
+
+
+def _own_stamp(name: str) -> str:
+    """For a user's own files, which unlike a download can change while we read them."""
+    return stamps.stamp(stamps.folders_of(name) if os.path.isdir(name) else parts(name))

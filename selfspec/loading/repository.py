@@ -19,7 +19,7 @@ from transformers.utils import (
     WEIGHTS_NAME,
 )
 
-from selfspec.loading import hub, prepared
+from selfspec.loading import hub, stamps
 
 # transformers asks for each of these, so the cache has the file or a note that there is none.
 USUAL = (
@@ -70,8 +70,8 @@ class Repository:
         return [str(x) for pattern in SETTINGS for x in sorted(self.folder.glob(pattern))]
 
     def watched(self) -> list[str]:
-        """See `prepared.stamp`. A Hub name follows the Hub's local cache."""
-        paths = prepared.folders_of(self.folder)
+        """See `stamps.stamp`. A Hub name follows the Hub's local cache."""
+        paths = stamps.folders_of(self.folder)
         return paths if self.local else [*paths, hub.ref(self.name, self.folder)]
 
     def weights(self, chosen: str | None, progress: bool = False) -> tuple[Path, list[str]]:
