@@ -15,7 +15,7 @@ from selfspec.engine.results import Chunk, Result, result_of
 from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.loading.generation_config import Processors
-from selfspec.loading.opening import Source
+from selfspec.loading.opening import ModelSource
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
 from selfspec.planning.costs import Costs
@@ -55,7 +55,7 @@ class Pipeline:
 
     @classmethod
     def open(
-        cls, source: Source, defaults: Options = PLAIN, head: Head = None,
+        cls, source: ModelSource, defaults: Options = PLAIN, head: Head = None,
         threads: int | None = None, tokenizer: Any = None,
     ) -> "Pipeline":  # fmt: skip
         """Reads the weights, after the head: a fault in that is quicker to find."""

@@ -18,7 +18,7 @@ from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.serving.app import make_app
 from selfspec.serving.server import listen
-from selfspec.serving.settings import Settings
+from selfspec.serving.settings import ServerSettings
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -84,7 +84,7 @@ def until(condition, seconds=60):
 def serving(tokenizer=None, settings=None, family="llama", **defaults):
     target, options = tiny.target(family), Options(**{"max_new_tokens": 24} | defaults)
     pipeline = Pipeline(target, tokenizer or tiny.tokenizer(), options, tiny.untrained_head(target))
-    settings = Settings("tiny", port=0, **settings or {})
+    settings = ServerSettings("tiny", port=0, **settings or {})
     app = make_app(pipeline, settings)
     running = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with listen(settings) as listener:

@@ -151,7 +151,7 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
         return sequence
 
     waiting, running, tokens = deque(texts), dict[Sequence, Recording](), 0
-    clock = {"perf_counter": lambda: machine.seconds}
+    clock: dict[str, Any] = {"perf_counter": lambda: machine.seconds}
     with (
         patch.multiple("selfspec.engine.engine", **clock),
         patch.multiple("selfspec.planning.tree_planner", **clock),

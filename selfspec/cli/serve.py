@@ -11,7 +11,7 @@ from selfspec.cli import flags
 from selfspec.errors import SelfspecError
 from selfspec.host.system import default_threads
 from selfspec.options import Options, check_number
-from selfspec.serving.settings import MAX_QUEUE, Settings
+from selfspec.serving.settings import MAX_QUEUE, ServerSettings
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -23,8 +23,13 @@ EXTRAS = {"serve": ("fastapi", "prometheus_client", "uvicorn"), "ray": ("fastapi
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default=Settings.host, help="address to listen on (default: %(default)s)")
-    add("--port", type=int, default=Settings.port, help="default: %(default)s; 0 takes a free one")
+    add("--host", default=ServerSettings.host, help="address to listen on (default: %(default)s)")
+    add(
+        "--port",
+        type=int,
+        default=ServerSettings.port,
+        help="default: %(default)s; 0 takes a free one",
+    )
     add(
         "--api-key",
         action="append",
@@ -69,13 +74,13 @@ def run(args: Namespace) -> None:
     serve_replicas(partial(_app, args, settings), settings, args.replicas, args.threads)
 
 
-def _settings(args: Namespace, options: Options) -> Settings:
+def _settings(args: Namespace, options: Options) -> ServerSettings:
     check_number("port", args.port, 0, 65535, whole=True)
     check_number("max_queue", args.max_queue, 0, whole=True)
     keys = args.api_key or (os.environ[KEY].strip().split("\n") if KEY in os.environ else [])
     if not all(key.strip() for key in keys):
         raise SelfspecError(f"an API key is empty; give one, or leave out --api-key and {KEY}")
-    return Settings(
+    return ServerSettings(
         args.served_model_name or args.model, args.host, args.port, tuple(map(str.strip, keys)),
         options.batch_size + args.max_queue, tuple(args.allow_host or ()),
         tuple(args.allow_origin or ()),
@@ -87,7 +92,7 @@ def _require(extra: str) -> None:
         raise SelfspecError(f"this needs selfspec[{extra}]; in the clone, pip install '.[{extra}]'")
 
 
-def _app(args: Namespace, settings: Settings) -> "FastAPI":
+def _app(args: Namespace, settings: ServerSettings) -> "FastAPI":
     """The model is loaded in a thread that then ends, and takes its OpenMP workers with it.
 
     If they stayed, GNU OpenMP would count more workers than cores. The engine's own would then

@@ -30,7 +30,7 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-class Record(Data, frozen=True):
+class Manifest(Data, frozen=True):
     code: str
     watched: tuple[str, ...]  # Files and folders, and what `stamp` made of them.
     stamp: str
@@ -49,26 +49,30 @@ class Record(Data, frozen=True):
 class _File(Data, frozen=True):
     format_version: int
     sha256: str
-    record: msgspec.Raw
+    record: msgspec.Raw  # A `Manifest`.
 
 
 class Prepared:
-    def __init__(self, name: str, record: Record, precision: Precision) -> None:
+    def __init__(self, name: str, manifest: Manifest, precision: Precision) -> None:
         self.precision = precision
-        self.name, self.record, self.layers = name, record, len(record.description.layers)
-        saved = record.tokenizer
-        tokenizer = LightTokenizer(saved, record.pinned) if saved else full_tokenizer(record.pinned)
-        self.prompts = PromptFormat(tokenizer, record.description.max_positions, record.vocabulary)
+        self.name, self.manifest, self.layers = name, manifest, len(manifest.description.layers)
+        saved = manifest.tokenizer
+        tokenizer = (
+            LightTokenizer(saved, manifest.pinned) if saved else full_tokenizer(manifest.pinned)
+        )
+        self.prompts = PromptFormat(
+            tokenizer, manifest.description.max_positions, manifest.vocabulary
+        )
 
     def files(self) -> tuple[str, ...]:
-        return self.record.files
+        return self.manifest.files
 
     def settings_digest(self) -> str:
-        return self.record.settings_digest
+        return self.manifest.settings_digest
 
     def load(self, threads: int | None = None) -> Target:
-        weights = StoredWeights(self.record.places, CpuBackend(threads))
-        description, facts = self.record.description, replace(self.record.facts, name=self.name)
+        weights = StoredWeights(self.manifest.places, CpuBackend(threads))
+        description, facts = self.manifest.description, replace(self.manifest.facts, name=self.name)
         return load_target(description, weights, facts, self.precision)
 
 
@@ -76,10 +80,10 @@ def find(name: str, precision: Precision = FULL) -> Prepared | None:
     with suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
         file = msgspec.json.decode(path_for(name).read_bytes(), type=_File)
         if (file.format_version, file.sha256) == (FORMAT_VERSION, _sha256(file.record)):
-            record = msgspec.json.decode(file.record, type=Record)
-            fresh = (record.code, record.stamp) == (code_version(), stamp(record.watched))
-            if fresh and (record.checked or skips_check()) and is_enough(record.complete):
-                return Prepared(name, record, precision)
+            manifest = msgspec.json.decode(file.record, type=Manifest)
+            fresh = (manifest.code, manifest.stamp) == (code_version(), stamp(manifest.watched))
+            if fresh and (manifest.checked or skips_check()) and is_enough(manifest.complete):
+                return Prepared(name, manifest, precision)
     return None
 
 
@@ -88,9 +92,9 @@ def is_enough(complete: bool) -> bool:
     return complete or constants.HF_HUB_OFFLINE
 
 
-def save(name: str, record: Record) -> None:
+def save(name: str, manifest: Manifest) -> None:
     """Two processes that prepare at once write the same, and either file may stay."""
-    content = msgspec.Raw(msgspec.json.encode(record))
+    content = msgspec.Raw(msgspec.json.encode(manifest))
     try:
         with replacing(path_for(name)) as scratch:
             scratch.write_bytes(

@@ -98,7 +98,7 @@ class Unprepared:
         audit.check(_to_check(target, description, reopen), self._module)
         unchanged = _own_stamp(self.name) == self._opened
         if direct and unchanged and prepared.is_enough(checkpoint.complete):
-            record = prepared.Record(
+            manifest = prepared.Manifest(
                 code=code_version(),
                 watched=watched,
                 stamp=stamp,
@@ -113,7 +113,7 @@ class Unprepared:
                 vocabulary=self.prompts.vocabulary,
                 settings_digest=self.settings_digest(),
             )
-            prepared.save(self.name, record)
+            prepared.save(self.name, manifest)
         return target
 
     def _module(self) -> Any:

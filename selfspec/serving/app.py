@@ -23,14 +23,14 @@ from selfspec.serving.guard import KEY, Guard
 from selfspec.serving.metrics import Metrics
 from selfspec.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
 from selfspec.serving.response import GenerationResponse, error_response
-from selfspec.serving.settings import MOST_CHOICES, PREFIX_GRAIN, Settings
+from selfspec.serving.settings import MOST_CHOICES, PREFIX_GRAIN, ServerSettings
 from selfspec.serving.worker import Worker
 
 Asked = TypeVar("Asked", bound=GenerationRequest)
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+    def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
         pipeline.engine.scheduler.prefixes.grain = PREFIX_GRAIN
         self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
@@ -90,7 +90,7 @@ class Service:
             raise ApiError(message, "model", 404, "model_not_found")
 
 
-def make_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
+def make_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     service = Service(pipeline, settings)
     app = FastAPI(lifespan=service.lifespan, openapi_url=None)
     app.post("/v1/chat/completions")(service.chat)

@@ -14,13 +14,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from selfspec.serving.errors import ApiError
 from selfspec.serving.response import error_response
-from selfspec.serving.settings import Settings
+from selfspec.serving.settings import ServerSettings
 
 KEY = "selfspec.key"  # In a request's scope: the number of its API key, if the server has any.
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         names = "localhost", socket.gethostname(), settings.host, *settings.allowed_hosts
         self._app, self._keys, self._names = app, settings.api_keys, {x.lower() for x in names}
 

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 
 from selfspec.errors import SelfspecError, first_line
 from selfspec.serving.server import announce, listen
-from selfspec.serving.settings import DRAIN_SECONDS, Settings
+from selfspec.serving.settings import DRAIN_SECONDS, ServerSettings
 
 APPLICATION = "selfspec"
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -20,7 +20,7 @@ NO_HTTP = {"http_proxy": "http://", "no_proxy": "", "NO_PROXY": "", "grpc_proxy"
 
 
 def serve_replicas(
-    make_app: Callable[[], FastAPI], settings: Settings, replicas: int, cpus: int
+    make_app: Callable[[], FastAPI], settings: ServerSettings, replicas: int, cpus: int
 ) -> None:
     """On the cluster at RAY_ADDRESS, or else on one of its own. Each replica takes `cpus`."""
     with listen(settings) as listener:  # Ray would be slow to find it busy, and cannot choose one.

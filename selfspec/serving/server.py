@@ -12,7 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from selfspec.errors import SelfspecError
-from selfspec.serving.settings import DRAIN_SECONDS, Settings
+from selfspec.serving.settings import DRAIN_SECONDS, ServerSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(make_app: Callable[[], FastAPI], settings: Settings) -> None:
+def serve(make_app: Callable[[], FastAPI], settings: ServerSettings) -> None:
     """Takes the port before the model is loaded, so that a busy one is found out at once."""
     with listen(settings) as listener:
         config = uvicorn.Config(
@@ -39,7 +39,7 @@ def serve(make_app: Callable[[], FastAPI], settings: Settings) -> None:
         server.run([listener])
 
 
-def listen(settings: Settings) -> socket.socket:
+def listen(settings: ServerSettings) -> socket.socket:
     host, port = settings.host, settings.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -52,6 +52,6 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
-def announce(settings: Settings, port: int) -> None:
+def announce(settings: ServerSettings, port: int) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Serving %s at http://%s:%d/v1", settings.name, host, port)

@@ -17,7 +17,7 @@ DRAIN_SECONDS = 300  # After SIGTERM, how long the replies under way may take.
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     name: str  # Of the model, as clients give it.
     host: str = "127.0.0.1"
     port: int = 8000

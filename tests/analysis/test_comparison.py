@@ -14,9 +14,9 @@ import selfspec
 from selfspec.analysis.comparison import folder as results
 from selfspec.analysis.comparison import running, tally
 from selfspec.analysis.comparison.advice import recommend
-from selfspec.analysis.comparison.choices import layout
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
+from selfspec.analysis.comparison.variants import layout
 from selfspec.drafting import copies
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.host.files import shipped_folder

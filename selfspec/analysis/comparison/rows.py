@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from selfspec.analysis.comparison import tally
-from selfspec.analysis.comparison.choices import Choice, layout
 from selfspec.analysis.comparison.subject import Sample, Subject
 from selfspec.analysis.comparison.tally import Row, Tally
+from selfspec.analysis.comparison.variants import Variant, layout
 from selfspec.drafting.drafter import predicted_speedup
 
 METRICS = (
@@ -17,28 +17,28 @@ METRICS = (
 )  # fmt: skip
 
 
-def rows_of(subject: Subject, choice: Choice, samples: Sequence[Sample]) -> Iterator[Row]:
-    model, draft = subject.target.model, subject.drafts[choice.name]
+def rows_of(subject: Subject, variant: Variant, samples: Sequence[Sample]) -> Iterator[Row]:
+    model, draft = subject.target.model, subject.drafts[variant.name]
     drafter = draft.drafter or draft.rounded
-    found = subject.usual.drafts.skips.best(None) if choice.options.skip == "auto" else None
+    found = subject.usual.drafts.skips.best(None) if variant.options.skip == "auto" else None
     quantized = f" --quantize {x}" if (x := subject.settings.quantize) else ""
-    for k, temperature, key in subject.cells(choice):
+    for k, temperature, key in subject.cells(variant):
         tallies = [sample[key] for sample in samples]
         row: Row = {
             "layout": layout(model),
             "layers": model.layers,
-            "draft": choice.name,
+            "draft": variant.name,
             "k": k,
             "temperature": temperature,
             "protocol": subject.settings.protocol,
-            "exit_layer": choice.options.exit_layer,
-            "skip": found.skip if found else choice.options.skip,
+            "exit_layer": variant.options.exit_layer,
+            "skip": found.skip if found else variant.options.skip,
             "head": bool(draft.head),
             "prompts": len(tallies),
             "timed_prompts": sum("speedup" in one for one in tallies),
-            "flags": choice.flags + quantized,
+            "flags": variant.flags + quantized,
         } | _estimates(tallies, k)
-        known = choice.name != "lookup" and None not in (row["acceptance"], row["draft_cost"])
+        known = variant.name != "lookup" and None not in (row["acceptance"], row["draft_cost"])
         yield row | {
             # The formula assumes k guesses in every round, which lookup does not make.
             "predicted_speedup": (

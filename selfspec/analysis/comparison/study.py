@@ -72,8 +72,8 @@ def compare(
             for warning in subject.target.facts.warnings:
                 log.warning("%s", warning)
             samples = _sample(source, subject, prompts, kept, progress)
-            for choice in subject.choices:
-                rows += [{"model": name} | row for row in rows_of(subject, choice, samples)]
+            for variant in subject.variants:
+                rows += [{"model": name} | row for row in rows_of(subject, variant, samples)]
         except SelfspecError as error:
             log.warning("Skipping %s: %s", name, error)
             skipped[name] = str(error)

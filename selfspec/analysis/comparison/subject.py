@@ -8,9 +8,9 @@ from typing import Any
 
 from selfspec.analysis.benchmark import Contender, ours
 from selfspec.analysis.comparison import paper, running, tally
-from selfspec.analysis.comparison.choices import DRAFTING, Choice, choices
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.tally import Tally
+from selfspec.analysis.comparison.variants import DRAFTING, Variant, variants
 from selfspec.analysis.turns import race
 from selfspec.drafting.heads import head_search
 from selfspec.drafting.heads.head_file import DESCRIPTION, HeadFile
@@ -30,7 +30,11 @@ log = logging.getLogger(__name__)
 
 class Subject:
     def __init__(
-        self, target: Target, tokenizer: Any, settings: Settings, heads: Mapping[str, HeadFile]
+        self,
+        target: Target,
+        tokenizer: Any,
+        settings: Settings,
+        heads: Mapping[str, HeadFile],
     ) -> None:
         """Raises if the settings do not suit the model."""
         self.target, self.settings, heads = target, settings, _fitting(heads, target)
@@ -39,13 +43,16 @@ class Subject:
         self._pipelines = {None: self.usual, "none": Pipeline(target, tokenizer, defaults, "none")}
         self._pipelines |= {x: Pipeline(target, tokenizer, defaults, heads[x]) for x in heads}
         self._digests: dict[str | None, str] = {x: f"|{_digest(heads[x])}" for x in heads}
-        self.prompts, self.choices = self.usual.prompts, choices(self.usual.drafts, settings, heads)
+        self.prompts, self.variants = (
+            self.usual.prompts,
+            variants(self.usual.drafts, settings, heads),
+        )
         self.drafts = {  # As chains of a fixed length have them.
             x.name: self._pipelines[x.head].drafts.choose(x.options.but(num_draft_tokens=1))
-            for x in self.choices
+            for x in self.variants
         }
-        for choice, k in product(self.choices, (None, 2)):  # Warms everything up.
-            self._contender(choice, num_draft_tokens=k, max_new_tokens=4)(Entry([0]))
+        for variant, k in product(self.variants, (None, 2)):  # Warms everything up.
+            self._contender(variant, num_draft_tokens=k, max_new_tokens=4)(Entry([0]))
 
     def encode(self, prompt: Prompt) -> list[int]:
         if self.settings.protocol == "running":
@@ -54,29 +61,29 @@ class Subject:
         text = self.prompts.render(prompt, RAW)[: 100 * paper.LONGEST]
         return self.prompts.tokenize(text, start=True)[:longest]
 
-    def cells(self, choice: Choice) -> Iterator[tuple[int, float, str]]:
+    def cells(self, variant: Variant) -> Iterator[tuple[int, float, str]]:
         """Each k and temperature, with its key in a sample."""
-        digest = self._digests.get(choice.head, "")  # Another head may take a given one's name.
+        digest = self._digests.get(variant.head, "")  # Another head may take a given one's name.
         for temperature, k in product(self.settings.temperatures, self.settings.k):
-            yield k, temperature, f"{choice.name}|{k}|{float(temperature)}{digest}"
+            yield k, temperature, f"{variant.name}|{k}|{float(temperature)}{digest}"
 
-    def missing(self, sample: Sample) -> list[Choice]:
-        return [x for x in self.choices if any(key not in sample for *_, key in self.cells(x))]
+    def missing(self, sample: Sample) -> list[Variant]:
+        return [x for x in self.variants if any(key not in sample for *_, key in self.cells(x))]
 
-    def measure(self, prompt: list[int], number: int, wanted: Sequence[Choice]) -> Sample:
+    def measure(self, prompt: list[int], number: int, wanted: Sequence[Variant]) -> Sample:
         settings, model, sample = self.settings, self.target.model, Sample()
         seed, generates = settings.seed + number, settings.protocol == "running"
         target = paper.Reader(model, model.route, model.lm_head, prompt)
         timed = settings.times(number)
         temperatures = settings.temperatures if generates or timed else ()
         reply = self._reply(prompt) if generates else []
-        for choice in wanted:
-            draft = paper.reader_for(self.drafts[choice.name], prompt)
+        for variant in wanted:
+            draft = paper.reader_for(self.drafts[variant.name], prompt)
             shared = paper.divergence(target, draft) if draft else {}
-            generated = {x: self._generate(choice, prompt, x, seed, timed) for x in temperatures}
+            generated = {x: self._generate(variant, prompt, x, seed, timed) for x in temperatures}
             if generates:
-                shared |= running.divergence(self.drafts[choice.name], prompt, reply)
-            for k, temperature, key in self.cells(choice):
+                shared |= running.divergence(self.drafts[variant.name], prompt, reply)
+            for k, temperature, key in self.cells(variant):
                 sample[key] = generated.get(temperature, {}).get(k, {}) | shared
                 if draft and not generates:
                     rule = make_rule("rejection", Sampling(temperature), seed, model.vocabulary)
@@ -84,23 +91,23 @@ class Subject:
                     sample[key] |= tally.of_rounds([length], length < k, k)
         return sample
 
-    def _contender(self, choice: Choice, **options: Any) -> Contender:
-        drafting = {name: getattr(choice.options, name) for name in DRAFTING}
-        return ours(self._pipelines[choice.head], **drafting, **options)
+    def _contender(self, variant: Variant, **options: Any) -> Contender:
+        drafting = {name: getattr(variant.options, name) for name in DRAFTING}
+        return ours(self._pipelines[variant.head], **drafting, **options)
 
     def _generate(
-        self, choice: Choice, prompt: list[int], temperature: float, seed: int, timed: bool
+        self, variant: Variant, prompt: list[int], temperature: float, seed: int, timed: bool
     ) -> dict[int, Tally]:
         """Plain decoding, the adaptive budget and each k, in an order that rotates with `seed`."""
         limit = min(self.settings.max_new_tokens, self.prompts.max_positions - len(prompt))
         lengths = self.settings.k
         common = {"temperature": temperature, "rule": "rejection", "max_new_tokens": limit}
         runs: dict[Any, Contender] = {
-            k: self._contender(choice, num_draft_tokens=k, seed=seed, **common) for k in lengths
+            k: self._contender(variant, num_draft_tokens=k, seed=seed, **common) for k in lengths
         }
         if timed:
-            runs["plain"] = ours(self._pipelines[choice.head], draft="none", seed=seed, **common)
-            runs["adaptive"] = self._contender(choice, **common)  # A seed would fix its costs.
+            runs["plain"] = ours(self._pipelines[variant.head], draft="none", seed=seed, **common)
+            runs["adaptive"] = self._contender(variant, **common)  # A seed would fix its costs.
         trials = {name: one for name, (one,) in race(runs, [Entry(prompt)], first=seed).items()}
         tallies = {k: running.rounds(trials[k].origins, k, limit) for k in lengths}
         if timed:

@@ -60,7 +60,7 @@ def for_each_format(b: Any, number: Any) -> Iterator[Format]:
             yield format
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Weights with one scale and minimum, for LANES outputs: a whole group, or half of one."""
 
     codes: list[Any]  # Unsigned, one to a byte, in the order of the inputs.
@@ -83,12 +83,12 @@ class Reader:
         self.block = b.gep(panel, [b.mul(b.udiv(index, groups), I64(format.size * PANEL))])
         self.group = b.trunc(b.urem(index, groups), I32)
 
-    def runs(self) -> list[Run]:
+    def spans(self) -> list[Span]:
         if self.format.weights == GROUP:
             return [self._small()]
         return self._six_bits() if self.format.bits == 6 else [self._large()]
 
-    def _small(self) -> Run:
+    def _small(self) -> Span:
         """A byte has the low four bits of codes i and 16 + i. Any higher bits come first."""
         bits, scale = self.format.bits, self._field(0)
         minimum = self._field(1) if self.format.fields == 2 else self._centring(scale)
@@ -98,9 +98,9 @@ class Reader:
             codes = [self._bits(x, I32(shift), 4) for shift in (0, 4) for x in words[more:]]
             for i in range(CODE_WORDS) if more else ():
                 codes[i] = self._topped(codes[i], words[i * more // 8], I32(i * more % 8), more)
-        return Run(codes, scale, minimum)
+        return Span(codes, scale, minimum)
 
-    def _large(self) -> Run:
+    def _large(self) -> Span:
         """Q4_K and Q5_K. Two groups share their bytes, and all eight share those of fifth bits."""
         b, group = self.b, self.group
         pair, shift = self._index(1, 2, CODE_WORDS), self._index(0, 1, 4)
@@ -118,9 +118,9 @@ class Reader:
             small = b.and_(b.lshr(four, spread(b, byte, LANES)), ints(0xFF))
             return b.fmul(self._field(field), b.sitofp(small, FLOATS))
 
-        return Run(codes, factor(0), b.fneg(factor(1)))
+        return Span(codes, factor(0), b.fneg(factor(1)))
 
-    def _six_bits(self) -> list[Run]:
+    def _six_bits(self) -> list[Span]:
         """Q6_K. Groups i and 2 + i share their low bytes, and four groups those of the top bits."""
         b = self.b
         low = b.add(self._index(2, 1, 2 * CODE_WORDS), self._index(0, 1, CODE_WORDS))
@@ -133,13 +133,13 @@ class Reader:
             )
             for i in range(CODE_WORDS)
         ]
-        factors, runs = self._word(6 * CODE_WORDS, self._index(1, 2, 1)), []
+        factors, spans = self._word(6 * CODE_WORDS, self._index(1, 2, 1)), []
         for part in range(2):  # Each has a signed byte.
             above = b.sub(I32(24 - 8 * part), self._index(0, 1, 16))
             factor = b.ashr(b.shl(factors, spread(b, above, LANES)), ints(24))
             scale = b.fmul(self._field(0), b.sitofp(factor, FLOATS))
-            runs.append(Run(codes[4 * part : 4 * part + 4], scale, self._centring(scale)))
-        return runs
+            spans.append(Span(codes[4 * part : 4 * part + 4], scale, self._centring(scale)))
+        return spans
 
     def _centring(self, scale: Any) -> Any:
         """The minimum at which the middle code is zero."""
@@ -180,9 +180,9 @@ def dequantize_group(b: Any, number: Any, panel: Any, index: Any, target: Any) -
     panel, target = b.inttoptr(panel, I8.as_pointer()), b.inttoptr(target, FLOATS.as_pointer())
     for format in for_each_format(b, number):
         for half in range(2):
-            runs = Reader(b, format, panel, index, half).runs()
-            for i, (run, word) in enumerate((x, word) for x in runs for word in x.codes):
+            spans = Reader(b, format, panel, index, half).spans()
+            for i, (span, word) in enumerate((x, word) for x in spans for word in x.codes):
                 for byte in range(4):
                     code = b.sitofp(b.and_(b.lshr(word, ints(8 * byte)), ints(0xFF)), FLOATS)
-                    value = b.fadd(b.fmul(run.scale, code), run.minimum)
+                    value = b.fadd(b.fmul(span.scale, code), span.minimum)
                     b.store(value, b.gep(target, [I64(2 * (4 * i + byte) + half)]), align=4)

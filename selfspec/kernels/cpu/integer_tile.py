@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from selfspec.kernels.cpu import dots
 from selfspec.kernels.cpu.activations import QUANTIZED
-from selfspec.kernels.cpu.codes import CODE_WORDS, Reader, Run, for_each_format, ints, load
+from selfspec.kernels.cpu.codes import CODE_WORDS, Reader, Span, for_each_format, ints, load
 from selfspec.kernels.cpu.dots import Words, group_sum
 from selfspec.kernels.cpu.machine import (
     EARLY_ZEN,
@@ -47,7 +47,7 @@ class _RowLoop(NamedTuple):
     x_stride: Any
     y: Any
 
-    def add(self, bits: int, runs: list[Run], carried: Any = None) -> None:
+    def add(self, bits: int, spans: list[Span], carried: Any = None) -> None:
         """Adds the group's share to the outputs. Each row's `carried` sums join its own."""
         b = self.b
         with cgutils.for_range(b, self.rows) as loop:
@@ -55,20 +55,20 @@ class _RowLoop(NamedTuple):
             x_scale, x_sum = b.bitcast(x_scale, FLOATS), b.bitcast(x_sum, FLOATS)
             target = b.gep(self.y, [b.mul(loop.index, I64(2))])
             total = b.load(target, align=4)
-            if len(runs) == 2:  # Q6_K, whose minimums are in the starts.
-                halves = zip(runs, (x[:4], x[4:]), starts, strict=True)
-                sums = [dots.dot(b, run.codes, own, start) for run, own, start in halves]
+            if len(spans) == 2:  # Q6_K, whose minimums are in the starts.
+                halves = zip(spans, (x[:4], x[4:]), starts, strict=True)
+                sums = [dots.dot(b, span.codes, own, start) for span, own, start in halves]
             else:  # The minimum goes first, as it waits for nothing.
-                total = multiply_add(b, runs[0].minimum, x_sum, total)
-                sums = [group_sum(b, bits, runs[0].codes, x)]
+                total = multiply_add(b, spans[0].minimum, x_sum, total)
+                sums = [group_sum(b, bits, spans[0].codes, x)]
             if carried is not None:
                 sums[0] = b.add(sums[0], b.load(b.gep(carried, [loop.index])))
-            for run, products in zip(runs, sums, strict=True):
-                scale = b.fmul(run.scale, x_scale)
+            for span, products in zip(spans, sums, strict=True):
+                scale = b.fmul(span.scale, x_scale)
                 total = multiply_add(b, b.sitofp(products, FLOATS), scale, total)
             b.store(total, target, align=4)
 
-    def add_in_planes(self, first: Run, again: Callable[[], list[Run]]) -> None:
+    def add_in_planes(self, first: Span, again: Callable[[], list[Span]]) -> None:
         """For 8-bit codes, which only VNNI takes whole: their high four bits, then the low.
 
         AVX2 has registers for only one of the two, so the codes are read `again`.
@@ -79,8 +79,8 @@ class _RowLoop(NamedTuple):
         with cgutils.for_range(b, self.rows) as loop:
             total = group_sum(b, 4, high, self._read(loop.index)[0])
             b.store(b.shl(total, ints(4)), b.gep(carried, [loop.index]))
-        (run,) = again()
-        self.add(4, [run._replace(codes=[b.and_(word, mask) for word in run.codes])], carried)
+        (span,) = again()
+        self.add(4, [span._replace(codes=[b.and_(word, mask) for word in span.codes])], carried)
 
     def _read(self, index: Any) -> tuple[Words, Words]:
         """A row's codes, and the words after them."""
@@ -115,12 +115,12 @@ def _loop(b: Any, format: Format, light: bool, rows: Any, *args: Any) -> None:
         inputs = b.gep(x, [b.mul(loop.index, I64(4 * QUANTIZED))])
         for half in range(2):
             reader = partial(Reader, b, format, panel, loop.index, half)
-            runs = reader(reading).runs()
+            spans = reader(reading).spans()
             each = _RowLoop(b, rows, inputs, x_stride, b.gep(y, [I64(half)]))
             if format.bits < 8 or dots.has_vnni():
-                each.add(format.bits, runs)
+                each.add(format.bits, spans)
             else:
-                each.add_in_planes(runs[0], reader().runs)
+                each.add_in_planes(spans[0], reader().spans)
 
 
 @instruction(types.void(*[types.int64] * 9))

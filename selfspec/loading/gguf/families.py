@@ -30,7 +30,7 @@ HARMLESS = {
 DTYPES = {"F16": "float16", "BF16": "bfloat16"}
 
 
-class Settings:
+class Hyperparameters:
     """The architecture's own keys. Each is struck off as it is read."""
 
     def __init__(self, header: Header) -> None:
@@ -52,7 +52,7 @@ def configuration(header: Header) -> tuple[Any, list[str]]:
     """It comes with the keys that were not applied."""
     if (architecture := header.metadata.get("general.architecture")) not in FAMILIES:
         raise Unsupported(f"the GGUF architecture {architecture!r}", ", ".join(FAMILIES))
-    file = Settings(header)
+    file = Hyperparameters(header)
     if file.take("expert_count", 0):
         raise Unsupported("a mixture of experts", f"dense {', '.join(FAMILIES)}")
     if not file.take("attention.causal", True):
@@ -67,7 +67,7 @@ def configuration(header: Header) -> tuple[Any, list[str]]:
     return AutoConfig.for_model(**config), [f"{architecture}.{key}" for key in unread]
 
 
-def _common(file: Settings) -> dict[str, Any]:
+def _common(file: Hyperparameters) -> dict[str, Any]:
     if not (embedding := file.tensors.get("token_embd.weight")):
         raise SelfspecError("it has no token_embd.weight, and so is not a whole model")
     config = {ours: file.take(theirs) for ours, theirs in SHAPE.items()}
@@ -89,7 +89,7 @@ def _common(file: Settings) -> dict[str, Any]:
     }
 
 
-def _rope(file: Settings, width: int) -> dict[str, Any]:
+def _rope(file: Hyperparameters, width: int) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": file.take("rope.freq_base", 10000.0)}
     if (turned := file.take("rope.dimension_count", width)) != width:
         rope["partial_rotary_factor"] = turned / width
@@ -102,12 +102,12 @@ def _rope(file: Settings, width: int) -> dict[str, Any]:
     return rope
 
 
-def _dense(file: Settings, _: dict[str, Any]) -> dict[str, Any]:
+def _dense(file: Hyperparameters, _: dict[str, Any]) -> dict[str, Any]:
     biases = {"attention_bias": file.has("attn_output.bias"), "mlp_bias": file.has("ffn_up.bias")}
     return {"model_type": file.architecture} | biases
 
 
-def _qwen35(file: Settings, config: dict[str, Any]) -> dict[str, Any]:
+def _qwen35(file: Hyperparameters, config: dict[str, Any]) -> dict[str, Any]:
     heads, interval = file.take("ssm.time_step_rank"), file.take("full_attention_interval", 4)
     layers = range(config["num_hidden_layers"])
     recurrent = file.take("attention.recurrent_layers", [(n + 1) % interval for n in layers])
@@ -123,7 +123,7 @@ def _qwen35(file: Settings, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _falcon_h1(file: Settings, config: dict[str, Any]) -> dict[str, Any]:
+def _falcon_h1(file: Hyperparameters, config: dict[str, Any]) -> dict[str, Any]:
     """The converter has folded the multipliers into the weights."""
     return _dense(file, config) | {
         "model_type": "falcon_h1",
@@ -138,7 +138,7 @@ def _falcon_h1(file: Settings, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-FAMILIES: dict[str, Callable[[Settings, dict[str, Any]], dict[str, Any]]] = {
+FAMILIES: dict[str, Callable[[Hyperparameters, dict[str, Any]], dict[str, Any]]] = {
     "llama": _dense,
     "qwen2": _dense,
     "qwen3": _dense,

@@ -14,12 +14,12 @@ from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.planning.drafts import Drafts
 
-DRAFTING = "draft", "exit_layer", "skip", "draft_bits"  # The options that a choice sets.
+DRAFTING = "draft", "exit_layer", "skip", "draft_bits"  # The options that a variant sets.
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Choice:
+class Variant:
     name: str
     options: Options
     head: str | None = "none"  # As in `generate`: None is the model's own.
@@ -39,12 +39,14 @@ class Choice:
         return shlex.join(words)
 
 
-def choices(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -> list[Choice]:
+def variants(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -> list[Variant]:
     """`heads` are those given that fit the model. Raises if nothing that was asked for applies."""
-    found: list[Choice] = []
+    found: list[Variant] = []
     if settings.drafts or not heads:
         wanted = settings.drafts or drafts.names()
-        found += [choice for choice in _usual(drafts, settings) if choice.options.draft in wanted]
+        found += [
+            variant for variant in _usual(drafts, settings) if variant.options.draft in wanted
+        ]
         if "component" in wanted and "component" in drafts.names():
             found += _components(drafts.model)
         if "low-bit" in wanted:
@@ -53,7 +55,7 @@ def choices(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -
             found += _searched(drafts)
     for name, head in heads.items():
         options = Options(draft="early-exit", exit_layer=head.exit_layer)
-        found.append(Choice(f"early-exit+head {name}", options, name))
+        found.append(Variant(f"early-exit+head {name}", options, name))
     if not found:
         raise SelfspecError("draft component needs a hybrid model, and this one is dense")
     return found
@@ -68,44 +70,44 @@ def layout(model: Model) -> str:
     return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}{experts}"
 
 
-def _usual(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
+def _usual(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
     layers, head = drafts.model.layers, drafts.heads.default
     if settings.protocol == "running":
         only_lookup = not head and not drafts.choose(Options(num_draft_tokens=1)).route
         if not only_lookup or "auto" in settings.drafts:
-            yield Choice("auto", Options(), None)
-        yield Choice("lookup", Options(draft="lookup"))
+            yield Variant("auto", Options(), None)
+        yield Variant("lookup", Options(draft="lookup"))
         if head and head.exit_layer in (settings.exit_layers or [head.exit_layer]):
             options = Options(draft="early-exit", exit_layer=head.exit_layer)
-            yield Choice("early-exit+head", options, None)
+            yield Variant("early-exit+head", options, None)
     for layer in settings.exit_layers or [max(1, layers // 2)]:
         suffix = f" {layer}" if len(settings.exit_layers) > 1 else ""
-        yield Choice("early-exit" + suffix, Options(draft="early-exit", exit_layer=layer))
+        yield Variant("early-exit" + suffix, Options(draft="early-exit", exit_layer=layer))
     for skip in settings.skips or [middle_layers(layers)]:
         suffix = f" {skip}" if len(settings.skips) > 1 else ""
-        yield Choice("layer-skip" + suffix, Options(draft="layer-skip", skip=skip))
+        yield Variant("layer-skip" + suffix, Options(draft="layer-skip", skip=skip))
 
 
-def _components(model: Model) -> Iterator[Choice]:
-    yield Choice("component", Options(draft="component"))
+def _components(model: Model) -> Iterator[Variant]:
+    yield Variant("component", Options(draft="component"))
     layers = [str(branch.layer) for branch in model.route if branch.kind == "attention"]
     if layers and layout(model).startswith("interleaved"):
-        yield Choice("component-no-mlp", Options(draft="layer-skip", skip=",".join(layers)))
+        yield Variant("component-no-mlp", Options(draft="layer-skip", skip=",".join(layers)))
 
 
-def _rounded(drafts: Drafts, settings: Settings) -> Iterator[Choice]:
+def _rounded(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
     """Unless it is asked for by name, a copy that memory is short for is left out."""
     if settings.drafts or drafts.copies.choose(Options(draft_bits="auto")):
-        yield Choice("low-bit", Options(draft="low-bit", draft_bits=USUAL_BITS), None)
+        yield Variant("low-bit", Options(draft="low-bit", draft_bits=USUAL_BITS), None)
     with_auto = settings.protocol == "running" and "auto" in (settings.drafts or ["auto"])
     if with_auto and drafts.copies.choose(Options()):  # It is what `generate` does unasked.
-        yield Choice("auto+low-bit", Options(draft_bits=USUAL_BITS), None)
+        yield Variant("auto+low-bit", Options(draft_bits=USUAL_BITS), None)
 
 
-def _searched(drafts: Drafts) -> Iterator[Choice]:
+def _searched(drafts: Drafts) -> Iterator[Variant]:
     try:
         drafts.choose(options := Options(draft="layer-skip", skip="auto"))
     except SelfspecError as error:  # The search's own prompts may not suit the model.
         log.warning("Leaving out --skip auto: %s", error)
     else:
-        yield Choice("layer-skip auto", options, None)
+        yield Variant("layer-skip auto", options, None)
