@@ -41,7 +41,7 @@ from selfspec.host.files import (
 )
 from selfspec.kernels.cpu.machine import FEATURES
 from selfspec.loading.code_version import code_version
-from selfspec.loading.prepared import own_stamp
+from selfspec.loading.preparing import own_stamp
 from selfspec.options import DRAFTS, check_number
 
 FORMAT_VERSION = 1

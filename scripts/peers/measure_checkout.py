@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
@@ -19,16 +20,26 @@ from selfspec.errors import SelfspecError
 from selfspec.prompt_file import read_prompts
 
 DRAFTS = "none", "auto"
-# Only the public interface, which every release has. A decoder for each draft keeps the one from
-# reusing the prompt that the other has read.
+# Only what every release has. A decoder for each draft keeps the one from reusing the prompt that
+# the other has read.
 SERVER = """
-import json, sys, selfspec
-decoders = {}
+import json, sys, time, selfspec
+from selfspec.kernels.cpu import backend
+decoders, interpret, calls = {}, backend.interpret, []
+def timed(*arguments):
+    began = time.perf_counter()
+    interpret(*arguments)
+    calls.append(time.perf_counter() - began)
 for prompt, draft, most in map(json.loads, sys.stdin):
     if draft not in decoders:
         decoders[draft] = selfspec.load(sys.argv[1], device="cpu", draft=draft, temperature=0)
         decoders[draft].generate([0], max_new_tokens=8)
-    print(json.dumps(decoders[draft].generate(prompt, max_new_tokens=most).as_dict()), flush=True)
+    backend.interpret = timed
+    first = next(chunks := decoders[draft].stream(prompt, max_new_tokens=most))
+    calls.clear()
+    result = [first, *chunks][-1].result.as_dict()
+    result["stats"]["python_seconds"] = result["stats"]["decode_seconds"] - sum(calls)
+    print(json.dumps(result), flush=True)
 """
 
 
@@ -54,7 +65,7 @@ def main(args: Namespace) -> None:
         asks = {f"{x} {y}": partial(ask, servers[x], y) for y, x in product(DRAFTS, servers)}
         runs = race(asks, prompts, progress=True)
 
-    rows = [("draft", "decoding speed", "prefill speed", "same ids")]
+    rows = [("draft", "decoding speed", "prefill speed", "ms in Python a round", "same ids")]
     for draft in DRAFTS:
         ours, theirs = runs[f"this {draft}"], runs[f"other {draft}"]
         pairs = list(zip(ours, theirs, strict=True))
@@ -64,5 +75,11 @@ def main(args: Namespace) -> None:
             for name in ("decode_seconds", "prefill_seconds")
         )
         same = sum(a["token_ids"] == b["token_ids"] for a, b in pairs)
-        rows.append((draft, decoding, prefill, f"{same}/{len(pairs)}"))
+        python = " against ".join(f"{_in_python(x):.2f}" for x in zip(*timed, strict=True))
+        rows.append((draft, decoding, prefill, python, f"{same}/{len(pairs)}"))
     output.table(rows)
+
+
+def _in_python(stats: Sequence[dict[str, float]]) -> float:
+    """Milliseconds outside the compiled calls, for each round."""
+    return 1000 * sum(x["python_seconds"] for x in stats) / sum(x["num_spec_steps"] for x in stats)

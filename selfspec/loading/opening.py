@@ -12,7 +12,7 @@ from selfspec.precision import FULL, Precision
 from selfspec.text.prompts import PromptFormat
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """A model whose weights have not been read yet, so that bad input can be caught before."""
 
     name: str
@@ -22,7 +22,7 @@ class Source(Protocol):
     def load(self, threads: int | None = None) -> Target: ...
 
 
-class NamedSource(Source, Protocol):
+class NamedSource(ModelSource, Protocol):
     def files(self) -> tuple[str, ...]:
         """All that decide the text."""
 
@@ -42,7 +42,7 @@ def digest(source: NamedSource, target: Target) -> str:
 
 def open_model(
     model: Any, device: Any = "auto", device_map: Any = None, precision: Precision = FULL
-) -> Source:
+) -> ModelSource:
     """`model` is a Hub name, a path, or a transformers model, which runs where it is."""
     if isinstance(model, str | Path):
         return open_checkpoint(model, device, device_map, precision)

@@ -56,7 +56,7 @@ class Unprepared:
     def __init__(
         self, name: str | Path, device: str, device_map: Any, precision: Precision
     ) -> None:
-        self._opened, self.precision = _own_stamp(model_location(name)), precision
+        self._opened, self.precision = own_stamp(model_location(name)), precision
         self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
         self.place, self.device_map = choose_device(device), device_map
@@ -96,7 +96,7 @@ class Unprepared:
             return weights if direct else ModuleWeights(self._module(), threads)
 
         audit.check(_to_check(target, description, reopen), self._module)
-        unchanged = _own_stamp(self.name) == self._opened
+        unchanged = own_stamp(self.name) == self._opened
         if direct and unchanged and prepared.is_enough(checkpoint.complete):
             manifest = prepared.Manifest(
                 code=code_version(),
@@ -153,6 +153,6 @@ def _to_check(
         yield from layer_by_layer(description, reopen())
 
 
-def _own_stamp(name: str) -> str:
+def own_stamp(name: str) -> str:
     """For a user's own files, which unlike a download can change while we read them."""
     return stamps.stamp(stamps.folders_of(name) if os.path.isdir(name) else parts(name))
