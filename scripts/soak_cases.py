@@ -18,7 +18,7 @@ from selfspec.errors import SelfspecError
 from selfspec.host.files import MATCHED
 from selfspec.loading.gguf.location import is_gguf
 from selfspec.loading.opening import open_model
-from selfspec.options import DRAFTS, Options
+from selfspec.options import DRAFTS, Options, draft_name
 from selfspec.pipeline import Pipeline
 from selfspec.precision import KV_CACHE_DTYPES, QUANTIZE, Precision
 
@@ -102,13 +102,21 @@ class Case:
         for text, draft, planner, drafted in zip(texts, drafts, planners, results, strict=True):
             labels = {
                 "family": self.name,
-                "draft": f"{draft['draft']} {planner}".strip(),
+                "draft": f"{draft_name(draft['draft'])} {planner}".strip(),
                 "precision": self.precision,
                 "batch size": f"{places:2}",
             }
             yield Trial(labels, text, draft, drafted)
         # A later prompt may carry on from this reply, and so from the state that drafts left.
         self.beginnings[0] = text.prompt + text.plain.token_ids
+
+    def function(self, tokens: list[int]) -> list[int]:
+        """A user's draft that knows the plain replies, and gets every seventh token wrong."""
+        for text in reversed(self.texts):
+            if (whole := text.prompt + text.plain.token_ids)[: len(tokens)] == tokens:
+                ahead = range(len(tokens), len(whole))
+                return [whole[place] if place % 7 else 0 for place in ahead]
+        return []
 
     def _text(self) -> Text:
         """Most have come before, as a rule with another draft and in other company."""
@@ -154,7 +162,10 @@ class Case:
         """Draws until the options suit each other and the model."""
         pick, model = self.random.choice, self.drafting.model
         while True:
-            name, branch = pick([*DRAFTS, "auto", "auto", "low-bit"]), pick(model.route)
+            name, branch = (
+                pick([*DRAFTS, "auto", "auto", "low-bit", self.function]),
+                pick(model.route),
+            )
             layer = branch.layer
             skips = f"{layer}", f"{layer}:{branch.kind}", f"{layer}-{layer + 1}"
             routes: list[dict[str, Any]] = [{}, {}, {"exit_layer": layer}, {"skip": pick(skips)}]

@@ -20,7 +20,7 @@ from selfspec.host.locks import Lock
 from selfspec.loading.changes import snapshot
 from selfspec.loading.light_tokenizer import full_tokenizer
 from selfspec.loading.preparing import InMemory
-from selfspec.options import Options, check_number
+from selfspec.options import DraftFunction, Options, check_number
 from selfspec.pipeline import Pipeline
 
 _PIPELINES: WeakKeyDictionary[Any, tuple[object, Pipeline]] = WeakKeyDictionary()
@@ -39,7 +39,7 @@ def speculate(
     stop_strings: str | list[str] | None = None,
     tokenizer: Any = None,
     head: str | Path | None = None,
-    draft: str = "auto",
+    draft: str | DraftFunction = "auto",
     draft_bits: int | str | None = None,
     exit_layer: int | None = None,
     skip: str | None = None,

@@ -18,6 +18,7 @@ RULES = ("rejection", "coupled")
 MOST_DRAFT_TOKENS = 64
 MOST_BATCH_SIZE = 1024
 SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+DraftFunction = Callable[[list[int]], Iterable[int] | None]  # From a text's ids to the next ones.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Options:
 
     raw: bool = False
     system: str | None = None
-    draft: str = "auto"
+    draft: str | DraftFunction = "auto"
     exit_layer: int | None = None
     skip: str | None = None
     num_draft_tokens: int | None = None
@@ -60,9 +61,9 @@ class Options:
         check_number("repetition_penalty", self.repetition_penalty, 1e-6)
         check_number("batch_size", self.batch_size, 1, MOST_BATCH_SIZE, whole=True)
         check_number("seed", self.seed, 0, whole=True)
-        for name, value, names in ("draft", self.draft, DRAFTS), ("rule", self.rule, RULES):
-            if value is not None and value not in names:
-                raise SelfspecError(f"{name} is {value!r}; choose from {', '.join(names)}")
+        if not callable(self.draft):
+            check_name("draft", self.draft, DRAFTS)
+        check_name("rule", self.rule, RULES)
         if self.draft_bits is not None:
             if (bits := str(self.draft_bits)) not in DRAFT_BITS:
                 choices = ", ".join(DRAFT_BITS)
@@ -81,10 +82,11 @@ class Options:
         self._check_constraints()
         if self.exit_layer is not None and self.skip is not None:
             raise SelfspecError("give an exit layer or a skip set, not both")
+        draft = draft_name(self.draft)
         if self.exit_layer is not None and self.draft not in ("auto", "early-exit", "low-bit"):
-            raise SelfspecError(f"an exit layer goes with draft early-exit, not {self.draft}")
+            raise SelfspecError(f"an exit layer goes with draft early-exit, not {draft}")
         if self.skip is not None and self.draft not in ("auto", "layer-skip", "low-bit"):
-            raise SelfspecError(f"a skip set goes with draft layer-skip, not {self.draft}")
+            raise SelfspecError(f"a skip set goes with draft layer-skip, not {draft}")
 
     def _check_constraints(self) -> None:
         if not isinstance(self.json_schema, Mapping | None):
@@ -116,6 +118,15 @@ class Options:
         if self.chat_template_kwargs and isinstance(variables, Mapping):
             changes["chat_template_kwargs"] = {**self.chat_template_kwargs, **variables}
         return dataclasses.replace(self, **changes)
+
+
+def draft_name(draft: str | DraftFunction) -> str:
+    return draft if isinstance(draft, str) else getattr(draft, "__name__", type(draft).__name__)
+
+
+def check_name(option: str, value: Any, names: Sequence[str]) -> None:
+    if value is not None and value not in names:
+        raise SelfspecError(f"{option} is {value!r}; choose from {', '.join(names)}")
 
 
 def check_number(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfspec.drafting.heads.head_file import HeadFile
+from selfspec.drafting.source import Context
 from selfspec.engine import streams
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import NO_EXTRAS, Extras, Generation
@@ -18,13 +19,12 @@ from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import ModelSource
 from selfspec.loading.target import Target
 from selfspec.options import SAMPLING, Options
+from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import DraftConfig, Drafts
-from selfspec.planning.ladder_planner import LadderPlanner
-from selfspec.planning.planner import ChainPlanner, Planner
-from selfspec.planning.tree_planner import TreePlanner
+from selfspec.planning.drafts import Draft, Drafts
+from selfspec.planning.planner import Planner
 from selfspec.sampling.constraint import Constraint
-from selfspec.sampling.rules import Rejection, make_rule
+from selfspec.sampling.rules import Rejection, Rule, make_rule
 from selfspec.sampling.sampling import Bias, Sampling
 from selfspec.sampling.scoring import Scoring
 from selfspec.text.prompts import PLAIN, Prompt, PromptFormat
@@ -43,7 +43,7 @@ class Pipeline:
     def __init__(
         self, target: Target, tokenizer: Any = None, defaults: Options = PLAIN, head: Head = None
     ) -> None:
-        self.target, self.model, self.defaults = target, target.model, defaults
+        self.target, self.model, self.defaults, self.head = target, target.model, defaults, head
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
         self.drafts, self.engine = Drafts(target, head, self.prompts), Engine(self.model)
@@ -66,7 +66,7 @@ class Pipeline:
         if fault := target.facts.decoding.fault:
             raise SelfspecError(f"in the generation_config.json of {source.name}, {fault}")
         pipeline = cls(target, tokenizer, defaults, head)
-        if found := pipeline.drafts.choose(defaults).head:
+        if found := pipeline.drafts.choose(defaults).recipe.head:
             log.info("Using the head for exit layer %d in %s", found.exit_layer, found.folder)
         for warning in target.facts.warnings:
             log.warning("%s", warning)
@@ -129,18 +129,20 @@ class Pipeline:
             raise SelfspecError("stop strings need a tokenizer: pass one to selfspec.load")
         ends = set() if extras.ignore_eos else self.ends
         constraint = self._constraint(options, ends, extras)
-        planner = self._planner(options, draft, extras.bias)
-        planner.ends, planner.constraint = ends, constraint and constraint.copy()
+        context = Context(list(ids), self._rule(options, extras.bias), ends)
+        context.constraint = constraint and constraint.copy()
+        planner = self._planner(draft, context, options)
         text = TextStream(tokenizer, stop, ids if continues else ())
         scoring = None
         if asked.processors != Processors():
             scoring = Scoring(asked.processors, ids, len(ids) + options.max_new_tokens, self.ends)
-        return Generation(ids, options, draft, planner, ends, text, constraint, extras, scoring)
+        return Generation(draft, planner, options, text, constraint, extras, scoring)
 
     def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
         """Gives the engine one of `batch` sequences whose tokens the caller will choose."""
         draft = self.drafts.choose(options)
-        self.engine.add(added := Sequence(ids, limit, draft, self._planner(options, draft), batch))
+        planner = self._planner(draft, Context(list(ids), self._rule(options)), options)
+        self.engine.add(added := Sequence(draft, planner, limit, batch))
         return added
 
     def sampling(self, options: Options, bias: Bias | None = None) -> Sampling:
@@ -158,18 +160,13 @@ class Pipeline:
             grammar = f"start: {rule_of(options)}"
         return self.grammars.constraint(grammar, ends, extras.tenant) if grammar else None
 
-    def _planner(self, options: Options, draft: DraftConfig, bias: Bias | None = None) -> Planner:
+    def _rule(self, options: Options, bias: Bias | None = None) -> Rule:
         sampling = self.sampling(options, bias)
-        rule = make_rule(options.rule, sampling, options.seed, self.model.vocabulary)
-        if not (draft.drafter or draft.rounded or draft.lookup):
-            return Planner(rule)
-        if options.num_draft_tokens:
-            drafter = draft.drafter or draft.rounded
-            return ChainPlanner(rule, drafter, draft.lookup, options.num_draft_tokens)
+        return make_rule(options.rule, sampling, options.seed, self.model.vocabulary)
+
+    def _planner(self, draft: Draft, context: Context, options: Options) -> Planner:
         # Under this rule the text depends on the drafts, so a seeded run must heed neither the
         # clock nor the rest of its batch.
-        repeat = isinstance(rule, Rejection) and options.seed is not None
-        costs = self._new_costs(fixed=True) if repeat else self.costs
-        if draft.rounded:
-            return LadderPlanner(rule, draft.drafter, draft.lookup, costs, draft.rounded)
-        return TreePlanner(rule, draft.drafter, draft.lookup, costs)
+        repeats = isinstance(context.rule, Rejection) and options.seed is not None
+        costs = self._new_costs(fixed=True) if repeats else self.costs
+        return new_planner(draft, context, options.num_draft_tokens, costs)

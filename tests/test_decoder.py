@@ -39,6 +39,7 @@ def ids(decoder, prompt="Hello there", **options):
 @pytest.mark.parametrize("family", ["llama", "gpt2", *tiny.HYBRIDS])
 def test_every_drafter_gives_plains_500_tokens(family, sampling):
     decoder = tiny.decoder(family, head=True)
+    decoder._pipeline.costs.fixed = True  # By the clock, so small a model would hardly draft.
     plain = ids(decoder, draft="none", max_new_tokens=500, **sampling)
     assert len(plain) == 500
     for draft in DRAFTS + [dict(draft="component", num_draft_tokens=3)] * (family in tiny.HYBRIDS):
@@ -57,15 +58,15 @@ def test_every_exit_layer(family, layer):
 
 
 def test_verification_reuses_the_drafts_work_below_the_cut(monkeypatch):
-    decoder, rows, run_lower = tiny.decoder(), [], Runner.run_lower
+    decoder, rows, unseen = tiny.decoder(), [], Runner._unseen
 
     def counting(self, trees):
-        batch = run_lower(self, trees)
+        batch = unseen(self, trees)
         assert self.lower == self.model.below(2)
         rows.extend(those.count for those in batch)
         return batch
 
-    monkeypatch.setattr(Runner, "run_lower", counting)
+    monkeypatch.setattr(Runner, "_unseen", counting)
     stats = decoder.generate(
         [7], draft="layer-skip", skip="2", num_draft_tokens=3, max_new_tokens=30
     ).stats
@@ -77,8 +78,9 @@ def test_seeds():
     assert ids(decoder, temperature=1, seed=1) != ids(decoder, temperature=1, seed=2)
     assert ids(decoder, temperature=1) != ids(decoder, temperature=1)
     runs = []
-    for load in 0.3, 3:  # What the clock has taught must not matter.
-        decoder.costs.terms[1:] = [load * x for x in decoder.costs.table[1:]]
+    for row in 0.01, 1:  # What the clock has taught must not matter.
+        for rows in [1, 8] * 50:
+            decoder.costs.saw(None, [rows], [100], 0.03 * (1 + row * rows))
         runs.append(ids(decoder, temperature=0.5, seed=1, rule="rejection", max_new_tokens=200))
     assert runs[0] == runs[1]
 
@@ -240,7 +242,7 @@ def test_a_layerskip_checkpoint_exits_early_without_a_head():
     module = tiny.build("llama")
     module.config.name_or_path = "facebook/layerskip-llama3.2-1B"
     pipeline = tiny.load(module)
-    assert pipeline.drafts.choose(pipeline.defaults).route == pipeline.model.below(1)
+    assert pipeline.drafts.choose(pipeline.defaults).recipe.exit_layer == 1
 
 
 def test_stop_strings_may_come_from_an_iterator():

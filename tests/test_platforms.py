@@ -83,7 +83,7 @@ def test_a_model_for_mps_is_loaded_on_the_cpu_and_then_moved(monkeypatch, folder
 def test_a_warm_start_on_a_mac_needs_no_torch_to_choose_the_device(folder):
     tiny.load(folder)
     python(
-        "import sys, types; from selfspec import system; from selfspec.loading import opening;"
+        "import sys, types; from selfspec.host import system; from selfspec.loading import opening;"
         "system.sys, system.GPU_FILES = types.SimpleNamespace(platform='darwin'), ();"
         f"opening.open_checkpoint({str(folder)!r}, 'auto'); assert 'torch' not in sys.modules"
     )

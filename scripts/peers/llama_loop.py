@@ -6,6 +6,9 @@ import llama_cpp
 import numpy as np
 
 from selfspec.drafting.lookup import Lookup
+from selfspec.drafting.source import Context as Text
+from selfspec.sampling.rules import Rule
+from selfspec.sampling.sampling import Sampling
 
 BATCH = 512
 TOP_K = 10  # llama.cpp judges a draft model's confidence among this many tokens.
@@ -57,7 +60,7 @@ class Loop:
     ) -> Iterator[int]:  # fmt: skip
         """A pass checks up to `guesses`, while their match or probability is high enough."""
         text, limit, draft = prompt.copy(), len(prompt) + most, list[int]()
-        lookup = Lookup(text) if guesses and not self.drafter else None
+        lookup = Lookup(Text(text, Rule(Sampling()))) if guesses and not self.drafter else None
         if self.drafter:
             self.drafter.logits(text)  # Now, so that it does not count as decoding.
         while True:
@@ -67,8 +70,6 @@ class Loop:
                 yield token
                 if token in ends or len(text) == limit:
                     return
-                if lookup:
-                    lookup.update()
                 if token != guess:
                     break
             room = min(guesses, limit - len(text) - 1)
@@ -90,8 +91,7 @@ def _drafted(drafter: Context, text: list[int], most: int, least_probability: fl
 
 
 def _looked_up(lookup: Lookup, most: int, least_match: int) -> list[int]:
-    draft, matches = list[int](), lookup.matches
-    while len(draft) < most and (best := lookup.guesses(matches)) and best[0][1] >= least_match:
+    draft = list[int]()
+    while len(draft) < most and (best := lookup.guesses((*draft,))) and best[0][1] >= least_match:
         draft.append(best[0][0])
-        matches = lookup.extend(matches, draft[-1])
     return draft

@@ -25,8 +25,7 @@ def main(args: Namespace) -> None:
     probe = Probe(pipeline.model, [pipeline.prompts.encode(x.prompt) for x in built_in_prompts()])
     rows = [("draft", "accepted", "share of the weights' bytes")]
     for name, options in DRAFTS.items():
-        draft = pipeline.drafts.choose(options)
-        drafter = draft.rounded or draft.drafter
+        (drafter,) = pipeline.drafts.choose(options).drafters
         assert isinstance(drafter, LayerSkip)
         accepted = probe.acceptance(drafter.runner.lower + drafter.rest)
         rows.append((name, f"{accepted:.2f}", f"{drafter.cost:.2f}"))

@@ -7,6 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Scores
 from selfspec.host.files import cache_folder, replacing
 from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options
@@ -47,8 +48,7 @@ def _record(pipeline: Pipeline, prompt: str, temperature: float, seed: int) -> R
     reply = pipeline.generate(ids, temperature=temperature, seed=seed, max_new_tokens=LENGTH)
     new = reply.token_ids
     draft = pipeline.drafts.choose(Options())
-    runner, head, copy = draft.runner, draft.drafter, draft.rounded
-    assert head and copy
+    runner, (copy, head) = draft.runner, draft.drafters
     text, state = list(ids), runner.prefill(ids)
     own = head.start(state, text)
     head_scores = np.zeros((2, len(new), HEAD_DEPTH, KEPT))
@@ -60,10 +60,10 @@ def _record(pipeline: Pipeline, prompt: str, temperature: float, seed: int) -> R
                 tree = Tree(state, guess)
             else:
                 tree.add(depth - 1, guess)
-            head_scores[:, place + depth, depth] = _best(*head.step([(own, tree)])[0])[:, 0]
+            head_scores[:, place + depth, depth] = _best(head.step([(own, tree)])[0])[:, 0]
         if place % COPY_DEPTH == 0:
             chain = Tree.chain(state, new[place : place + COPY_DEPTH])
-            copy_scores[:, place : place + COPY_DEPTH] = _best(*copy.step([(None, chain)])[0])
+            copy_scores[:, place : place + COPY_DEPTH] = _best(copy.step([(None, chain)])[0])
         runner.run([tree := Tree(state, token)])
         runner.commit([(tree, 0)])
     return Recording(
@@ -78,7 +78,8 @@ def _record(pipeline: Pipeline, prompt: str, temperature: float, seed: int) -> R
     )
 
 
-def _best(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def _best(scores: Scores) -> np.ndarray:
     """[logits or ids, rows, KEPT]"""
+    logits = np.stack([scores.of_row(row) for row in range(len(scores.logits))])
     best = np.argsort(-logits)[:, :KEPT]
-    return np.stack([np.take_along_axis(logits, best, 1), ids[best]])
+    return np.stack([np.take_along_axis(logits, best, 1), scores.ids[best]])

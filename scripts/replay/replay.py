@@ -19,19 +19,19 @@ from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.cli import output
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.source import Context
 from selfspec.engine.engine import Engine
 from selfspec.engine.sequence import Sequence
 from selfspec.host.locks import Lock
 from selfspec.kernels.rows import Batch, path
+from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import DraftConfig
-from selfspec.planning.ladder_planner import LadderPlanner
-from selfspec.planning.tree_planner import TreePlanner
+from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
 
 ROWS = 0.27, 0.12, 0.06  # What one more row adds to a pass over 4-bit weights.
-PASS_SECONDS, VOCABULARY = 0.02, 49152
+PASS_SECONDS, VOCABULARY = 1.0, 49152
 HEAD_STEP, COPY_STEP = 0.12, 0.4  # Of a 4-bit pass, and of a 16-bit one.
 
 
@@ -102,7 +102,7 @@ class Recorded(Drafter):
 
     def __init__(self, machine: Machine, case: Case, is_copy: bool) -> None:
         self.machine, self.astray, self.is_copy = machine, case.astray, is_copy
-        self.rung = "low-bit" if is_copy else "early-exit"
+        self.name = "low-bit" if is_copy else "early-exit"
         self.share = 1 if is_copy else HEAD_STEP
         self.cost = 0.8 * self.share * machine.four_bit_pass
 
@@ -140,23 +140,20 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
     copy = Recorded(machine, case, is_copy=True) if case.bits == 16 else None
     costs, engine = Costs(bits=case.bits), Engine(machine.model)
 
+    drafters = tuple(x for x in (copy, head) if x and drafts)
+    recipe = Recipe(FREE_SOURCES if drafts else {}, ladder=copy in drafters)
+    draft = Draft(machine, recipe, drafters)
+
     def start(text: Recording) -> Sequence:
         rule = make_rule("coupled", Sampling(text.temperature), text.seed, VOCABULARY)
-        planner = TreePlanner(rule, head if drafts else None, drafts, costs)
-        if copy and drafts:
-            planner = LadderPlanner(rule, head, True, costs, copy)
-        prompt = text.tokens[: text.prompt_length].tolist()
-        sequence = Sequence(prompt, len(text.tokens), DraftConfig(machine), planner, case.texts)
+        context = Context(text.tokens[: text.prompt_length].tolist(), rule)
+        planner = new_planner(draft, context, None, costs)
+        sequence = Sequence(draft, planner, len(text.tokens), case.texts)
         engine.add(sequence)
         return sequence
 
     waiting, running, tokens = deque(texts), dict[Sequence, Recording](), 0
-    clock: dict[str, Any] = {"perf_counter": lambda: machine.seconds}
-    with (
-        patch.multiple("selfspec.engine.engine", **clock),
-        patch.multiple("selfspec.planning.tree_planner", **clock),
-        patch.multiple("selfspec.planning.ladder_planner", **clock),
-    ):
+    with patch("selfspec.engine.engine.perf_counter", lambda: machine.seconds):
         while waiting or running:
             while waiting and len(running) < case.texts:
                 text = waiting.popleft()

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 
 from selfspec.analysis.baseline import Baseline, time_generate
-from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.drafting.layer_skip import LayerSkip
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 
 ROWS = 1, 2, 4, 6, 8, 12, 16
-ROUNDED_ROWS = 1, 3, 6
+COPY_ROWS = 1, 3, 6
 REPEATS = 11
 
 
@@ -42,18 +40,15 @@ def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
     }
     for name in "early-exit", "layer-skip", "component":
         if name in drafts.names() and (model.layers > 1 or name != "early-exit"):
-            draft = drafts.choose(Options(draft=name))
+            (drafter,) = drafts.choose(Options(draft=name)).drafters
             # One prefill serves every draft, since a state does not depend on the cut.
-            drafter = draft.drafter if draft.head else LayerSkip(Runner(model), draft.route)
-            assert drafter
             own = drafter.start(state, [*text, 0])
             jobs[name] = partial(step, drafter, own)
     if "low-bit" in drafts.names(pipeline.defaults.draft_bits):
-        rounded = drafts.choose(pipeline.defaults.but(draft="low-bit")).rounded
-        for rows in ROUNDED_ROWS:
-            jobs[f"low-bit, {rows} rows" if rows > 1 else "low-bit"] = partial(
-                step, rounded, None, rows
-            )
+        (copy,) = drafts.choose(pipeline.defaults.but(draft="low-bit")).drafters
+        for rows in COPY_ROWS:
+            label = f"low-bit, {rows} rows" if rows > 1 else "low-bit"
+            jobs[label] = partial(step, copy, None, rows)
     block = torch.ones(max(model.bytes(model.route), 1 << 28) // 4, device=model.backend.device)
     jobs["read"] = lambda: float(block.sum())
     jobs["warm"] = jobs[1]  # Or the first job alone would follow a sweep of the processor's caches.

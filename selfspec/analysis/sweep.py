@@ -6,7 +6,6 @@ from typing import Any
 from selfspec.analysis.benchmark import ours, pooled, speedup
 from selfspec.analysis.turns import race
 from selfspec.drafting.drafter import predicted_speedup
-from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
 
@@ -43,9 +42,7 @@ def sweep(
                 "speedup": speedup(runs, plain),
                 "predicted_speedup": predicted_speedup(acceptance, k, cost),
                 "tokens_per_round": stats.mean_acceptance_length,
-                "head": bool(
-                    pipeline.drafts.choose(Options(draft="early-exit", exit_layer=layer)).head
-                ),
+                "head": bool(pipeline.drafts.heads.at(layer)),
                 "default_speedup": speedup(default, plain),
             }
         )

@@ -37,35 +37,29 @@ class HiddenStates(Stateful):
         return [ops.KeepRows(self.all)]
 
 
-def lower_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
-    """From the rows' tokens, through `route`, to the cut."""
+def forward(
+    model: Model, hidden: HiddenStates, lower: Route | None, upper: Route | None, embeds: bool
+) -> Program:
+    """From the rows' tokens if it `embeds`, or else from the cut. Either half may be left out.
+
+    `lower` leads to the cut, or to a higher one. `upper` and the final norm lead to the LM head.
+    """
     program = ProgramBuilder(model.width)
-    program.add(model.embedding.op(program.move(model.embedding.backend)))
-    program.add(ops.Write(program.move(model.backend), hidden.token))
-    if model.positions:
+    if embeds:
+        program.add(model.embedding.op(program.move(model.embedding.backend)))
+        program.add(ops.Write(program.move(model.backend), hidden.token))
+    else:
+        program.add(ops.Read(hidden.early, program.move(model.backend)))
+    if embeds and model.positions:
         residual = program.move(model.positions.backend)
         program.add(ops.Embed(residual, model.positions.matrix.packed, 1.0, by_position=True))
-    program.follow(route)
-    program.add(ops.Write(program.move(model.backend), hidden.early))
-    return program.compile()
-
-
-def upper_half(model: Model, route: Route, hidden: HiddenStates) -> Program:
-    """From the cut, through `route` and the final norm, to the LM head's input."""
-    program = ProgramBuilder(model.width)
-    program.add(ops.Read(hidden.early, program.move(model.backend)))
-    program.follow(route)
-    residual = program.move(model.backend)
-    program.add(model.norm.op(residual, residual), ops.Write(residual, hidden.final))
-    return program.compile()
-
-
-def onward(model: Model, route: Route, hidden: HiddenStates) -> Program:
-    """From the cut, through `route`, to a higher cut."""
-    program = ProgramBuilder(model.width)
-    program.add(ops.Read(hidden.early, program.move(model.backend)))
-    program.follow(route)
-    program.add(ops.Write(program.move(model.backend), hidden.early))
+    if lower is not None:
+        program.follow(lower)
+        program.add(ops.Write(program.move(model.backend), hidden.early))
+    if upper is not None:
+        program.follow(upper)
+        residual = program.move(model.backend)
+        program.add(model.norm.op(residual, residual), ops.Write(residual, hidden.final))
     return program.compile()
 
 
@@ -128,4 +122,4 @@ class ProgramBuilder:
                     residual[:count] = parts[index - 1][0][:count]
                 program(batch)
 
-        return run
+        return run if len(parts) > 1 else parts[0][1]

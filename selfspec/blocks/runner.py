@@ -1,13 +1,13 @@
 """Runs the model on the trees of several texts at once, and reads its weights once for them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from selfspec.blocks.forward import HiddenStates, lower_half, onward, upper_half
+from selfspec.blocks.forward import HiddenStates, forward
 from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.state import GRAIN, GROWTH, WINDOW_MARGIN, State
 from selfspec.blocks.tree import Tree
@@ -38,7 +38,7 @@ class Runner:
         self.upper = model.route[len(lower) :] if upper is None else upper
         self.hidden = HiddenStates("hidden", model.backend, model.width)
         self.blocks = [*(branch.block for branch in lower + self.upper), self.hidden]
-        self._programs: dict[tuple[object, Route], Program] = {}
+        self._programs: dict[tuple[Route | None, Route | None, bool], Program] = {}
 
     def new_state(self, length: int = 0) -> State:
         """For a text that is known to have `length` tokens at least."""
@@ -46,26 +46,29 @@ class Runner:
 
     def run_lower(self, trees: Sequence[Tree]) -> Batch:
         """Takes the nodes that this runner has not seen as far as the cut, and names them."""
-        for tree in trees:
-            self.model.check(tree.tokens, tree.state.length + max(tree.depths) + 1)
-            tree.state.reserve(tree.state.length + len(tree))
-            tree.state.hold(len(tree))
-        batch = [rows for tree in trees if (rows := tree.unseen(self)).count]
-        self._run(lower_half, self.lower, batch)
+        batch = self._unseen(trees)
+        self._run(batch, self.lower, None, embeds=True)
         return batch
 
     def run_onward(self, route: Route, batch: Batch) -> None:
         """Moves the cut of `batch` up through `route`, which holds whole layers."""
-        self._run(onward, route, batch)
+        self._run(batch, route, None, embeds=False)
 
     def run_upper(self, route: Route, batch: Batch) -> None:
         """Takes `batch` on from the cut to its final states."""
-        self._run(upper_half, route, batch)
+        self._run(batch, None, route, embeds=False)
+
+    def run_both(self, trees: Sequence[Tree], route: Route, batch: Batch) -> None:
+        """`run_lower` and then `run_upper`, in one call if they have the same rows to run."""
+        unseen = self._unseen(trees)
+        if unseen == batch:
+            return self._run(batch, self.lower, route, embeds=True)
+        self._run(unseen, self.lower, None, embeds=True)
+        self.run_upper(route, batch)
 
     def run(self, trees: Sequence[Tree]) -> None:
         """Gives every node its final state under the full model."""
-        self.run_lower(trees)
-        self.run_upper(self.upper, [tree.rows() for tree in trees])
+        self.run_both(trees, self.upper, [tree.rows() for tree in trees])
 
     def final(self, rows: Rows) -> Array:
         """A view of the final states of rows that have run."""
@@ -73,19 +76,23 @@ class Runner:
 
     def logits(self, batch: Batch, lm_head: Embedding | None = None) -> list[np.ndarray]:
         """For each text, [rows, vocabulary]."""
+        lm_head = lm_head or self.model.lm_head
+        if len(batch) < 2:
+            return [lm_head.scores(self.final(rows)) for rows in batch]
         bounds = list(pairwise(accumulate((rows.count for rows in batch), initial=0)))
-        if not bounds:
-            return []
         final = self.model.backend.zeros(bounds[-1][1], self.model.width)
         for rows, (start, stop) in zip(batch, bounds, strict=True):
             final[start:stop] = self.final(rows)
-        logits = (lm_head or self.model.lm_head).scores(final)
+        logits = lm_head.scores(final)
         return [logits[start:stop] for start, stop in bounds]
 
     def commit(self, kept: Sequence[tuple[Tree, int]]) -> None:
         """Makes a node of each tree, and its ancestors, part of the text."""
-        batch = [tree.rows(end=node + 1) for tree, node in kept]
-        for program in self._commits:
+        # A path that is its tree's first rows lies where it should, but for any summaries.
+        batch = [
+            x.rows(end=node + 1) for x, node in kept if x.depths[node] < node or x.state.summaries
+        ]
+        for program in self._commits if batch else ():
             program(batch)
         for tree, node in kept:
             tree.state.length += tree.depths[node] + 1
@@ -134,8 +141,19 @@ class Runner:
             for backend, blocks in groupby(self.blocks, lambda block: block.backend)
         ]
 
-    def _run(self, half: Callable[..., Program], route: Route, batch: Batch) -> None:
-        if (half, route) not in self._programs:
-            self._programs[half, route] = half(self.model, route, self.hidden)
+    def _unseen(self, trees: Sequence[Tree]) -> Batch:
+        """Checks the nodes that have not been to the cut, and makes room for them."""
+        batch = []
+        for tree in trees:
+            self.model.check(tree.tokens, tree.state.length + max(tree.depths) + 1)
+            tree.state.reserve(tree.state.length + len(tree))
+            tree.state.hold(len(tree))
+            if (rows := tree.unseen(self)).count:
+                batch.append(rows)
+        return batch
+
+    def _run(self, batch: Batch, lower: Route | None, upper: Route | None, embeds: bool) -> None:
+        if not (program := self._programs.get(key := (lower, upper, embeds))):
+            program = self._programs[key] = forward(self.model, self.hidden, *key)
         for part in calls(batch):
-            self._programs[half, route](part)
+            program(part)

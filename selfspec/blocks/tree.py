@@ -1,4 +1,4 @@
-"""A tree of provisional tokens on top of a text."""
+"""A tree of provisional tokens on top of a text, laid out in rows."""
 
 from collections.abc import Hashable, Sequence
 
@@ -7,15 +7,11 @@ from selfspec.kernels.rows import Rows
 
 
 class Tree:
-    """Node 0 follows the text that `state` has committed, and parents precede children."""
+    """Row 0 follows the text that `state` has committed, and parents precede children."""
 
     def __init__(self, state: State, token: int) -> None:
         self.state = state
-        self._begin(token)
-
-    def _begin(self, token: int) -> None:
         self.tokens, self.parents, self.depths = [token], [-1], [0]
-        self.rungs = [""]  # Which source guessed each node.
         self._seen: dict[Hashable, int] = {}
 
     @classmethod
@@ -28,27 +24,19 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def clear(self) -> None:
-        """Back to a root that nothing has run."""
-        self._begin(self.tokens[0])
-
-    def add(self, parent: int, token: int, rung: str = "") -> int:
-        self.rungs.append(rung)
+    def add(self, parent: int, token: int) -> int:
         self.tokens.append(token)
         self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1)
-        return len(self) - 1
-
-    def children(self, node: int) -> list[int]:
-        return [child for child, parent in enumerate(self.parents) if parent == node]
+        return len(self.tokens) - 1
 
     def unseen(self, reader: Hashable) -> Rows:
-        """The nodes that are new since `reader` last asked."""
+        """The rows that are new since `reader` last asked."""
         first, self._seen[reader] = self._seen.get(reader, 0), len(self)
         return self.rows(first)
 
     def rows(self, first: int = 0, end: int | None = None) -> Rows:
-        """The nodes from `first` to `end`, for the kernels."""
+        """The rows from `first` to `end`, for the kernels."""
         state, parents, tokens = self.state, self.parents[:end], self.tokens[:end]
         dropped = state.window.start
         return Rows(state.length, parents, first, tokens, state.memory, dropped, state.long)

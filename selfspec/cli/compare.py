@@ -8,7 +8,7 @@ from selfspec.analysis.comparison.advice import recommend
 from selfspec.analysis.comparison.settings import COMPARED, PROTOCOLS, Settings
 from selfspec.cli import flags, output
 from selfspec.host.files import MATCHED, user_path
-from selfspec.options import check_number
+from selfspec.options import RULES, check_number
 from selfspec.prompt_file import read_prompts
 
 COLUMNS = {
@@ -50,6 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--raw", action="store_true", help="use no chat template")
     add("--max-new-tokens", type=int, metavar="N", help=f"default: {Settings.max_new_tokens}")
+    add("--rule", choices=RULES, help="how sampled guesses are verified (default: rejection)")
     add("--seed", type=int, metavar="N", help=f"default: {Settings.seed}")
     add("--json", action="store_true", help="a line for each model, draft, k and temperature")
     add("--out", type=user_path, metavar="DIR", help="keep results and figures here, and resume")

@@ -1,24 +1,35 @@
-"""What the planner asks of a network that drafts."""
+"""A drafter: a part of the model that scores the next tokens, for a source to guess from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
+from selfspec.drafting.tree import Node
 
 
-class Scores(NamedTuple):
-    logits: np.ndarray  # [nodes, ids]
+@dataclass
+class Scores:
+    logits: np.ndarray  # [rows, ids], for the last rows of a tree.
     ids: np.ndarray  # The tokens that were scored.
+
+    def after(self, node: Node, tree: Tree) -> np.ndarray:
+        assert node.row is not None
+        return self.of_row(node.row - len(tree))
+
+    def of_row(self, row: int) -> np.ndarray:
+        logits: np.ndarray = self.logits[row]
+        return logits
 
 
 class Drafter(ABC):
     """One drafter serves any number of texts."""
 
-    rung: str  # Its name among the drafts.
+    name: str  # As in `Chunk.rung`.
     cost: float  # The weights that a step reads, as a share of a full pass's.
 
     def start(self, state: State, tokens: list[int]) -> Any:  # noqa: B027
@@ -29,7 +40,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def step(self, texts: Sequence[tuple[Any, Tree]]) -> list[Scores]:
-        """Scores what follows each node that is new since the last step on its tree.
+        """Scores what follows each row that is new since the last step on its tree.
 
         Each tree comes with what `start` returned for its text.
         """

@@ -5,12 +5,14 @@ An untrained early exit leaves out all from one layer on.
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from selfspec.blocks.attention import Attention
 from selfspec.blocks.model import Branch, Embedding, Model, Route
+from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
@@ -24,40 +26,53 @@ CONTENDING, MOST_RESCORED = 3.0, 8  # Rounding seldom lifts a logit that is furt
 class LayerSkip(Drafter):
     """Runs `rest` from the runner's cut, on the target's own cache, which verification overwrites.
 
-    With a rounded `lm_head`, the likeliest tokens are scored again by the model's own.
+    With a `copy`, its LM head scores the tokens, and the model's own scores the best again.
     """
 
     def __init__(
         self,
         runner: Runner,
         rest: Route,
-        lm_head: Embedding | None = None,
-        rung: str = "layer-skip",
+        copy: RoundedCopy | None = None,
+        name: str = "layer-skip",
     ) -> None:
         model = runner.model
-        self.runner, self.rest, self.rung = runner, rest, rung
-        self.lm_head, self.ids = lm_head or model.lm_head, np.arange(model.vocabulary)
+        self.runner, self.rest, self.name = runner, rest, name
+        self.lm_head, self.ids = (
+            copy.lm_head if copy else model.lm_head,
+            np.arange(model.vocabulary),
+        )
         read = sum(x.block.bytes for x in runner.lower + rest) + self.lm_head.matrix.packed.nbytes
         self.cost = read / model.bytes(model.route)
 
     def step(self, texts: Sequence[tuple[Any, Tree]]) -> list[Scores]:
-        self.runner.run_lower([tree for _, tree in texts])
-        batch = [tree.unseen(self) for _, tree in texts]
-        self.runner.run_upper(self.rest, batch)
-        found = self.runner.logits(batch, self.lm_head)
-        rounded = self.lm_head.matrix is not self.runner.model.lm_head.matrix
-        for rows, logits in zip(batch, found, strict=True) if rounded else ():
-            self._rescore(self.runner.model.backend.host(self.runner.final(rows)), logits)
-        return [Scores(logits, self.ids) for logits in found]
+        runner, trees = self.runner, [tree for _, tree in texts]
+        batch = [tree.unseen(self) for tree in trees]
+        runner.run_both(trees, self.rest, batch)
+        found, exact = runner.logits(batch, self.lm_head), runner.model.lm_head
+        if self.lm_head.matrix is exact.matrix:
+            return [Scores(logits, self.ids) for logits in found]
+        return [
+            Rescored(logits, self.ids, runner.model.backend.host(runner.final(rows)), exact)
+            for rows, logits in zip(batch, found, strict=True)
+        ]
 
-    def _rescore(self, finals: np.ndarray, logits: np.ndarray) -> None:
-        for final, row in zip(finals, logits, strict=True):
-            (near,) = (row > row.max() - CONTENDING).nonzero()
-            if len(near) > 1:
-                count = min(len(near), MOST_RESCORED)
-                best = near[row[near].argpartition(-count)[-count:]]
-                exact = self.runner.model.lm_head
-                row[best] = exact.capped((exact[best] * final).sum(1))
+
+@dataclass
+class Rescored(Scores):
+    """Scores from a rounded LM head. When a row is read, the exact one scores its best again."""
+
+    finals: np.ndarray
+    exact: Embedding
+
+    def of_row(self, row: int) -> np.ndarray:
+        logits: np.ndarray = self.logits[row]
+        (best,) = (logits > logits[logits.argmax()] - CONTENDING).nonzero()
+        if len(best) > MOST_RESCORED:
+            best = best[logits[best].argpartition(-MOST_RESCORED)[-MOST_RESCORED:]]
+        if len(best) > 1:
+            logits[best] = self.exact.capped(self.exact[best].dot(self.finals[row]))
+        return logits
 
 
 def shared_part(model: Model, route: Route) -> Route:

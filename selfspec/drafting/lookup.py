@@ -1,45 +1,60 @@
 """Guesses that the text goes on as it did the last time it ended this way."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+
+from selfspec.drafting.source import Context, Estimates, Source
+from selfspec.drafting.tree import Path
 
 LONGEST = 16  # A match this long is as good as any longer one.
 RECENT = 128  # Occurrences of a token that are considered, which bounds the work.
+EVEN_MATCH = 2.2  # A guess is as likely as not after a match of this many tokens.
 
 Matches = dict[int, int]  # Earlier position -> how many tokens before it match the text's end.
 
 
-class Lookup:
-    def __init__(self, tokens: Sequence[int]) -> None:
-        """`tokens` is the text's own list. Call `update` when it has grown."""
-        self.tokens, self.indexed = tokens, 0
-        self.places: defaultdict[int, list[int]] = defaultdict(list)
-        self.matches: Matches = {}
-        self.update()
+class Lookup(Source):
+    name = "lookup"
 
-    def update(self) -> None:
-        for index in range(self.indexed, len(self.tokens)):
-            token = self.tokens[index]
-            recent = index >= len(self.tokens) - LONGEST
-            self.matches = self.extend(self.matches, token) if recent else {}
-            self.places[token].append(index + 1)
-        self.indexed = len(self.tokens)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._places: defaultdict[int, list[int]] = defaultdict(list)
+        self._indexed = 0
+        self._matches: dict[Path, Matches] = {(): {}}
 
-    def extend(self, matches: Matches, token: int) -> Matches:
-        """The matches of a text that is one token longer."""
-        places = self.places.get(token, [])[-RECENT:]
-        return {place: min(matches.get(place - 1, 0) + 1, LONGEST) for place in places}
+    def propose(self, path: Path) -> Estimates:
+        guesses = self.guesses(path)
+        return {x: share * longest / (longest + EVEN_MATCH) for x, longest, share in guesses}
 
-    def guesses(self, matches: Matches) -> list[tuple[int, int, float]]:
+    def guesses(self, path: Path) -> list[tuple[int, int, float]]:
         """The two best next tokens, each with its longest match and its share of the votes."""
+        tokens, length = self.context.tokens, len(self.context.tokens)
+        if self._indexed < length:
+            self._index()
         votes: dict[int, float] = {}
-        lengths: dict[int, int] = {}
-        for place, length in matches.items():
-            if place < len(self.tokens):
-                token = self.tokens[place]
+        longest: dict[int, int] = {}
+        for place, matched in self._after(path).items():
+            if place < length:
+                token = tokens[place]
                 # A longer match counts for far more, and the latest for twice the earliest.
-                votes[token] = votes.get(token, 0) + length**3 * (1 + place / len(self.tokens))
-                lengths[token] = max(lengths.get(token, 0), length)
-        total = sum(votes.values())
-        best = sorted(votes, key=votes.__getitem__, reverse=True)[:2]
-        return [(token, lengths[token], votes[token] / total) for token in best]
+                votes[token] = votes.get(token, 0) + matched**3 * (1 + place / length)
+                if matched > longest.get(token, 0):
+                    longest[token] = matched
+        total, best = sum(votes.values()), sorted(votes, key=votes.__getitem__, reverse=True)[:2]
+        return [(token, longest[token], votes[token] / total) for token in best]
+
+    def _index(self) -> None:
+        tokens, matches = self.context.tokens, self._matches[()]
+        for index in range(self._indexed, len(tokens)):
+            recent = index >= len(tokens) - LONGEST
+            matches = self._extended(matches, tokens[index]) if recent else {}
+            self._places[tokens[index]].append(index + 1)
+        self._indexed, self._matches = len(tokens), {(): matches}
+
+    def _after(self, path: Path) -> Matches:
+        if path not in self._matches:
+            self._matches[path] = self._extended(self._after(path[:-1]), path[-1])
+        return self._matches[path]
+
+    def _extended(self, matches: Matches, token: int) -> Matches:
+        places = self._places.get(token, [])[-RECENT:]
+        return {place: min(matches.get(place - 1, 0) + 1, LONGEST) for place in places}

@@ -9,11 +9,13 @@ import numpy as np
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.tree import DraftTree
 from selfspec.engine.scheduler import Scheduler
 from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Turns
-from selfspec.planning.planner import resume
+from selfspec.planning.planner import Plan, resume
 
 
 class Engine:
@@ -52,7 +54,11 @@ class Engine:
                 drafted = perf_counter()
                 logits = _verify(trees | chunks)
                 verifying = perf_counter() - drafted + committed - began
-                _account(trees, drafted - committed, verifying, typical=not chunks)
+                if not chunks:
+                    _learn(None, {x: len(tree) for x, tree in trees.items()}, verifying)
+                for sequence in trees:
+                    sequence.stats.draft_seconds += drafted - committed
+                    sequence.stats.verify_seconds += verifying
                 for sequence, tree in (trees | chunks).items():
                     _accept(sequence, tree, logits.get(sequence))
                 self._batch = []
@@ -77,22 +83,33 @@ class Engine:
 
 def _commit(sequences: list[Sequence]) -> None:
     """Keeps the path that each text took through its last tree, which its owner has now left."""
-    for runner, group in _by(lambda x: x.runner, (x for x in sequences if x.tree)):
-        runner.commit([(sequence.tree, sequence.node) for sequence in group])
+    for runner, group in _by(lambda x: x.runner, [x for x in sequences if x.tree]):
+        runner.commit([(sequence.tree, sequence.node.row) for sequence in group])
 
 
-def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, Tree]:
+def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, DraftTree]:
     """Each planner grows its tree. The drafter steps that they ask for run together."""
-    trees = {x: Tree(x.state, x.tokens[-1]) for x in sequences}
-    plans = {x: x.planner.plan(trees[x], x.room, batch_rows) for x in sequences}
+    trees = {x: DraftTree(x.state, x.tokens[-1], x.room, batch_rows) for x in sequences}
+    plans = {x: x.planner.plan(trees[x]) for x in sequences}
     scores: dict[Sequence, Any] = dict.fromkeys(sequences)
     while scores:
-        asking = {x: drafter for x in scores if (drafter := resume(plans[x], scores[x]))}
+        asking = {x: drafter for x in scores if (drafter := _resume(x, plans[x], scores[x]))}
         scores = {}
         for drafter, group in _by(asking.get, asking):
-            found = drafter.step([(x.draft_state, trees[x]) for x in group])
+            began = perf_counter()
+            found = drafter.step([(x.draft_states[drafter], trees[x]) for x in group])
             scores.update(zip(group, found, strict=True))
-    return trees
+            _learn(drafter, {x: len(scores[x].logits) for x in group}, perf_counter() - began)
+    return {x: tree for x, tree in trees.items() if not x.error}
+
+
+def _resume(sequence: Sequence, plan: Plan, scores: Scores | None) -> Drafter | None:
+    """What goes wrong in a plan, such as a user's own draft, ends its sequence alone."""
+    try:
+        return resume(plan, scores)
+    except Exception as error:
+        sequence.fail(error)
+        return None
 
 
 def _verify(trees: dict[Sequence, Tree]) -> dict[Sequence, np.ndarray]:
@@ -108,7 +125,7 @@ def _verify(trees: dict[Sequence, Tree]) -> dict[Sequence, np.ndarray]:
 def _accept(sequence: Sequence, tree: Tree, logits: np.ndarray | None) -> None:
     """Hands a sequence what the pass found. What goes wrong here ends that sequence alone."""
     try:
-        if sequence.decoding and logits is not None:
+        if isinstance(tree, DraftTree) and logits is not None:
             sequence.verified(tree, logits)
         else:
             sequence.read(tree, logits)
@@ -117,15 +134,11 @@ def _accept(sequence: Sequence, tree: Tree, logits: np.ndarray | None) -> None:
         sequence.fail(error)
 
 
-def _account(trees: dict[Sequence, Tree], drafting: float, verifying: float, typical: bool) -> None:
-    """Planners learn what rounds cost from the `typical` passes: those that read no prompt."""
-    for sequence in trees:
-        sequence.stats.draft_seconds += drafting
-        sequence.stats.verify_seconds += verifying
-    for costs in {x.planner.costs for x in trees if typical and not x.planner.resting}:
+def _learn(drafter: Drafter | None, rows: dict[Sequence, int], seconds: float) -> None:
+    """Tells the planners how long a run took: one of a drafter, or with None, of the target."""
+    for costs in {x.planner.costs for x in rows}:
         if costs:
-            sizes = [(len(tree), len(sequence.tokens)) for sequence, tree in trees.items()]
-            costs.saw_verification(sizes, verifying)
+            costs.saw(drafter, list(rows.values()), [len(x.tokens) for x in rows], seconds)
 
 
 def _by(key: Callable[[Sequence], Any], sequences: Iterable[Sequence]) -> Iterable[tuple[Any, Any]]:

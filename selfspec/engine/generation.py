@@ -1,7 +1,7 @@
 """A sequence that chooses its own tokens, turns them into text and knows when to stop."""
 
+import math
 from collections import deque
-from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -12,7 +12,7 @@ from selfspec.engine.results import Chunk, Result
 from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
-from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.drafts import Draft
 from selfspec.planning.planner import Planner
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.logprobs import Logprob, logprob
@@ -41,17 +41,24 @@ class Generation(Sequence):
     """Its `chunks` wait for a reader. With `most_unread` waiting, it takes no more passes."""
 
     def __init__(
-        self, prompt: list[int], options: Options, draft: DraftConfig, planner: Planner,
-        ends: Collection[int], text: TextStream, constraint: Constraint | None = None,
-        extras: Extras = NO_EXTRAS, scoring: Scoring | None = None,
-    ) -> None:  # fmt: skip
-        limit = min(len(prompt) + options.max_new_tokens, draft.runner.model.max_positions)
-        super().__init__(prompt, limit, draft, planner, options.batch_size)
+        self,
+        draft: Draft,
+        planner: Planner,
+        options: Options,
+        text: TextStream,
+        constraint: Constraint | None = None,
+        extras: Extras = NO_EXTRAS,
+        scoring: Scoring | None = None,
+    ) -> None:
+        context = planner.context
+        limit = min(len(context.tokens) + options.max_new_tokens, draft.runner.model.max_positions)
+        super().__init__(draft, planner, limit, options.batch_size)
         self.chunks: deque[Chunk] = deque()
         self.most_unread, self.scores_prompt = limit, extras.prompt_logprobs
         self.logprobs: list[Logprob] = []  # Of the new tokens, if the options ask.
         self.prompt_logprobs: list[Logprob] = []  # From its second token on.
-        self._ends, self._text, self._pieces = ends, text, list[str]()
+        self._rule, self._ends, self._text = context.rule, context.ends, text
+        self._pieces: list[str] = []
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
         self._scoring, self.tenant = scoring, extras.tenant
         if not self.scores_prompt:
@@ -75,7 +82,7 @@ class Generation(Sequence):
             self._emit(token, *self.push(token))
 
     def _choose(self, logits: np.ndarray) -> int:
-        rule, processors = self.planner.rule, self._options.logits_processors
+        rule, processors = self._rule, self._options.logits_processors
         scores = self._penalised(logits)
         if processors:
             scores = process(processors, self.tokens, scores)
@@ -92,7 +99,7 @@ class Generation(Sequence):
         return token
 
     def _penalised(self, logits: np.ndarray) -> np.ndarray:
-        sampling, scoring, grammar = self.planner.rule.sampling, self._scoring, self._constraint
+        sampling, scoring, grammar = self._rule.sampling, self._scoring, self._constraint
         if not scoring:
             return sampling.penalise(logits, self.tokens)
         scores = sampling.penalise(scoring.bias(logits, self.tokens), self.tokens)
@@ -129,6 +136,6 @@ class Generation(Sequence):
 
 
 def _finite(logits: np.ndarray) -> np.ndarray:
-    if not np.isfinite(logits.max()):
+    if not math.isfinite(logits[logits.argmax()]):  # Quicker than `max`, and it finds a NaN too.
         raise SelfspecError("the model gave NaN or infinite logits; its weights may be damaged")
     return logits

@@ -7,10 +7,12 @@ import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.tree import DraftTree, Node
 from selfspec.engine.stats import Stats
 from selfspec.errors import SelfspecError
 from selfspec.kernels.rows import Rows
-from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.drafts import Draft
 from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import Candidate
 
@@ -27,14 +29,12 @@ class Sequence:
 
     state: State  # From when it joins the batch.
 
-    def __init__(
-        self, prompt: list[int], limit: int, draft: DraftConfig, planner: Planner, batch_size: int
-    ) -> None:
+    def __init__(self, draft: Draft, planner: Planner, limit: int, batch_size: int) -> None:
         """It will have at most `limit` tokens, in a batch of at most `batch_size` texts."""
-        draft.runner.model.check(prompt, len(prompt))
-        self.tokens, self.limit, self.batch_size = list(prompt), limit, batch_size
         self.draft, self.runner, self.planner = draft, draft.runner, planner
-        self.stats = Stats(num_prompt_tokens=len(prompt))
+        self.tokens, self.limit, self.batch_size = planner.context.tokens, limit, batch_size
+        self.runner.model.check(self.tokens, len(self.tokens))
+        self.stats = Stats(num_prompt_tokens=len(self.tokens))
         self.joined = 0.0  # By the clock.
         self.finished = False
         self.error: BaseException | None = None  # If it has one, its state is in doubt.
@@ -44,9 +44,9 @@ class Sequence:
         self.tenant = ""  # It reuses only the prefixes of texts that have the same one.
         self.cached = 0  # Tokens of that which it did not have to read.
         self.snapshots_due: list[int] = []  # Places in the prompt, in order.
-        self.draft_state: Any = None  # The drafter's own.
-        self.tree: Tree | None = None  # Verified, and not yet committed.
-        self.node = 0  # How far the text has followed it.
+        self.draft_states: dict[Drafter, Any] = {}
+        self.tree: DraftTree | None = None  # Verified, and not yet committed.
+        self.node = Node(0)  # How far the text has followed it.
         self.logits: np.ndarray | None = None  # The target's, for the next token.
         self._tree_logits = np.empty(0)
 
@@ -74,7 +74,7 @@ class Sequence:
 
     def leave(self) -> None:
         """Frees its caches. Its owner may hold on to it for long after."""
-        del self.state, self.planner, self.draft_state, self._tree_logits
+        del self.state, self.planner, self.draft_states, self.node, self._tree_logits
         self.tree = self.logits = None
 
     def next_chunk(self, most: int) -> list[int]:
@@ -97,48 +97,47 @@ class Sequence:
             self.state.snapshot()
         if logits is None or self.state.length < len(self.tokens):
             return
-        self.planner.start(self.tokens)
-        if self.draft.drafter:
-            self.draft_state = self.draft.drafter.start(self.state, self.tokens)
+        self.draft_states = {x: x.start(self.state, self.tokens) for x in self.draft.drafters}
         self.decoding, self.logits = True, logits[-1]
 
-    def verified(self, tree: Tree, logits: np.ndarray) -> None:
+    def verified(self, tree: DraftTree, logits: np.ndarray) -> None:
         """Hears the logits after each node of its round's tree."""
         self.stats.num_spec_steps += 1
         self.stats.num_draft_tokens += len(tree) - 1
-        self.tree, self.node, self._tree_logits, self.logits = tree, 0, logits, logits[0]
+        self.tree, self.node, self._tree_logits, self.logits = tree, tree.root, logits, logits[0]
 
     def advance(self) -> None:
         """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
 
     def final_state(self) -> np.ndarray:
         """The LM head's input that gave `logits`."""
-        base = self.state.length + self.node if self.tree else self.state.length - 1
+        base = self.state.length + (self.node.row or 0) if self.tree else self.state.length - 1
         row = self.runner.final(Rows(base, [-1], memory=self.state.memory))
         return self.runner.model.backend.host(row)[0]
 
     def candidates(self) -> list[Candidate]:
         """The draft's guesses at the next token."""
-        if not self.tree:
-            return []
-        picked = [Candidate(self.tree.tokens[x]) for x in self.tree.children(self.node)]
-        drawn = self.planner.drawn.get(self.node)
-        return [drawn, *(x for x in picked if x.token != drawn.token)] if drawn else picked
+        return self.node.candidates() if self.tree else []
 
     def push(self, token: int) -> tuple[str, str | None]:
         """Extends the text. Returns the token's `origin` and `rung`, as a `Chunk` has them."""
         self.tokens.append(token)
         self.stats.num_decoded_tokens = len(self.tokens) - self.stats.num_prompt_tokens - 1
-        self.planner.push(token)
-        tree, node = self.tree, self.node
-        children = tree.children(node) if tree else []
-        for child in children:
-            if tree and tree.tokens[child] == token:
-                self.node, self.logits = child, self._tree_logits[child]
-                self.stats.count_accepted(tree.rungs[child])
-                return "accepted", tree.rungs[child]
+        if constraint := self.planner.context.constraint:
+            constraint.push(token)
+        origin, node = "plain", self.node
+        if self.tree:
+            self.planner.observe(node, token)
+            if (child := node.find(token)) and child.row is not None:
+                self.node, self.logits = child, self._tree_logits[child.row]
+                self.stats.count_accepted(child.sources[0])
+                return "accepted", child.sources[0]
+            if node.row in self.tree.parents:
+                origin = "recovered"
+            elif node.parent:
+                origin = "bonus"
         self.logits = None  # Last, because another thread's step may now take the sequence.
-        return "recovered" if children else "bonus" if tree and node else "plain", None
+        return origin, None
 
     def cancel(self) -> None:
         """Any thread may call this, at any time. It leaves the batch at the next step."""

@@ -1,7 +1,9 @@
 """Counts and timings of one generation."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -17,11 +19,12 @@ class Stats:
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0  # These two are parts of decode_seconds.
     verify_seconds: float = 0.0
-    num_lookup_tokens: int = 0  # These five share out the accepted tokens by `Chunk.rung`.
+    num_lookup_tokens: int = 0  # These five repeat what `accepted_by_rung` has.
     num_early_exit_tokens: int = 0
     num_layer_skip_tokens: int = 0
     num_low_bit_tokens: int = 0
     num_grammar_tokens: int = 0
+    accepted_by_rung: dict[str, int] = field(default_factory=dict)
 
     @property
     def draft_acceptance_rate(self) -> float:
@@ -37,13 +40,18 @@ class Stats:
 
     def count_accepted(self, rung: str) -> None:
         self.num_accepted_draft_tokens += 1
-        vars(self)[f"num_{rung.replace('-', '_')}_tokens"] += 1
+        self.accepted_by_rung[rung] = self.accepted_by_rung.get(rung, 0) + 1
+        if rung in ("lookup", "early-exit", "layer-skip", "low-bit", "grammar"):
+            vars(self)[f"num_{rung.replace('-', '_')}_tokens"] += 1
 
-    def as_dict(self) -> dict[str, float]:
+    def as_dict(self) -> dict[str, Any]:
         derived = "draft_acceptance_rate", "mean_acceptance_length", "tokens_per_second"
         return asdict(self) | {name: getattr(self, name) for name in derived}
 
 
 def total(parts: Iterable[Stats]) -> Stats:
-    parts = list(parts)
-    return Stats(*(sum(getattr(part, field.name) for part in parts) for field in fields(Stats)))
+    sums, by_rung = Counter[str](), Counter[str]()
+    for counts in map(asdict, parts):
+        by_rung.update(counts.pop("accepted_by_rung"))
+        sums.update(counts)
+    return Stats(**sums, accepted_by_rung=dict(by_rung))

@@ -1,11 +1,10 @@
 """Ways for threads to share something, which survive a fork and Ctrl-C."""
 
+import _signal
 import os
-import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 
@@ -36,7 +35,7 @@ class Turns:
         process, me = os.getpid(), threading.get_ident()
         turn = self._by_process.get(process) or self._by_process.setdefault(process, _Turn())
         while not until():
-            with _interrupt_deferred():
+            with _InterruptDeferred():
                 try:
                     with turn.lock:
                         if turn.worker not in (None, me):
@@ -60,16 +59,18 @@ class _Turn:
         self.worker: int | None = None
 
 
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    handler, calls = signal.getsignal(signal.SIGINT), list[Any]()
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: calls.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if calls:
-            handler(*calls[0])
+class _InterruptDeferred:
+    """It calls `_signal`, since `signal`'s wrappers would take a tenth of a round's Python time."""
+
+    def __enter__(self) -> None:
+        self._handler, self._calls = _signal.getsignal(_signal.SIGINT), list[Any]()
+        if callable(self._handler) and threading.get_ident() == threading.main_thread().ident:
+            _signal.signal(_signal.SIGINT, lambda *arguments: self._calls.append(arguments))
+        else:
+            self._handler = None
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler:
+            _signal.signal(_signal.SIGINT, self._handler)
+            if self._calls:
+                self._handler(*self._calls[0])

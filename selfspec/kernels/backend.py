@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class Matrix:
     bias: Array | None = None
     format: int = 0  # If it holds integers. Their own scales are then inside `packed`.
     order: Array | None = None  # As in `Quantized`.
+    note: Any = field(default=None, init=False)  # A backend's own.
 
     def matmul(self, x: Buffer, out: Buffer, add: bool = False) -> MatMul:
         if (x.shape[1], out.shape[1]) != (self.inputs, self.outputs):

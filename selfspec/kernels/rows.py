@@ -22,7 +22,7 @@ class Memory(dict[str, Array]):
         super().__setitem__(name, array)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Rows:
     """One text's part of a call: a tree of provisional rows on top of `base` committed positions.
 

@@ -1,7 +1,8 @@
-"""From a request's options to what drafts for it."""
+"""From a request's options to what drafts for it: first a description, and then the drafters."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -11,34 +12,59 @@ from selfspec.blocks.runner import Runner
 from selfspec.drafting import layer_skip
 from selfspec.drafting.copies import Copies
 from selfspec.drafting.drafter import Drafter
-from selfspec.drafting.head_drafter import HeadDrafter
+from selfspec.drafting.early_exit import HeadDrafter
+from selfspec.drafting.function import Function
 from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.heads import Heads
+from selfspec.drafting.lookup import Lookup
 from selfspec.drafting.skips.skips import Skips
+from selfspec.drafting.source import Context, Source
 from selfspec.errors import counted
 from selfspec.loading.target import Target
-from selfspec.options import DRAFTS, Options
+from selfspec.options import DRAFTS, Options, draft_name
 from selfspec.text.prompts import PromptFormat
 
 MOST_CUTS = 16  # Runners that are kept compiled. A search over skip sets makes many.
+NewSource = Callable[[Context], Source]
+FREE_SOURCES: dict[str, NewSource] = {"lookup": Lookup}  # `auto` uses them all, in this order.
 
 
 @dataclass(frozen=True)
-class DraftConfig:
-    """The sources that a set of options comes to, and a runner that is cut to suit them."""
+class Recipe:
+    """What a set of options comes to."""
 
-    runner: Runner
-    lookup: bool = False
-    drafter: Drafter | None = None
-    network: str = ""  # What the drafter is, in words.
+    free: dict[str, NewSource]
+    exit_layer: int = 0  # Of an early exit, if there is one.
     head: ExitHead | None = None
-    route: Route = ()  # For a drafter that skips branches.
-    rounded: Drafter | None = None  # The rung above `drafter` and lookup.
+    skipped: str = ""  # What a drafter leaves out of the model, in words.
+    route: Route = ()  # What it keeps, unless that is everything.
+    copy: RoundedCopy | None = None  # If the drafters' layers are rounded.
+    ladder: bool = False  # Whether the copy is a drafter of its own, above any early exit.
 
     @property
-    def source(self) -> str:
-        return " and ".join(filter(None, [self.network, "lookup" * self.lookup]))
+    def words(self) -> str:
+        """What drafts, for a user to read."""
+        drafters = [self.skipped] if self.skipped else []
+        if self.copy and self.ladder:
+            drafters = [f"{self.skipped or 'the model'} at {self.copy.bits} bits"]
+        if self.exit_layer:
+            drafters.append("the exit head" if self.head else f"an exit at layer {self.exit_layer}")
+        return " and ".join(filter(None, [", ".join(drafters), *self.free]))
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A recipe's drafters, the dearest first, and a runner of the target that is cut to suit."""
+
+    runner: Runner
+    recipe: Recipe
+    drafters: tuple[Drafter, ...] = ()
+
+    @property
+    def drafter(self) -> Drafter | None:
+        """The cheapest. A chain has no other."""
+        return self.drafters[-1] if self.drafters else None
 
 
 class Drafts:
@@ -51,7 +77,7 @@ class Drafts:
         # Sequences share passes and prefixes only if they have the very same runner or drafter.
         self._runner = lru_cache(MOST_CUTS)(partial(Runner, target.model))
         self._head_drafter = lru_cache(MOST_CUTS)(HeadDrafter)
-        self._layer_skip = lru_cache(MOST_CUTS)(self._new_layer_skip)
+        self._layer_skip = lru_cache(MOST_CUTS)(layer_skip.LayerSkip)
         self.copies = Copies(target.model, target.borrowed, bool(self.heads.default))
         self.skips = Skips(target, prompts)
 
@@ -62,48 +88,42 @@ class Drafts:
         applies = {"none": False, "component": hybrid, "low-bit": rounded}
         return [name for name in DRAFTS if applies.get(name, True)]
 
-    def choose(self, options: Options) -> DraftConfig:
+    def choose(self, options: Options) -> Draft:
         """Raises if the options do not suit the model."""
-        lookup = options.draft in ("auto", "lookup")
-        if options.draft in ("none", "lookup"):
-            return DraftConfig(self._usual_runner(), lookup)
+        return self._build(self._resolve(options))
+
+    def _resolve(self, options: Options) -> Recipe:
+        if callable(draft := options.draft):
+            return Recipe({draft_name(draft): partial(Function, draft, self.model.vocabulary)})
+        free = {name: x for name, x in FREE_SOURCES.items() if draft in ("auto", name)}
+        if draft == "none" or draft in FREE_SOURCES:
+            return Recipe(free)
         copy = self.copies.choose(options)
-        exiting = self._exiting(options, copy)
-        route, words = self._skipping(options, copy, exiting)
-        if copy and exiting and options.adaptive and _can_stand_on(route, exiting):
-            return self._ladder(copy, route, words, exiting)
-        if exiting and not route:
-            return exiting
-        if route and not copy:
-            lower = layer_skip.shared_part(self.model, route)
-            drafter = self._layer_skip(runner := self._runner(lower), route[len(lower) :])
-            return DraftConfig(runner, lookup, drafter, words, route=route)
-        bare = DraftConfig(self._usual_runner(), lookup)
-        return self._ladder(copy, route, words, bare) if copy else bare
+        layer, head = self._exit(options)
+        route, skipped = self._skipping(options, copy)
+        if layer and route:
+            # The two share the work below the exit, so the copy may skip none of that.
+            lower = self.model.below(layer)
+            if not (copy and options.adaptive and route[: len(lower)] == lower):
+                layer, head = 0, None
+        ladder = copy is not None and (options.adaptive or not layer)
+        return Recipe(free, layer, head, skipped, route, copy, ladder)
 
-    def _exiting(self, options: Options, copy: RoundedCopy | None) -> DraftConfig | None:
-        """An early exit, if one is asked for, or if `auto` has one that could pay."""
-        model, layer, lookup = self.model, options.exit_layer, options.draft == "auto"
+    def _exit(self, options: Options) -> tuple[int, ExitHead | None]:
+        """The layer and head of an exit that is asked for, or that could pay under `auto`."""
+        layers, layer = self.model.layers, options.exit_layer
         if options.draft not in ("auto", "early-exit"):
-            return None
+            return 0, None
         if head := self.heads.at(layer):
-            layer = head.exit_layer
-        elif layer is None and re.search("layer-?skip", self._name, re.IGNORECASE):
-            layer = max(1, model.layers // 4)  # It was trained to exit early.
-        elif layer is None and lookup:
-            return None
-        layer_skip.check_exit_layer(layer := layer or max(1, model.layers // 2), model.layers)
-        lower = model.below(layer)
-        runner, drafting = self._runner(lower), self._runner(copy.route(lower) if copy else lower)
-        if head:
-            drafter: Drafter = self._head_drafter(drafting, head)
-            return DraftConfig(runner, lookup, drafter, "the exit head", head)
-        drafter = self._layer_skip(drafting, (), copy, "early-exit")
-        return DraftConfig(runner, lookup, drafter, f"an exit at layer {layer}", route=lower)
+            return head.exit_layer, head
+        if layer is None and re.search("layer-?skip", self._name, re.IGNORECASE):
+            layer = max(1, layers // 4)  # It was trained to exit early.
+        elif layer is None and options.draft == "auto":
+            return 0, None
+        layer_skip.check_exit_layer(layer := layer or max(1, layers // 2), layers)
+        return layer, None
 
-    def _skipping(
-        self, options: Options, copy: RoundedCopy | None, exiting: DraftConfig | None
-    ) -> tuple[Route, str]:
+    def _skipping(self, options: Options, copy: RoundedCopy | None) -> tuple[Route, str]:
         """The branches that are left, if any are skipped, and that in words."""
         model, spec = self.model, options.skip
         if options.draft == "component":
@@ -111,46 +131,32 @@ class Drafts:
         if options.draft == "low-bit" and options.exit_layer:
             layer_skip.check_exit_layer(options.exit_layer, model.layers)
             return model.below(options.exit_layer), f"an exit at layer {options.exit_layer}"
-        if spec == "auto":
-            return self._found(self.skips.best(copy).skip)
+        if spec == "auto":  # A search's set is too long to spell out.
+            route = layer_skip.without(model, self.skips.best(copy).skip)
+            return route, f"skipping {counted(len(model.route) - len(route), 'branch', 'branches')}"
         if spec is None and options.draft == "layer-skip":
             spec = layer_skip.middle_layers(model.layers)
-        if spec is not None:
-            return layer_skip.without(model, spec), f"skipping {spec}"
-        if options.adaptive and (stored := self.skips.winner(copy)):
-            route, words = self._found(stored)
-            if not exiting or (copy and _can_stand_on(route, exiting)):  # It displaces no exit.
-                return route, words
-        return (), ""
+        return ((), "") if spec is None else (layer_skip.without(model, spec), f"skipping {spec}")
 
-    def _found(self, spec: str) -> tuple[Route, str]:
-        """A search's set is too long to spell out."""
-        route = layer_skip.without(self.model, spec)
-        skipped = counted(len(self.model.route) - len(route), "branch", "branches")
-        return route, f"skipping {skipped}"
-
-    def _ladder(
-        self, copy: RoundedCopy, route: Route, words: str, below: DraftConfig
-    ) -> DraftConfig:
-        """Puts the rounded `route`, or with none the whole rounded model, on top of `below`."""
-        route, cut = route or self.model.route, len(below.runner.lower) if below.drafter else 0
-        lower, rest = copy.route(route[:cut]), copy.route(route[cut:])
-        rounded = self._layer_skip(self._runner(lower), rest, copy, "low-bit")
-        networks = f"{words or 'the model'} at {copy.bits} bits", below.network
-        return replace(below, rounded=rounded, network=", ".join(filter(None, networks)))
-
-    def _usual_runner(self) -> Runner:
-        """Any cut would do. With the head's, it can share passes and prefixes with the head."""
-        head = self.heads.default
-        return self._runner(self.model.below(head.exit_layer if head else 0))
-
-    @staticmethod
-    def _new_layer_skip(
-        runner: Runner, rest: Route, copy: RoundedCopy | None = None, rung: str = "layer-skip"
-    ) -> Drafter:
-        return layer_skip.LayerSkip(runner, rest, copy.lm_head if copy else None, rung)
-
-
-def _can_stand_on(route: Route, exiting: DraftConfig) -> bool:
-    """Two rungs share the work below the cut, so the upper one's `route` may skip none of that."""
-    return not route or route[: len(exiting.runner.lower)] == exiting.runner.lower
+    def _build(self, recipe: Recipe) -> Draft:
+        model, copy = self.model, recipe.copy
+        lower = model.below(recipe.exit_layer)
+        if recipe.route and not copy:
+            lower = layer_skip.shared_part(model, recipe.route)
+        drafting, rest = (
+            self._runner(copy.route(lower) if copy else lower),
+            recipe.route[len(lower) :],
+        )
+        drafters: list[Drafter] = []
+        if copy and recipe.ladder:
+            rest = copy.route((recipe.route or model.route)[len(lower) :])
+            drafters.append(self._layer_skip(drafting, rest, copy, "low-bit"))
+        elif recipe.route:
+            drafters.append(self._layer_skip(drafting, rest))
+        if recipe.head:
+            drafters.append(self._head_drafter(drafting, recipe.head))
+        elif recipe.exit_layer:
+            drafters.append(self._layer_skip(drafting, (), copy, "early-exit"))
+        if not recipe.exit_layer and (copy or not recipe.route) and (head := self.heads.default):
+            lower = model.below(head.exit_layer)  # Any cut would do, and this one shares prefixes.
+        return Draft(self._runner(lower), recipe, tuple(drafters))

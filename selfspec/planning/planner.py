@@ -1,22 +1,19 @@
-"""Planners fill each round's tree. Here are the two simple ones; see also `tree_planner`."""
+"""A planner fills each round's tree. Here are the two simple ones; see also `tree_planner`."""
 
-from collections.abc import Collection, Generator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
-from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.lookup import Lookup
+from selfspec.drafting.source import Context, Source
+from selfspec.drafting.tree import DraftTree, Node, Path
 from selfspec.planning.costs import Costs
-from selfspec.sampling.constraint import Constraint
-from selfspec.sampling.rules import Candidate, Rule
 
 # A plan yields the drafter that it needs a step of, and is sent the scores. The engine can then run
 # the steps of many plans together.
 Plan = Generator[Drafter, Scores, None]
-TRUSTED_MATCH = 4  # In a chain, lookup overrules the drafter after a match of this many tokens.
-FORCED = "grammar"  # The rung of a token that the grammar leaves no choice of.
+TRUSTED = 0.6  # In a chain, a free guess with this estimate overrules the drafter.
 
 
 def resume(plan: Plan, scores: Any = None) -> Drafter | None:
@@ -28,64 +25,52 @@ def resume(plan: Plan, scores: Any = None) -> Drafter | None:
 
 
 class Planner:
-    """Plain decoding: every draft is empty. A planner serves one sequence."""
+    """Plain decoding: every draft is empty. A planner serves one text."""
 
-    costs: Costs | None = None  # If it wants to hear how long passes take.
-    resting = False  # Whether it has left this round alone, and so wants to hear nothing of it.
-    constraint: Constraint | None = None  # Its own copy of the text's.
-    ends: Collection[int] = ()  # Tokens that end the text, so that nothing is drafted after them.
+    costs: Costs | None = None  # If it wants to hear how long this round's runs take.
 
-    def __init__(self, rule: Rule, drafter: Drafter | None = None, lookup: bool = False) -> None:
-        self.rule, self.drafter, self.looks_up = rule, drafter, lookup
-        self.drawn: dict[int, Candidate] = {}  # After nodes of the last plan: what to try first.
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
-    def start(self, tokens: list[int]) -> None:
-        """`tokens` is the sequence's own list, which will grow."""
-        self.tokens, self.lookup = tokens, Lookup(tokens if self.looks_up else [])
-
-    def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
-        """Adds nodes at most `room` deep. Without any drafts, the pass has `batch_rows` rows."""
+    def plan(self, tree: DraftTree) -> Plan:
+        """Gives rows to the guesses that the next pass should verify."""
         yield from ()
 
-    def push(self, token: int) -> None:
-        """Hears that the text has grown by `token`."""
-        self.lookup.update()
-        if self.constraint:
-            self.constraint.push(token)
-
-    def _adjusted(self, logits: np.ndarray, ids: np.ndarray, path: list[int]) -> np.ndarray:
-        """A drafter's logits after the guesses in `path`, penalised and masked as the target's."""
-        logits = self.rule.sampling.penalise(logits, self.tokens + path, ids)
-        return self.constraint.mask(logits, ids, path) if self.constraint else logits
+    def observe(self, node: Node, token: int) -> None:
+        """Hears that the text reached `node`, and went on with `token`."""
 
 
 class ChainPlanner(Planner):
-    """Drafts `length` tokens a round. Lookup alone stops where it finds no match."""
+    """Drafts `length` tokens a round. Without a drafter, it stops where no source has a guess."""
 
-    def __init__(self, rule: Rule, drafter: Drafter | None, lookup: bool, length: int) -> None:
-        super().__init__(rule, drafter, lookup)
-        self.length = length
+    def __init__(
+        self, context: Context, free: list[Source], drafter: Drafter | None, length: int
+    ) -> None:
+        super().__init__(context)
+        self.free, self.drafter, self.length = free, drafter, length
 
-    def plan(self, tree: Tree, room: int, batch_rows: int) -> Plan:
-        self.drawn, matches = {}, self.lookup.matches
-        for node in range(min(self.length, room)):
-            constraint, path = self.constraint, tree.tokens[1:]
-            found = self.lookup.guesses(matches)
-            found = [x for x in found if not constraint or constraint.allows(path, x[0])]
-            token, length, _ = (found or [(0, 0, 0.0)])[0]
-            candidate, rung = Candidate(token), "lookup"
-            if constraint and (forced := constraint.forced(path)) is not None:
-                candidate, rung = Candidate(forced), FORCED
-            elif self.drafter:
-                logits, ids = yield self.drafter
-                if length < TRUSTED_MATCH:
-                    row = self._adjusted(logits[-1], ids, path)
-                    if np.isneginf(row.max()):
-                        break
-                    candidate = self.rule.propose(row, ids, len(self.tokens) + node)
-                    rung = self.drafter.rung
-            elif not length:
-                break
-            tree.add(node, candidate.token, rung)
-            self.drawn[node] = candidate
-            matches = self.lookup.extend(matches, candidate.token)
+    def plan(self, tree: DraftTree) -> Plan:
+        context, node = self.context, tree.root
+        for depth in range(min(self.length, tree.room)):
+            estimate, token, source = self._free_guess(node.path)
+            if self.drafter and estimate < 1:
+                scores = yield self.drafter
+                if estimate < TRUSTED:
+                    logits = context.adjusted(scores.after(node, tree), scores.ids, node.path)
+                    if not np.isfinite(logits.max()):
+                        return
+                    position = len(context.tokens) + depth
+                    node.drawn = context.rule.propose(logits, scores.ids, position)
+                    token, source = node.drawn.token, self.drafter.name
+            elif not estimate:
+                return
+            node.children = [node.child(token, source)]
+            tree.place(node := node.children[0])
+
+    def _free_guess(self, path: Path) -> tuple[float, int, str]:
+        found = (
+            (estimate, token, source.name)
+            for source in self.free
+            for token, estimate in self.context.allowed(source.propose(path), path).items()
+        )
+        return max(found, default=(0.0, 0, ""))

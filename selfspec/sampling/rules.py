@@ -12,7 +12,7 @@ import numpy as np
 from selfspec.sampling.sampling import Sampling, sample
 
 # A tree needs runners-up, and a drafter is too sure of itself, so its forecast is never colder.
-COLDEST_FORECAST = 1.1
+COLDEST_FORECAST = 1.4
 # Rounding to 4 bits moves the gap between two logits about as logistic noise of this scale would.
 ROUNDING_NOISE = 0.4
 
@@ -47,7 +47,7 @@ class Rule:
 
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
         """From a drafter's logits, rough logits of what `choose` will return."""
-        return logits
+        return logits / max(self.sampling.temperature, COLDEST_FORECAST)
 
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         """The best single candidate, for a chain."""
@@ -75,9 +75,6 @@ class Rejection(Rule):
             else:  # p is q but for rounding.
                 p[ids] = before
         return sample(p, self.rng)
-
-    def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
-        return logits / max(self.sampling.temperature, COLDEST_FORECAST)
 
     def propose(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Candidate:
         q = self.sampling.probabilities(logits)
@@ -117,7 +114,7 @@ class Coupled(Rule):
     def forecast(self, logits: np.ndarray, ids: np.ndarray, position: int) -> np.ndarray:
         noise = np.log(self.clocks(position)[ids].astype(np.float32))
         scores: np.ndarray = logits - min(self.sampling.temperature, 1e6) * noise
-        return scores / max(self.sampling.temperature, 1)
+        return scores / max(self.sampling.temperature, COLDEST_FORECAST)
 
     def imitate(self, logits: np.ndarray, ids: np.ndarray, position: int) -> Imitation:
         race = _log(self.sampling.probabilities(logits) / self.clocks(position)[ids])

@@ -46,6 +46,10 @@ class Sampling:
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
 
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1 or self.bias is not None
+
     def penalise(
         self, logits: np.ndarray, history: Sequence[int], ids: np.ndarray | None = None
     ) -> np.ndarray:

@@ -295,3 +295,60 @@ def test_a_speed_up_that_acceptance_cannot_explain_is_no_advice(name):
         recommend([row | {f"{name}_limit": 1.03, "tokens_per_round": 3}])
     )
     assert "(1.40x" in next(recommend([row | {f"{name}_limit": 1.4}]))
+
+
+def test_a_function_is_compared_by_its_name_and_never_resumed(tmp_path):
+    gentle(tmp_path / "model", "llama")
+    decoder, options = selfspec.load(tmp_path / "model"), dict(k=2, temperatures=0, timed_prompts=1)
+
+    for error, alpha in (0, 1), (1, 0):
+
+        def mine(tokens, error=error):
+            reply = decoder.generate(tokens, draft="none", max_new_tokens=2).token_ids
+            return [(token + error) % 256 for token in reply]
+
+        drafts, out = [mine, "lookup"], tmp_path / "out"
+        rows = selfspec.compare(tmp_path / "model", PROMPTS[:2], drafts=drafts, out=out, **options)
+        row = next(row for row in rows if row["draft"] == "mine")
+        assert (row["alpha"], row["top1_agreement"], row["flags"]) == (alpha, alpha, "draft=mine")
+    assert json.loads((out / "results.json").read_text())["settings"]["drafts"] == [
+        "mine",
+        "lookup",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (dict(drafts=[lambda _: [1], lambda _: [2]]), "two drafts are called <lambda>"),
+        (dict(drafts=lambda _: [1], protocol="paper"), "no part in protocol paper"),
+        (dict(rule="greedy"), "choose from rejection, coupled"),
+    ],
+)
+def test_unclear_drafts_and_rules_are_refused(options, words):
+    with pytest.raises(selfspec.SelfspecError, match=words):
+        selfspec.compare("never loaded", **options)
+
+
+def test_a_loaded_model_gives_the_figures_of_its_folder(tmp_path):
+    module = gentle(tmp_path / "model", "llama")
+    models = [tmp_path / "model", module, copy.deepcopy(module), selfspec.load(tmp_path / "model")]
+    options = dict(QUICK, tokenizer=tiny.tokenizer(), timed_prompts=0, out=tmp_path / "out")
+    rows = selfspec.compare(models, PROMPTS[:3], **options)
+    assert len({row["model"] for row in rows}) == 4 and all(row["model"] for row in rows)
+    assert len({(row["alpha"], row["tv_distance"]) for row in rows}) == 1
+    assert len(list((tmp_path / "out").glob("samples/*"))) == 1
+
+
+@pytest.mark.parametrize("protocol", ["running", "paper"])
+def test_each_rule_has_its_own_samples(tmp_path, capsys, protocol):
+    gentle(tmp_path / "model", "llama")
+    args = ["compare", "--model", tmp_path / "model", "--draft", "layer-skip", "-k", "4", "--json"]
+    args += ["--temperature", "1", "--timed-prompts", "0", "--protocol", protocol]
+    usual, named, coupled = (
+        records(cli(capsys, *args, "--out", tmp_path / "out", *rule)[1])[0]
+        for rule in ([], ["--rule", "rejection"], ["--rule", "coupled"])
+    )
+    assert usual == named and len(list((tmp_path / "out").glob("samples/*"))) == 2
+    assert coupled["rounds_by_prompt"] != usual["rounds_by_prompt"]
+    assert coupled["flags"] == usual["flags"] + " --rule coupled"

@@ -28,13 +28,13 @@ def test_a_row_is_charged_only_for_the_experts_that_it_takes():
 def test_costs_learn_how_many_more_experts_more_rows_read(alike):
     sparsity, rng = Sparsity(0.7, 1 / 16), np.random.default_rng(0)
     costs = Costs(sparsity=sparsity)
-    assert costs.verification(100)[2] > 1.5 > 1.1 > Costs().verification(100)[2]
+    cost, dense = costs.of(None).cost, Costs().of(None).cost
+    assert cost(2, 100, 1) / cost(1, 100, 1) > 1.5 > 1.1 > dense(2, 100, 1) / dense(1, 100, 1)
     for rows in rng.integers(1, 9, 400).tolist():
         seconds = 0.03 * (1 + 0.7 * alike * sparsity.more_read(rows)) * rng.uniform(0.95, 1.05)
-        costs.saw_verification([(rows, 100)], seconds)
-    prices = costs.verification(100)
+        costs.saw(None, [rows], [100], seconds)
     expected = 1 + 0.7 * alike * sparsity.more_read(4)
-    assert prices[4] / prices[1] == pytest.approx(expected, rel=0.1)
+    assert cost(4, 100, 1) / cost(1, 100, 1) == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])

@@ -39,8 +39,10 @@ def full_container(monkeypatch, tmp_path, request):
 
 
 def bits(pipeline, **options):
-    rounded = pipeline.drafts.choose(Options(**options)).rounded
-    return rounded and FORMATS[rounded.lm_head.matrix.format - 1].bits
+    draft = pipeline.drafts.choose(Options(**options))
+    return (
+        FORMATS[draft.drafters[0].lm_head.matrix.format - 1].bits if draft.recipe.ladder else None
+    )
 
 
 def with_huge_gains(quantize=None):
@@ -72,7 +74,7 @@ def test_a_stretched_lm_head_guesses_well_and_changes_nothing():
     pipeline = Pipeline(with_huge_gains(), head="none")
     settings = dict(prompt=tiny.tokens(8), max_new_tokens=48, temperature=4, seed=0)
     guessed = pipeline.generate(draft="low-bit", num_draft_tokens=2, **settings)
-    assert pipeline.drafts.choose(Options(draft="low-bit")).rounded.lm_head.stretch is not None
+    assert pipeline.drafts.choose(Options(draft="low-bit")).drafter.lm_head.stretch is not None
     assert guessed.token_ids == pipeline.generate(draft="none", **settings).token_ids
     assert guessed.stats.mean_acceptance_length > 2
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
-from selfspec.drafting.head_drafter import HeadDrafter
+from selfspec.drafting.early_exit import HeadDrafter
 from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.training.network import HeadNetwork, choose_shape
@@ -40,7 +40,8 @@ def test_drafts_match_the_training_network_at_every_depth(backend, rounded, tole
             if position > start:
                 tree.add(node, 200)  # A sibling, which must stay out of sight.
                 node = tree.add(node, text[position])
-            ((live, ids),) = drafter.step([(own, tree)])
+            (scores,) = drafter.step([(own, tree)])
+            live, ids = scores.logits, scores.ids
             inputs = (x[None] for x in (token, early, F.pad(seen, (0, 0, 1, -1))))
             seen[position] = network(*inputs, torch.ones(1, 130, dtype=torch.bool))[position]
             expected = model.lm_head.scores(seen[position][None].numpy())[0, ids]

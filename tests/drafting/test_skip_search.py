@@ -31,7 +31,7 @@ def idling(tmp_path, fresh_cache):
 
 def skipped(pipeline, **options):
     draft = pipeline.drafts.choose(Options(**options))
-    route = draft.rounded.runner.lower + draft.rounded.rest if draft.rounded else draft.route
+    route = draft.drafter and draft.drafter.runner.lower + draft.drafter.rest
     kept = {(x.layer, x.kind) for x in route or pipeline.model.route}
     return {f"{x.layer}:{x.kind}" for x in pipeline.model.route if (x.layer, x.kind) not in kept}
 
@@ -46,7 +46,7 @@ def test_the_sweep_scores_each_branch_as_a_run_without_it_would(family):
     assert max(swept) < 0.99 and probe.acceptance(model.route) == pytest.approx(1)
 
 
-def test_it_finds_the_idle_branches_once_and_auto_then_uses_them(idling, monkeypatch, capsys):
+def test_it_finds_the_idle_branches_once_and_only_when_asked(idling, monkeypatch, capsys):
     assert not skipped(tiny.load(idling))
     status, out, err = tiny.cli(capsys, "generate", "Hi", "--model", idling, "--skip", "auto")
     assert status == 0 and "Found --skip" in err
@@ -56,9 +56,7 @@ def test_it_finds_the_idle_branches_once_and_auto_then_uses_them(idling, monkeyp
     pipeline = tiny.load(idling)
     found = skipped(pipeline, draft="layer-skip", skip="auto")
     assert len(found) >= 3 and found <= set(IDLE.split(","))
-    assert skipped(pipeline) == found
-    assert not skipped(pipeline, draft_bits=4)  # That precision has not been searched.
-    assert not skipped(tiny.load(idling, head=tiny.untrained_head(pipeline.target)))
+    assert not skipped(pipeline)
     assert "skips/" in tiny.cli(capsys, "cache")[1]
 
 
@@ -66,7 +64,8 @@ def test_the_rounded_copy_has_a_search_of_its_own(idling, monkeypatch):
     monkeypatch.setattr(copies, "LEAST_BYTES", 0)
     found = skipped(tiny.load(idling), draft="low-bit", skip="auto")
     assert found and found <= set(IDLE.split(","))
-    assert skipped(tiny.load(idling)) == found
+    monkeypatch.delattr(skips, "search")
+    assert skipped(tiny.load(idling), skip="auto") == found
 
 
 def test_where_nothing_pays_it_skips_an_eighth_and_auto_does_not(smol, fresh_cache):
@@ -80,11 +79,10 @@ def test_where_nothing_pays_it_skips_an_eighth_and_auto_does_not(smol, fresh_cac
 
 
 @pytest.mark.parametrize("damage", [{"skip": "99"}, {"speedup": "fast"}, {"format_version": None}])
-def test_a_damaged_result_is_passed_over_or_made_again(idling, fresh_cache, damage):
+def test_a_damaged_result_is_made_again(idling, fresh_cache, damage):
     found = skipped(tiny.load(idling), skip="auto")
     (path,) = fresh_cache.glob("skips/*")
     path.write_text(json.dumps(json.loads(path.read_text()) | damage))
-    assert not skipped(tiny.load(idling))
     assert skipped(tiny.load(idling), skip="auto") == found
 
 
@@ -95,7 +93,7 @@ def test_it_needs_a_tokenizer(fresh_cache):
 
 def test_one_branch_is_not_plural(fresh_cache, monkeypatch):
     monkeypatch.setattr(skips, "search", lambda *_: skips.SkipSet("1:mlp", 1.0, 1.0, 1.0, {}))
-    assert tiny.pipeline().drafts.choose(Options(skip="auto")).network == "skipping 1 branch"
+    assert tiny.pipeline().drafts.choose(Options(skip="auto")).recipe.skipped == "skipping 1 branch"
 
 
 @pytest.mark.parametrize(

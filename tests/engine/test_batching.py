@@ -133,7 +133,7 @@ def test_a_request_that_fails_leaves_the_others_alone():
     pipeline = tiny.pipeline()
     expected = pipeline.generate("b", max_new_tokens=20).token_ids
     bad, good = (pipeline.request(text, max_new_tokens=20) for text in "ab")
-    bad.planner.rule.choose = lambda *_: 1 / 0
+    bad.planner.context.rule.choose = lambda *_: 1 / 0
     pipeline.engine.add(bad), pipeline.engine.add(good)
     pipeline.engine.run_until(lambda: good.finished)
     assert isinstance(bad.error, ZeroDivisionError) and result_of(good.chunks).token_ids == expected
@@ -155,7 +155,7 @@ def test_threads_share_passes(passes):
     assert len(passes) < 400
 
 
-@pytest.mark.parametrize("where", ["run_lower", "logits", "commit"])
+@pytest.mark.parametrize("where", ["run_both", "logits", "commit"])
 def test_ctrl_c_in_a_step_leaves_the_others_texts_as_they_were(monkeypatch, where):
     pipeline = tiny.pipeline("falcon_h1", head=True)
     options = dict(temperature=1, seed=1, rule="rejection", num_draft_tokens=3, max_new_tokens=30)

@@ -169,8 +169,8 @@ def test_a_quantised_target_has_a_smaller_head_and_dearer_rows():
     head = tiny.untrained_head(tiny.load(module).target)
     exact, coarse = (load(module, Precision(x), head=head) for x in (None, "int4"))
     assert coarse.drafts.heads.default.bytes < 0.7 * exact.drafts.heads.default.bytes
-    dear, cheap = (x.costs.verification(100) for x in (coarse, exact))
-    assert dear[4] / dear[1] > 1.1 * cheap[4] / cheap[1]
+    dear, cheap = (x.costs.of(None).cost for x in (coarse, exact))
+    assert dear(4, 100, 1) / dear(1, 100, 1) > 1.1 * cheap(4, 100, 1) / cheap(1, 100, 1)
 
 
 def test_a_layer_is_freed_once_it_has_been_checked():

@@ -51,7 +51,7 @@ def test_rejection_at_every_slot_leaves_plain_decodings_state(family):
         own, tree = draft.drafter.start(state, [*PROMPT, guesses[0]]), Tree(state, guesses[0])
         for node, token in enumerate(guesses[1:]):
             draft.drafter.step([(own, tree)])
-            draft.rounded.step([(own, tree)])
+            draft.drafters[0].step([(None, tree)])
             tree.add(node, token)
         runner.run([tree])
         runner.commit([(tree, slot)])
@@ -73,8 +73,8 @@ def test_a_sampled_draft_is_nearly_always_accepted_at_8_bits(family, rule):
 @pytest.mark.parametrize("first_bad_row", [0, 1])
 def test_a_copy_that_gives_nan_harms_nothing(monkeypatch, first_bad_row):
     pipeline, options = steady("llama", head=True), dict(max_new_tokens=40)
-    rounded = pipeline.drafts.choose(Options(draft_bits=4)).rounded
-    real, spoiled = rounded.step, []
+    copy, _ = pipeline.drafts.choose(Options(draft_bits=4)).drafters
+    real, spoiled = copy.step, []
 
     def step(texts):
         (scores,) = real(texts)
@@ -82,7 +82,7 @@ def test_a_copy_that_gives_nan_harms_nothing(monkeypatch, first_bad_row):
         spoiled.append(len(scores.logits) > first_bad_row)
         return [scores]
 
-    monkeypatch.setattr(rounded, "step", step)
+    monkeypatch.setattr(copy, "step", step)
     plain = pipeline.generate(PROMPT * 2, draft="none", **options)
     assert pipeline.generate(PROMPT * 2, draft_bits=4, **options).token_ids == plain.token_ids
     assert any(spoiled)
@@ -91,8 +91,8 @@ def test_a_copy_that_gives_nan_harms_nothing(monkeypatch, first_bad_row):
 def test_a_chain_has_one_drafter_and_names_only_that():
     drafts, chain = tiny.pipeline(head=True).drafts, Options(draft_bits=4, num_draft_tokens=3)
     exiting, skipping = drafts.choose(chain), drafts.choose(chain.but(skip="3"))
-    assert (exiting.source, exiting.rounded) == ("the exit head and lookup", None)
-    assert (skipping.source, skipping.drafter) == ("skipping 3 at 4 bits and lookup", None)
+    assert (exiting.recipe.words, len(exiting.drafters)) == ("the exit head and lookup", 1)
+    assert (skipping.recipe.words, len(skipping.drafters)) == ("skipping 3 at 4 bits and lookup", 1)
 
 
 def test_chunks_and_stats_tell_which_rung_guessed_each_token(smol):
@@ -113,7 +113,8 @@ def test_a_rounded_lm_heads_best_tokens_have_the_exact_scores():
     pipeline = tiny.pipeline()
     draft = pipeline.drafts.choose(Options(draft="low-bit"))
     tree = Tree.chain(draft.runner.prefill(PROMPT), tiny.tokens(8, 1))
-    ((logits, _),) = draft.rounded.step([(None, tree)])
+    (scores,) = draft.drafter.step([(None, tree)])
+    logits = np.stack([scores.of_row(row) for row in range(len(tree))])
     (exact,) = draft.runner.logits([tree.rows()])  # Of the draft's own final states.
     error = np.take_along_axis(abs(logits - exact), exact.argsort(1), 1)
     assert error[:, -2:].max() < 1e-4 < error[:, :100].mean()

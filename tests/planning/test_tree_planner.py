@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from selfspec.blocks.state import State
-from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
+from selfspec.drafting.source import Context
+from selfspec.drafting.tree import DraftTree
+from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
+from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
 from selfspec.planning.planner import resume
-from selfspec.planning.tree_planner import TreePlanner
 from selfspec.sampling.rules import Rule
 from selfspec.sampling.sampling import Sampling
 
@@ -17,7 +19,7 @@ from selfspec.sampling.sampling import Sampling
 class Counting(Drafter):
     """The text counts upward. This is sure of the next number, or of a wrong one."""
 
-    ids, cost, error, steps, rung = np.arange(4000), 0.07, 0, 0, "early-exit"
+    ids, cost, error, steps, name = np.arange(4000), 0.07, 0, 0, "early-exit"
 
     def step(self, texts):
         ((_, tree),) = texts
@@ -27,44 +29,57 @@ class Counting(Drafter):
         return [Scores(-4.0 * abs(self.ids - wanted[:, None]), self.ids)]
 
 
-def speedup(planner, text, count):
-    start, cost = len(text), 0
+def planner_of(text, costs, *drafters):
+    draft = Draft(None, Recipe(FREE_SOURCES), drafters)
+    return new_planner(draft, Context(text, Rule(Sampling())), None, costs)
+
+
+def one_round(planner, batch_rows=1):
+    """Returns the tree that was planned, after the text has counted its way out of it."""
+    text = planner.context.tokens
+    tree = DraftTree(State([]), text[-1], 50, batch_rows)
+    plan, scores, node = planner.plan(tree), None, tree.root
+    while drafter := resume(plan, scores):
+        (scores,) = drafter.step([(None, tree)])
+    while node and node.row is not None:
+        text.append(text[-1] + 1)
+        planner.observe(node, text[-1])
+        node = node.find(text[-1])
+    return tree
+
+
+def price(costs, rows):
+    return costs.of(None).cost(rows, 100, 1) / costs.of(None).cost(1, 100, 1)
+
+
+def speedup(planner, drafter, count):
+    text, drafter.steps, cost = planner.context.tokens, 0, 0
+    start = len(text)
     while len(text) < start + count:
-        tree, steps, node = Tree(State([]), text[-1]), planner.drafter.steps, 0
-        plan, scores = planner.plan(tree, 50, 1), None
-        while resume(plan, scores):
-            (scores,) = planner.drafter.step([(None, tree)])
-        prices = planner.costs.verification(100)
-        cost += prices[len(tree)] / prices[1] + (planner.drafter.steps - steps) * 0.1
-        while node is not None:
-            text.append(text[-1] + 1)
-            planner.push(text[-1])
-            node = next((c for c in tree.children(node) if tree.tokens[c] == text[-1]), None)
-    return (len(text) - start) / cost
+        cost += price(Costs(), len(one_round(planner)))
+    return (len(text) - start) / (cost + 0.1 * drafter.steps)
 
 
 def test_it_backs_off_from_a_useless_drafter_and_comes_back():
-    drafter, text = Counting(), [0]
-    planner = TreePlanner(Rule(Sampling()), drafter, True, Costs(fixed=True))
-    planner.start(text)
+    drafter = Counting()
+    planner = planner_of([0], Costs(fixed=True), drafter)
     drafter.error = 500
-    assert speedup(planner, text, 128) > 0.96
+    assert speedup(planner, drafter, 128) > 0.96
     drafter.error = 0
-    speedup(planner, text, 200)
-    assert speedup(planner, text, 200) > 2.5
+    speedup(planner, drafter, 200)
+    assert speedup(planner, drafter, 200) > 2.5
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(3e-4, 0, 10), (0.03, 200, 200)])
-def test_planning_rests_only_where_it_costs_more_than_it_gains(seconds, least, most):
-    costs, text, planned = Costs(), [0], 0
-    costs.saw_verification([(1, 100)], seconds)
-    planner = TreePlanner(Rule(Sampling()), None, True, costs)
-    planner.start(text)
-    for token in range(1, 201):  # Lookup has nothing to find.
-        resume(planner.plan(Tree(None, text[-1]), 50, 1))
-        planned += not planner.resting
-        text.append(token)
-        planner.push(token)
+@pytest.mark.parametrize(
+    ("seconds", "texts", "least", "most"),
+    [(3e-4, 1, 0, 10), (0.03, 1, 200, 200), (3e-3, 64, 0, 50)],
+)
+def test_planning_rests_only_where_it_costs_more_than_it_gains(seconds, texts, least, most):
+    costs, planned = Costs(), 0
+    costs.saw(None, [1], [100], seconds)
+    planner = planner_of([0], costs)
+    for _ in range(200):  # Lookup has nothing to find.
+        planned += one_round(planner, texts).root.children is not None
     assert least <= planned <= most
 
 
@@ -73,35 +88,31 @@ def test_costs_follow_the_timings_through_changing_load(row):
     costs, rng = Costs(), np.random.default_rng(0)
     for turn in range(400):
         rows, load = int(rng.integers(1, 11)), 1 + turn // 50 % 2
-        costs.saw_verification(
-            [(rows, 100)], 0.03 * load * (1 + row * (rows - 1)) * rng.uniform(0.95, 1.05)
+        costs.saw(
+            None, [rows], [100], 0.03 * load * (1 + row * (rows - 1)) * rng.uniform(0.95, 1.05)
         )
-    prices = costs.verification(100)
-    assert prices[8] / prices[1] == pytest.approx(1 + 7 * row, rel=0.1)
+    assert price(costs, 8) == pytest.approx(1 + 7 * row, rel=0.1)
 
 
 @pytest.mark.parametrize("knee", [3, 10])
 def test_costs_find_where_arithmetic_overtakes_reading(knee):
     costs, rng = Costs(), np.random.default_rng(0)
     for rows in rng.integers(1, 13, 400).tolist():
-        costs.saw_verification([(rows, 100)], 0.03 * max(1, rows / knee) * rng.uniform(0.95, 1.05))
-    prices = costs.verification(100)
-    assert prices[2] / prices[1] < 1.15
-    assert prices[12] / prices[1] == pytest.approx(12 / knee, rel=0.15)
+        costs.saw(None, [rows], [100], 0.03 * max(1, rows / knee) * rng.uniform(0.95, 1.05))
+    assert price(costs, 2) < 1.15
+    assert price(costs, 12) == pytest.approx(12 / knee, rel=0.15)
 
 
 def test_drafts_shrink_as_the_batch_fills():
     def rows(batch_rows):
-        planner, tree = TreePlanner(Rule(Sampling()), None, True, Costs()), Tree(None, 4)
-        planner.start([*range(30), *range(5)])
-        assert not resume(planner.plan(tree, 50, batch_rows))
-        return len(tree)
+        return len(one_round(planner_of([*range(30), *range(5)], Costs()), batch_rows))
 
     assert rows(1) > rows(3) > rows(64) == 1
 
 
 def test_lookup_prefers_the_longest_match_and_follows_it():
-    lookup = Lookup([1, 2, 3, 4, 9, 3, 5, 1, 2, 3])
-    assert [guess[:2] for guess in lookup.guesses(lookup.matches)] == [(4, 3), (5, 1)]
-    assert lookup.guesses(lookup.extend(lookup.matches, 4)) == [(9, 4, 1.0)]
-    assert lookup.guesses(lookup.extend(lookup.matches, 77)) == []
+    lookup = Lookup(Context([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], Rule(Sampling())))
+    estimates = lookup.propose(())
+    assert list(estimates) == [4, 5] and estimates[4] > 0.5 > estimates[5]
+    assert lookup.guesses((4,)) == [(9, 4, 1.0)]
+    assert lookup.guesses((77,)) == []

@@ -20,16 +20,17 @@ from transformers import (
 
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.function import Function
+from selfspec.drafting.source import Context
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
 from selfspec.engine.streams import stream
 from selfspec.host.locks import Lock
 from selfspec.options import Options
+from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import DraftConfig
-from selfspec.planning.ladder_planner import LadderPlanner
-from selfspec.planning.planner import ChainPlanner
-from selfspec.planning.tree_planner import TreePlanner
+from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
+from selfspec.planning.ladder import Ladder
 from selfspec.sampling.rules import Candidate, Rejection, make_rule
 from selfspec.sampling.sampling import Sampling, sample
 from selfspec.text.stream import TextStream
@@ -63,7 +64,7 @@ class Bigrams:
 
 
 class TableDrafter(Drafter):
-    cost, rung = 0.01, "early-exit"
+    cost, name = 0.01, "early-exit"
 
     def __init__(self, table=DRAFT, ids=(3, 0, 1)):
         self.table, self.ids = table.numpy(), np.array(ids)
@@ -74,31 +75,28 @@ class TableDrafter(Drafter):
         return [Scores(self.table[tree.tokens[first:]][:, self.ids], self.ids)]
 
 
-class Choosy(LadderPlanner):
-    """Tries a drawn guess only if it turned out to be a likely one."""
-
-    def _grow(self, tree, root, room, batch_rows):
-        spent = yield from super()._grow(tree, root, room, batch_rows)
-        self.drawn = {n: x for n, x in self.drawn.items() if x.q[x.token] > 0.3}
-        return spent
+def drafting(*drafters, free=FREE_SOURCES, **recipe):
+    return Draft(Bigrams(), Recipe(free, **recipe), drafters)
 
 
-def chain(rule):
-    return ChainPlanner(rule, TableDrafter(), False, 2)
+def ladder(table):
+    copy = TableDrafter(table, range(SIZE))
+    copy.cost, copy.name = 0.1, "low-bit"
+    return drafting(copy, TableDrafter(), ladder=True)
 
 
-def tree(rule):
-    return TreePlanner(rule, TableDrafter(), True, Costs(fixed=True))
+def function(tokens):
+    first = int(TARGET[tokens[-1]].argmax())
+    return [first, tokens[-2], first]
 
 
-def ladder(rule, table=GOOD, kind=LadderPlanner):
-    rounded = TableDrafter(table, range(SIZE))
-    rounded.cost, rounded.rung = 0.1, "low-bit"
-    return kind(rule, TableDrafter(), True, Costs(fixed=True), rounded)
-
-
-def poor_ladder(rule):
-    return ladder(rule, POOR)
+PLANS = {  # A draft, and the length of its chains.
+    "chain": (drafting(TableDrafter(), free={}), 2),
+    "tree": (drafting(TableDrafter()), None),
+    "ladder": (ladder(GOOD), None),
+    "poor ladder": (ladder(POOR), None),
+    "function": (drafting(free={"function": partial(Function, function, SIZE)}), None),
+}
 
 
 class Biased(Rejection):
@@ -135,17 +133,16 @@ def exact(sampling, logits, history):
 
 def surprise(sampling, rule, plan):
     """Chi-square over the triples after the first token, in standard deviations."""
-    seen, accepted, climbed = Counter(), 0, 0
+    seen, accepted, climbed, (draft, length) = Counter(), 0, 0, PLANS[plan]
     for seed in range(RUNS):
-        planner = plan(rule(seed))
-        draft, options = DraftConfig(Bigrams(), drafter=planner.drafter), Options(max_new_tokens=4)
-        request = Generation(PROMPT, options, draft, planner, (), TextStream(None, ()))
+        planner = new_planner(draft, Context(PROMPT.copy(), rule(seed)), length, Costs(fixed=True))
+        request = Generation(draft, planner, Options(max_new_tokens=4), TextStream(None, ()))
         *_, last = stream(Engine(Bigrams.model), request)
         seen[tuple(last.result.token_ids[1:])] += 1
         accepted += last.result.stats.num_accepted_draft_tokens
         climbed += last.result.stats.num_low_bit_tokens
     assert accepted > RUNS / 4
-    assert climbed > RUNS / 20 or not isinstance(planner, LadderPlanner)
+    assert climbed > RUNS / 20 or not draft.recipe.ladder
     expected = Counter()
     for tokens in itertools.product(range(SIZE), repeat=4):
         text = PROMPT + list(tokens)
@@ -160,7 +157,7 @@ def surprise(sampling, rule, plan):
     return (sum((a - b) ** 2 / b for a, b in cells) - len(cells)) / (2 * len(cells)) ** 0.5
 
 
-@pytest.mark.parametrize("plan", [chain, tree, ladder, poor_ladder])
+@pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("name", ["rejection", "coupled"])
 @pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, 3, 0.9, 0.1, 1.4)])
 def test_triples_have_the_exact_distribution(sampling, name, plan):
@@ -168,12 +165,20 @@ def test_triples_have_the_exact_distribution(sampling, name, plan):
 
 
 def test_a_biased_rule_fails_that_test():
-    assert surprise(Sampling(0.7), lambda seed: Biased(Sampling(0.7), seed), chain) > 5
+    assert surprise(Sampling(0.7), lambda seed: Biased(Sampling(0.7), seed), "chain") > 5
 
 
-def test_a_ladder_that_picks_among_its_draws_fails_it_too():
-    sampling, choosy = Sampling(0.7), partial(ladder, kind=Choosy)
-    assert surprise(sampling, partial(Rejection, sampling), choosy) > 5
+def test_a_source_that_picks_among_its_draws_fails_it_too(monkeypatch):
+    honest, sampling = Ladder._guess, Sampling(0.7)
+
+    def choosy(*args):
+        """A drawn guess is tried only if it turned out to be a likely one."""
+        guesses = honest(*args)
+        unlikely = guesses and guesses.drawn.q[guesses.drawn.token] < 0.3
+        return guesses._replace(drawn=None) if unlikely else guesses
+
+    monkeypatch.setattr(Ladder, "_guess", choosy)
+    assert surprise(sampling, partial(Rejection, sampling), "ladder") > 5
 
 
 @given(st.floats(0.05, 3), st.integers(0, 400), st.floats(0, 1), st.floats(0, 1), st.floats(0.5, 2))

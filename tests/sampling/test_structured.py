@@ -51,6 +51,7 @@ def chain_of_references(length):
 @pytest.mark.parametrize("shape", [dict(json_schema=PERSON), dict(regex=PATTERN)])
 def test_every_draft_gives_the_plain_text_and_it_fits(family, sampling, shape):
     decoder, options = tiny.decoder(family, head=True), shape | sampling | dict(max_new_tokens=500)
+    decoder._pipeline.costs.fixed = True  # By the clock, so small a model would hardly draft.
     plain = decoder.generate("Go", draft="none", **options)
     assert plain.finish_reason == "stop" and plain.stats.num_draft_tokens == 0
     if "regex" in shape:

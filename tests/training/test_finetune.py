@@ -76,8 +76,8 @@ def test_live_agreement_matches_the_trainers_figure(capsys, folder, tmp_path, fr
         for position in texts["reply"][0].nonzero()[:, 0].tolist():
             list(draft.runner.read(state, tokens[state.length : position]))
             so_far[:] = tokens[: position + 1]
-            ((logits, ids),) = draft.drafter.step([(own, Tree(state, tokens[position]))])
-            hits.append(ids[logits.argmax()] == int(texts["top_ids"][0, position, 0]))
+            (scores,) = draft.drafter.step([(own, Tree(state, tokens[position]))])
+            hits.append(scores.ids[scores.logits.argmax()] == int(texts["top_ids"][0, position, 0]))
     assert sum(hits) / len(hits) == pytest.approx(report["top1_by_depth"][0], abs=0.03)
 
     before = (tmp_path / "head" / "head.safetensors").read_bytes()

@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from selfspec.analysis import plots
@@ -30,7 +29,7 @@ def samples_path(folder: Path, subject: Subject, texts: list[list[int]]) -> Path
     """Samples are reused only for the same weights, head, device, threads, settings and prompts."""
     backend, head = subject.target.model.backend, subject.usual.drafts.heads.default
     machine = backend.device, backend.threads
-    settings = {name: x for name, x in asdict(subject.settings).items() if x is not None}
+    settings = {name: x for name, x in subject.settings.as_dict().items() if x is not None}
     facts = [subject.target.fingerprint + subject.target.facts.form, machine, settings, texts]
     described = (head.folder / DESCRIPTION).read_bytes() if head and head.folder else b""
     identity = hashlib.sha256(json.dumps(facts).encode() + described).hexdigest()
@@ -50,7 +49,7 @@ def write_samples(path: Path, digest: str, samples: Sequence[Sample]) -> None:
 def write_results(
     folder: Path, settings: Settings, skipped: Mapping[str, str], rows: Sequence[Row]
 ) -> None:
-    results = {"settings": asdict(settings), "skipped": skipped, "rows": rows}
+    results = {"settings": settings.as_dict(), "skipped": skipped, "rows": rows}
     write_json(folder / "results.json", {"format_version": FORMAT_VERSION} | results)
     _write_table(folder / "results.csv", [_record(row) for row in rows])
     for draw in FIGURES:

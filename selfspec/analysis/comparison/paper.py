@@ -10,7 +10,7 @@ from selfspec.blocks.model import Embedding, Model, Route
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.layer_skip import LayerSkip
-from selfspec.planning.drafts import DraftConfig
+from selfspec.planning.drafts import Draft
 from selfspec.sampling.rules import Rule
 
 LONGEST = 512  # Prompts are cut here.
@@ -39,9 +39,9 @@ class Reader:
         return torch.from_numpy(self.lm_head.scores(final))
 
 
-def reader_for(draft: DraftConfig, prompt: Sequence[int]) -> Reader | None:
+def reader_for(draft: Draft, prompt: Sequence[int]) -> Reader | None:
     """None for a head or lookup, which are not the model's own branches."""
-    drafter = draft.drafter or draft.rounded
+    drafter = draft.drafter
     if not isinstance(drafter, LayerSkip):
         return None
     runner = drafter.runner

@@ -19,9 +19,13 @@ METRICS = (
 
 def rows_of(subject: Subject, variant: Variant, samples: Sequence[Sample]) -> Iterator[Row]:
     model, draft = subject.target.model, subject.drafts[variant.name]
-    drafter = draft.drafter or draft.rounded
+    drafter = draft.drafter
     found = subject.usual.drafts.skips.best(None) if variant.options.skip == "auto" else None
-    quantized = f" --quantize {x}" if (x := subject.settings.quantize) else ""
+    settings, flags = subject.settings, variant.flags
+    if settings.quantize:
+        flags += f" --quantize {settings.quantize}"
+    if settings.rule:
+        flags += f" --rule {settings.rule}"
     for k, temperature, key in subject.cells(variant):
         tallies = [sample[key] for sample in samples]
         row: Row = {
@@ -30,17 +34,17 @@ def rows_of(subject: Subject, variant: Variant, samples: Sequence[Sample]) -> It
             "draft": variant.name,
             "k": k,
             "temperature": temperature,
-            "protocol": subject.settings.protocol,
+            "protocol": settings.protocol,
             "exit_layer": variant.options.exit_layer,
             "skip": found.skip if found else variant.options.skip,
-            "head": bool(draft.head),
+            "head": bool(draft.recipe.head),
             "prompts": len(tallies),
             "timed_prompts": sum("speedup" in one for one in tallies),
-            "flags": variant.flags + quantized,
+            "flags": flags,
         } | _estimates(tallies, k)
-        known = variant.name != "lookup" and None not in (row["acceptance"], row["draft_cost"])
+        known = drafter and None not in (row["acceptance"], row["draft_cost"])
         yield row | {
-            # The formula assumes k guesses in every round, which lookup does not make.
+            # The formula assumes k guesses in every round, which only a drafter makes.
             "predicted_speedup": (
                 predicted_speedup(row["acceptance"], k, row["draft_cost"]) if known else None
             ),

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
-from selfspec.blocks.tree import Tree
+from selfspec.drafting.source import Context
+from selfspec.drafting.tree import DraftTree
 from selfspec.engine.stats import Stats
-from selfspec.planning.drafts import DraftConfig
-from selfspec.planning.planner import ChainPlanner, resume
+from selfspec.planning.choice import new_planner
+from selfspec.planning.costs import Costs
+from selfspec.planning.drafts import Draft
+from selfspec.planning.planner import resume
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling, softmax
 
@@ -43,27 +46,25 @@ def speed(stats: Stats, plain: Stats) -> Tally:
     }
 
 
-def divergence(draft: DraftConfig, prompt: list[int], reply: list[int]) -> Tally:
-    """Along `reply`, at temperature 1. A looked-up guess has a one-hot distribution."""
-    runner, drafter, text = draft.runner, draft.drafter or draft.rounded, list(prompt)
+def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
+    """Along `reply`, at temperature 1. A picked guess has a one-hot distribution."""
+    runner, drafter, text = draft.runner, draft.drafter, list(prompt)
     rule = make_rule("rejection", Sampling(1.0), None, runner.model.vocabulary)
-    planner, state = ChainPlanner(rule, drafter, draft.lookup, 1), runner.prefill(prompt)
-    planner.start(text)
+    planner, state = new_planner(draft, Context(text, rule), 1, Costs()), runner.prefill(prompt)
     own, hits, distance = drafter and drafter.start(state, text), 0, 0.0
     for token in reply[:-1]:
         text.append(token)
-        planner.push(token)
-        plan = planner.plan(tree := Tree(state, token), 1, 1)
+        plan = planner.plan(tree := DraftTree(state, token, room=1, batch_rows=1))
         if resume(plan) and drafter:
             resume(plan, *drafter.step([(own, tree)]))
         runner.run([tree])
         p = softmax(runner.logits([tree.rows(end=1)])[0][0])
         runner.commit([(tree, 0)])
         q = np.zeros_like(p)
-        if guess := planner.drawn.get(0):
+        for guess in (guesses := tree.root.candidates()):
             ids, probabilities = guess.support()
             q[ids] = probabilities
-        hits += bool(guess and p.argmax() == q.argmax())
+        hits += bool(guesses and p.argmax() == q.argmax())
         distance += 1 - float(np.minimum(p, q).sum())
     count = len(reply) - 1
     return {"top1_agreement": (hits, count), "tv_distance": (distance, count)}

@@ -2,9 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from selfspec.errors import SelfspecError
-from selfspec.options import DRAFTS, MOST_DRAFT_TOKENS, check_number
+from selfspec.options import (
+    DRAFTS,
+    MOST_DRAFT_TOKENS,
+    RULES,
+    DraftFunction,
+    check_name,
+    check_number,
+    draft_name,
+)
 from selfspec.precision import Precision
 
 PROTOCOLS = ("running", "paper")
@@ -19,7 +28,7 @@ class Settings:
     The fields that are not None name the stored samples, so a new one must default to None.
     """
 
-    drafts: Sequence[str] = ()
+    drafts: Sequence[str | DraftFunction] = ()
     exit_layers: Sequence[int] = ()
     skips: Sequence[str] = ()
     k: Sequence[int] = (2, 4, 8)
@@ -30,12 +39,13 @@ class Settings:
     seed: int = 0
     timed_prompts: int | None = None
     quantize: str | None = None
+    rule: str | None = None  # None is rejection.
 
     def __post_init__(self) -> None:
         Precision(self.quantize)
         for name in "drafts", "exit_layers", "skips", "k", "temperatures":
             given = getattr(self, name)
-            values = [given] if isinstance(given, str | int | float) else given
+            values = [given] if isinstance(given, str | int | float) or callable(given) else given
             object.__setattr__(self, name, tuple(dict.fromkeys(values)))
         if not self.k or not self.temperatures:
             raise SelfspecError("give at least one k and one temperature")
@@ -48,13 +58,24 @@ class Settings:
         check_number("seed", self.seed, 0, whole=True)
         check_number("timed_prompts", self.timed_prompts, 0, whole=True)
         check_number("max_new_tokens", self.max_new_tokens, max(self.k) + 2, whole=True)
-        if self.protocol not in PROTOCOLS:
-            raise SelfspecError(f"protocol is {self.protocol!r}; choose running or paper")
-        for name in self.drafts:
-            if name not in COMPARED:
-                raise SelfspecError(f"draft is {name!r}; choose from {', '.join(COMPARED)}")
-            if self.protocol == "paper" and name in ("auto", "lookup"):
+        check_name("protocol", self.protocol, PROTOCOLS)
+        check_name("rule", self.rule, RULES)
+        if self.rule == "rejection":
+            object.__setattr__(self, "rule", None)
+        self._check_drafts()
+
+    def _check_drafts(self) -> None:
+        names = self.as_dict()["drafts"]
+        for draft, name in zip(self.drafts, names, strict=True):
+            if not callable(draft):
+                check_name("draft", draft, COMPARED)
+            if names.count(name) > 1:
+                raise SelfspecError(f"two drafts are called {name}; give each its own __name__")
+            if self.protocol == "paper" and (callable(draft) or draft in ("auto", "lookup")):
                 raise SelfspecError(f"draft {name} has no part in protocol paper; use running")
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"drafts": [draft_name(draft) for draft in self.drafts]}
 
     def times(self, number: int) -> bool:
         """Whether the prompt of this number, from 0, is timed."""

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,7 +18,7 @@ from selfspec.drafting.heads.head_file import DESCRIPTION, HeadFile
 from selfspec.errors import SelfspecError
 from selfspec.loading.target import Target
 from selfspec.options import Options
-from selfspec.pipeline import Pipeline
+from selfspec.pipeline import Head, Pipeline
 from selfspec.prompt_file import Entry
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
@@ -35,13 +36,15 @@ class Subject:
         tokenizer: Any,
         settings: Settings,
         heads: Mapping[str, HeadFile],
+        usual_head: Head = None,
     ) -> None:
         """Raises if the settings do not suit the model."""
         self.target, self.settings, heads = target, settings, _fitting(heads, target)
-        defaults = Options(draft_bits="none").but(**UNTRIMMED)
-        self.usual = Pipeline(target, tokenizer, defaults)
-        self._pipelines = {None: self.usual, "none": Pipeline(target, tokenizer, defaults, "none")}
-        self._pipelines |= {x: Pipeline(target, tokenizer, defaults, heads[x]) for x in heads}
+        self._rule = settings.rule or "rejection"
+        new = partial(Pipeline, target, tokenizer, Options(draft_bits="none").but(**UNTRIMMED))
+        self.usual = new(usual_head)
+        self._pipelines = {None: self.usual, "none": new("none")}
+        self._pipelines |= {name: new(head) for name, head in heads.items()}
         self._digests: dict[str | None, str] = {x: f"|{_digest(heads[x])}" for x in heads}
         self.prompts, self.variants = (
             self.usual.prompts,
@@ -67,6 +70,12 @@ class Subject:
         for temperature, k in product(self.settings.temperatures, self.settings.k):
             yield k, temperature, f"{variant.name}|{k}|{float(temperature)}{digest}"
 
+    def lasting(self, sample: Sample) -> Sample:
+        """What may be stored. A function's code may change while its name stays."""
+        functions = [x for x in self.variants if callable(x.options.draft)]
+        passing = {key for variant in functions for *_, key in self.cells(variant)}
+        return {key: counts for key, counts in sample.items() if key not in passing}
+
     def missing(self, sample: Sample) -> list[Variant]:
         return [x for x in self.variants if any(key not in sample for *_, key in self.cells(x))]
 
@@ -86,7 +95,7 @@ class Subject:
             for k, temperature, key in self.cells(variant):
                 sample[key] = generated.get(temperature, {}).get(k, {}) | shared
                 if draft and not generates:
-                    rule = make_rule("rejection", Sampling(temperature), seed, model.vocabulary)
+                    rule = make_rule(self._rule, Sampling(temperature), seed, model.vocabulary)
                     length = paper.accepted_prefix(target, draft, rule, k)
                     sample[key] |= tally.of_rounds([length], length < k, k)
         return sample
@@ -101,7 +110,7 @@ class Subject:
         """Plain decoding, the adaptive budget and each k, in an order that rotates with `seed`."""
         limit = min(self.settings.max_new_tokens, self.prompts.max_positions - len(prompt))
         lengths = self.settings.k
-        common = {"temperature": temperature, "rule": "rejection", "max_new_tokens": limit}
+        common = {"temperature": temperature, "rule": self._rule, "max_new_tokens": limit}
         runs: dict[Any, Contender] = {
             k: self._contender(variant, num_draft_tokens=k, seed=seed, **common) for k in lengths
         }

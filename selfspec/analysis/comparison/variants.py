@@ -11,7 +11,7 @@ from selfspec.drafting.copies import USUAL_BITS
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.layer_skip import middle_layers
 from selfspec.errors import SelfspecError
-from selfspec.options import Options
+from selfspec.options import Options, draft_name
 from selfspec.planning.drafts import Drafts
 
 DRAFTING = "draft", "exit_layer", "skip", "draft_bits"  # The options that a variant sets.
@@ -27,7 +27,10 @@ class Variant:
     @property
     def flags(self) -> str:
         """What makes `generate` draft this way."""
-        options, words = self.options, ["--draft", self.options.draft]
+        options = self.options
+        if callable(options.draft):
+            return f"draft={self.name}"
+        words = ["--draft", options.draft]
         if options.skip:
             words += ["--skip", options.skip]
         if options.exit_layer and self.head == "none":
@@ -53,6 +56,7 @@ def variants(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) 
             found += _rounded(drafts, settings)
         if not settings.drafts and not settings.skips:
             found += _searched(drafts)
+    found += [Variant(draft_name(x), Options(draft=x)) for x in settings.drafts if callable(x)]
     for name, head in heads.items():
         options = Options(draft="early-exit", exit_layer=head.exit_layer)
         found.append(Variant(f"early-exit+head {name}", options, name))
@@ -73,7 +77,7 @@ def layout(model: Model) -> str:
 def _usual(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
     layers, head = drafts.model.layers, drafts.heads.default
     if settings.protocol == "running":
-        only_lookup = not head and not drafts.choose(Options(num_draft_tokens=1)).route
+        only_lookup = not head and not drafts.choose(Options(num_draft_tokens=1)).drafters
         if not only_lookup or "auto" in settings.drafts:
             yield Variant("auto", Options(), None)
         yield Variant("lookup", Options(draft="lookup"))

@@ -88,7 +88,7 @@ class Probe:
 
 
 def search(model: Model, prompts: list[list[int]], copy: RoundedCopy | None) -> SkipSet:
-    route, lm_head = (copy.route(model.route), copy.lm_head) if copy else (model.route, None)
+    route = copy.route(model.route) if copy else model.route
     steps = len(route) + int(MOST_SHARE * len(route))
     with model.lock, progress_bar("Searching for a skip set", steps, " steps") as advance:
         probe, alone = Probe(model, prompts), dict[Branch, float]()
@@ -98,7 +98,7 @@ def search(model: Model, prompts: list[list[int]], copy: RoundedCopy | None) -> 
             advance()
 
         def speedup(kept: Route, acceptance: float) -> float:
-            cost = LayerSkip(probe.runner, kept, lm_head).cost + ROW_COST
+            cost = LayerSkip(probe.runner, kept, copy).cost + ROW_COST
             return max(predicted_speedup(acceptance, k + 1, cost) for k in range(LONGEST_CHAIN))
 
         found: list[tuple[str, float, float]] = []

@@ -15,7 +15,6 @@ from selfspec.loading.target import Target
 from selfspec.text.prompts import PromptFormat
 
 FORMAT_VERSION = 1
-MARGIN = 1.03  # A smaller predicted gain than this may be the search's own luck.
 log = logging.getLogger(__name__)
 
 
@@ -28,11 +27,6 @@ class Skips:
         """Searches, unless that has been done."""
         with self._target.model.lock:
             return self._stored(copy) or self._search(copy)
-
-    def winner(self, copy: RoundedCopy | None) -> str | None:
-        """Never searches."""
-        found = self._stored(copy)
-        return found.skip if found and found.speedup > MARGIN * found.unskipped_speedup else None
 
     def _search(self, copy: RoundedCopy | None) -> SkipSet:
         target, prompts = self._target, list(map(self._prompts.encode, PROMPTS))

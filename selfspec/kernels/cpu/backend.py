@@ -26,7 +26,7 @@ from selfspec.kernels.cpu.integer_tile import INTEGER_TILE
 from selfspec.kernels.cpu.interpreter import interpret
 from selfspec.kernels.cpu.lowering import Stack, lowered
 from selfspec.kernels.cpu.machine import PANEL, READS_FP16, TILE
-from selfspec.kernels.ops import Embed, Op, Round
+from selfspec.kernels.ops import Embed, Op, Quantize, Round
 from selfspec.kernels.quantized import FORMATS, ROUNDED, Quantized
 from selfspec.kernels.rows import Batch, Memory, Rows, chain
 
@@ -110,9 +110,10 @@ class CpuBackend(Backend):
         return _Compiled(self, lowered(steps, partial(self.scratch, "quantized")))
 
     def multiply(self, matrix: Matrix, x: np.ndarray) -> np.ndarray:
+        matrix.note = matrix.note or _Product(self, matrix)
         out = np.empty((len(x), matrix.outputs), np.float32)
-        op = matrix.matmul(np.ascontiguousarray(x, np.float32), out)
-        self._run_once(lowered([op], lambda width, _: self.buffer(width, len(x))), len(x))
+        for start in range(0, len(x), self.chunk):
+            matrix.note(x[start : start + self.chunk], out[start:])
         return out
 
     def _run_once(self, steps: Sequence[Op], rows: int, tokens: Sequence[int] = ()) -> None:
@@ -171,6 +172,29 @@ class _Compiled:
         floats = max(self.widest, most("state", "stride"), queries)
         memory.addresses[self] = note = views.ctypes.data, floats, views
         return note
+
+
+class _Product:
+    """One product, encoded once. A call points it at the array that is to hold the result."""
+
+    def __init__(self, backend: CpuBackend, matrix: Matrix) -> None:
+        self.backend, self.x = backend, backend.scratch("multiplied", matrix.inputs)
+        out = np.empty((2, matrix.outputs), np.float32)
+        self.steps = lowered([matrix.matmul(self.x, out)], partial(backend.scratch, "quantized"))
+        self.records = encode(self.steps)[0]
+        self.outs = self.records["out"]["at"][int(isinstance(self.steps[0], Quantize)) :]
+        self.offsets = self.outs - out.ctypes.data
+
+    def __call__(self, x: np.ndarray, out: np.ndarray) -> None:
+        with _LOCK:
+            self.x[: len(x)] = x
+            self.outs[:] = self.offsets + out.ctypes.data
+            self.backend.run(self.records, _one_text(len(x)), 1, 0)
+
+
+@cache
+def _one_text(rows: int) -> np.ndarray:
+    return encode_batch([Rows(0, chain(rows))], [0])
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class HeadState:
 
 
 class HeadDrafter(Drafter):
-    rung = "early-exit"
+    name = "early-exit"
 
     def __init__(self, runner: Runner, head: ExitHead) -> None:
         self.runner, self.head = runner, head

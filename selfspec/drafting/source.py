@@ -1,0 +1,80 @@
+"""What a planner asks of a source of guesses. Each source serves one text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.tree import DraftTree, Node, Path
+from selfspec.sampling.constraint import Constraint
+from selfspec.sampling.rules import Candidate, Rule
+
+# Likely next tokens, each with a rough probability. Only what is certain has 1.
+Estimates = dict[int, float]
+
+
+@dataclass
+class Context:
+    """What sources know of their text."""
+
+    tokens: list[int]  # The prompt's, and the reply's so far. It grows.
+    rule: Rule
+    ends: Collection[int] = ()
+    constraint: Constraint | None = None  # A copy of the text's own.
+
+    def ends_with(self, path: Path) -> bool:
+        if path and path[-1] in self.ends:
+            return True
+        return self.constraint is not None and self.constraint.complete(path)
+
+    def allowed(self, estimates: Estimates, path: Path) -> Estimates:
+        if not self.constraint:
+            return estimates
+        return {x: p for x, p in estimates.items() if self.constraint.allows(path, x)}
+
+    def adjusted(self, logits: np.ndarray, ids: np.ndarray, path: Path) -> np.ndarray:
+        """A drafter's logits after `path`, penalised and masked as the target's will be."""
+        if self.rule.sampling.penalises:
+            logits = self.rule.sampling.penalise(logits, [*self.tokens, *path], ids)
+        return self.constraint.mask(logits, ids, path) if self.constraint else logits
+
+
+class Source(ABC):
+    """One that reads no weights, and so is asked about every node."""
+
+    name: str  # As in `Chunk.rung`.
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @abstractmethod
+    def propose(self, path: Path) -> Estimates:
+        """Guesses at the token that follows the text and then `path`."""
+
+
+class Guesses(NamedTuple):
+    estimates: Estimates
+    drawn: Candidate | None = None  # If the first of them was drawn, and not picked.
+
+
+Proposals = Generator[Drafter, Scores, list[list[Guesses]]]
+
+
+class SteppingSource(ABC):
+    """One that runs a drafter, and so is asked only where that should pay."""
+
+    breadth: int  # The most nodes that it takes at once.
+
+    def __init__(self, context: Context, drafter: Drafter) -> None:
+        self.context, self.drafter, self.name = context, drafter, drafter.name
+
+    @abstractmethod
+    def propose(self, tree: DraftTree, nodes: list[Node]) -> Proposals:
+        """Yields its drafter for each step that it needs, and is sent the scores.
+
+        For each node it returns guesses at the next token. It may add guesses at what follows the
+        first of those, and so on, as far as the tree has room.
+        """

@@ -1,0 +1,75 @@
+"""A draft: a tree of guesses, of which some have rows in the next pass."""
+
+from dataclasses import dataclass
+
+from selfspec.blocks.state import State
+from selfspec.blocks.tree import Tree
+from selfspec.sampling.rules import Candidate
+
+Path = tuple[int, ...]  # Tokens that are guessed to follow the text.
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    token: int
+    parent: "Node | None" = None
+    path: Path = ()  # It ends with this node's token.
+    sources: tuple[str, ...] = ()  # The names of those that guessed it, the cheapest first.
+    probability: float = 1.0  # That the text reaches it.
+    estimate: float = 0.0  # What its sources say of it, if the text reaches its parent.
+    children: "list[Node] | None" = None  # None until a source has been asked.
+    asked: str = ""  # The source that took a step for its children, if one did.
+    drawn: Candidate | None = None  # A guess at the next token that must be tried first.
+    row: int | None = None
+
+    @property
+    def certain(self) -> bool:
+        return self.estimate == 1
+
+    @property
+    def backer(self) -> str:
+        """The source that took a step and guessed it, if one did."""
+        return self.parent.asked if self.parent and self.parent.asked in self.sources else ""
+
+    def child(self, token: int, source: str) -> "Node":
+        return Node(token, self, (*self.path, token), (source,))
+
+    def find(self, token: int) -> "Node | None":
+        for child in self.children or ():
+            if child.token == token:
+                return child
+        return None
+
+    def candidates(self) -> list[Candidate]:
+        """What a rule tries for the next token, in order."""
+        picked = [Candidate(x.token) for x in self.children or () if x.row is not None]
+        if not self.drawn:
+            return picked
+        return [self.drawn, *(x for x in picked if x.token != self.drawn.token)]
+
+
+class DraftTree(Tree):
+    """Its root is the text's newest token."""
+
+    def __init__(self, state: State, token: int, room: int, batch_rows: int) -> None:
+        """A guess deeper than `room` is of no use. With no drafts, the pass has `batch_rows`."""
+        super().__init__(state, token)
+        self.room, self.batch_rows = room, batch_rows
+        self.root = Node(token, row=0)
+        self.nodes = [self.root]  # By row.
+
+    def place(self, node: Node) -> None:
+        """Gives a row to a node whose parent has one."""
+        assert node.parent and node.parent.row is not None
+        node.row = self.add(node.parent.row, node.token)
+        self.nodes.append(node)
+
+    def keep(self, nodes: list[Node]) -> None:
+        """Leaves rows to these nodes alone. If any row has to move, all must run again."""
+        if self.nodes != nodes[: len(self.nodes)]:
+            for node in self.nodes[1:]:
+                node.row = None
+            super().__init__(self.state, self.root.token)
+            self.nodes = [self.root]
+        for node in nodes[len(self.nodes) :]:
+            self.place(node)

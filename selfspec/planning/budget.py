@@ -1,0 +1,121 @@
+"""What one text's drafts may spend. Every price and every balance is in tokens.
+
+A row or a draft step takes time, in which ordinary rounds would have given some tokens: that is its
+price. Whatever has lately cost more than it gave rests, until a small allowance has paid its debt.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.source import SteppingSource
+from selfspec.drafting.tree import Node
+from selfspec.planning.costs import Costs
+
+PACE = 0.05  # Of running means, which so cover about 20 rounds or steps.
+FIRST_BALANCE, MOST_BALANCE = 1.0, 8.0  # Old gains do not cover new losses for long.
+ALLOWANCE = 0.008  # For each round. So a useless source costs under a hundredth of the speed.
+FIRST_TOKENS = 0.7  # About what a step of a trained head gives.
+FIRST_RATE, FIRST_PASSES = 1.5, 4.0  # A text begins as if so many passes had each given so much.
+PLANNING_SECONDS = 1e-4  # Python's time to plan a round and to learn from it.
+
+
+@dataclass
+class Account:
+    balance: float = FIRST_BALANCE
+    # Running means of what asking a source gives and takes, for a node that the text reaches.
+    tokens: float = FIRST_TOKENS
+    rows: float = 1.0
+    steps: float = 1.0  # Its time, in one-row steps of the source's drafter.
+    count: int = 1
+
+    def allow(self) -> None:
+        """Forgives a little, so that a source that has done badly is tried again."""
+        self.balance = min(self.balance + ALLOWANCE, MOST_BALANCE)
+        self.tokens += PACE * max(FIRST_TOKENS - self.tokens, 0)
+
+
+class Budget:
+    def __init__(
+        self, costs: Costs, verifier: Drafter | None = None, insists: bool = False
+    ) -> None:
+        """The drafts are for `verifier`, or else for the target. Time is counted in its passes.
+
+        If it `insists`, each step's best guess is tried, so that a poor drafter can be studied.
+        """
+        self.costs, self._verifier, self._insists = costs, costs.of(verifier), insists
+        self._planning, self._accounts = Account(), defaultdict[str, Account](Account)
+        self._recent_tokens, self._recent_passes = FIRST_RATE * FIRST_PASSES, FIRST_PASSES
+
+    def may_plan(self) -> bool:
+        """On a tiny model or in a full batch, planning itself may cost more than drafts gain."""
+        self._planning.allow()
+        return self._insists or self._planning.balance > 0
+
+    def begin(self, length: int, batch_rows: int) -> None:
+        """Sets a round's prices, as if every text in the batch would draft as this one does."""
+        self._length, self.texts = length, 1 if self.costs.fixed else batch_rows
+        self._pass = self._verifier.cost(1, length, self.texts)
+        self._rate = max(self._recent_tokens / self._recent_passes, 1)
+        self.spent = 0.0  # On this round's steps.
+        for account in self._accounts.values():
+            account.allow()
+
+    def may_ask(self, source: SteppingSource) -> bool:
+        return self._accounts[source.name].balance > 0
+
+    def row_price(self, number: int) -> float:
+        """That of the tree's row of this `number`, counted from 1."""
+        if self._insists and number == 2:
+            return 0
+        return self._rate * (self._verifying(number) - self._verifying(number - 1))
+
+    def step_price(self, source: SteppingSource) -> float:
+        return self._rate * self._accounts[source.name].steps * self._stepping(source.drafter, 1)
+
+    def surplus(self, source: SteppingSource, reach: float, known: float, rows: int) -> float:
+        """What asking about a node should gain, less the price of more rows than `rows`.
+
+        `reach` is the node's probability, and `known` that of the best guess that is free.
+        """
+        account = self._accounts[source.name]
+        price = self.row_price(rows + round(account.rows))
+        return reach * (account.tokens - known**2) - account.rows * price
+
+    def spend(self, drafter: Drafter, rows: int) -> None:
+        self.spent += self._stepping(drafter, rows)
+
+    def asked(self, source: SteppingSource, tokens: float, rows: int, cost: float) -> None:
+        account = self._accounts[source.name]
+        account.balance -= cost
+        account.count += 1
+        pace = max(PACE, 1 / account.count)
+        account.tokens += pace * (tokens - account.tokens)
+        account.rows += pace * (rows - account.rows)
+        account.steps += pace * (cost / self._stepping(source.drafter, 1) - account.steps)
+
+    def end(self, chosen: list[Node]) -> None:
+        """Charges a round's rows to the sources that stepped for them."""
+        guesses = chosen[1:]
+        rows = self._verifying(len(chosen)) - 1 if guesses else 0
+        self._recent_tokens *= 1 - PACE
+        self._recent_passes = (1 - PACE) * self._recent_passes + self.spent + 1 + rows
+        for node in guesses:
+            if node.backer:
+                self._accounts[node.backer].balance -= rows / len(guesses)
+            self._planning.balance += node.probability - rows / len(guesses)
+        if self.costs.seconds:
+            seconds = self.costs.seconds * self._pass / self.texts
+            self._planning.balance -= PLANNING_SECONDS / seconds
+
+    def earn(self, node: Node, token: int) -> None:
+        """Hears that `token` followed `node`."""
+        self._recent_tokens += 1
+        if (child := node.find(token)) and child.row is not None and child.backer:
+            self._accounts[child.backer].balance += 1
+
+    def _verifying(self, rows: int) -> float:
+        return self._verifier.cost(rows, self._length, self.texts) / self._pass
+
+    def _stepping(self, drafter: Drafter, rows: int) -> float:
+        return self.costs.of(drafter).cost(rows, self._length, self.texts) / self._pass
