@@ -5,7 +5,7 @@ prediction stands in for the previous final state, until verification overwrites
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -89,12 +89,13 @@ class HeadDrafter(Drafter):
             text.rare, text.rare_scorer, text.ids = rare, scorer, np.concatenate([text.ids, new])
 
     def _on(self, text: HeadState, rows: Rows) -> Rows:
-        """`rows` on the head's memory, which borrows the model's hidden states."""
+        """Moves `rows` to the head's memory, which borrows the model's hidden states."""
         memory, name = text.own.memory, self.runner.hidden.all.name
         text.own.reserve(max(text.target.length, rows.base + len(rows.parents)))
         if memory.get(name) is not text.target.memory[name]:  # They move as they grow.
             memory[name] = text.target.memory[name]
-        return replace(rows, memory=memory)
+        rows.memory = memory
+        return rows
 
     def _scores(self, text: HeadState, rows: slice) -> Scores:
         backend = self.head.backend

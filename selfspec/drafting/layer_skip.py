@@ -71,7 +71,7 @@ class Rescored(Scores):
         if len(best) > MOST_RESCORED:
             best = best[logits[best].argpartition(-MOST_RESCORED)[-MOST_RESCORED:]]
         if len(best) > 1:
-            logits[best] = self.exact.capped(self.exact[best].dot(self.finals[row]))
+            logits[best] = self.exact.capped((self.exact[best] * self.finals[row]).sum(1))
         return logits
 
 

@@ -24,10 +24,9 @@ class Ranked(SteppingSource):
 
 def likeliest(scores: np.ndarray, ids: np.ndarray) -> Estimates:
     """The top few of a softmax. There are none if the scores are not finite."""
-    top = scores[scores.argmax()]
+    top = scores.item(scores.argmax())
     (near,) = (scores > top - FAR_TAIL).nonzero()
-    weights = np.exp(scores[near] - top)
-    best = weights.argsort()[: -CHILDREN - 1 : -1]
-    total = float(weights.sum()) + 1e-3  # No drafter is ever certain.
-    pairs = zip(ids[near[best]].tolist(), weights[best].tolist(), strict=True)
-    return {token: weight / total for token, weight in pairs}
+    weights = np.exp(scores.take(near) - top)
+    total = np.add.reduce(weights).item() + 1e-3  # No drafter is ever certain.
+    best = weights.argsort()[: -CHILDREN - 1 : -1].tolist()
+    return {ids.item(near.item(x)): weights.item(x) / total for x in best}

@@ -21,16 +21,15 @@ class Curve:
     def __init__(self, terms: list[float], sparsity: Sparsity, unit: float) -> None:
         self._listed, self._sparsity, self.unit = [*terms, sparsity.share], sparsity, unit
         self._terms = self._listed.copy()
-        self._usual: list[float] = []
+        self._usual: list[float] = []  # How much each term has lately borne on a run.
 
     def cost(self, rows: float, length: float, texts: int) -> float:
         """For `texts` that have this many rows and positions each."""
         multiply, other, read_cache, attend, experts = self._terms
         reading = 1 + experts * self._sparsity.more_read(rows * texts) if experts else 1
         weights: float = (reading**CORNER + (multiply * rows * texts) ** CORNER) ** (1 / CORNER)
-        return self.unit * (
-            weights + texts * (other * rows + length * (read_cache + attend * rows))
-        )
+        own = other * rows + length * (read_cache + attend * rows)
+        return self.unit * (weights + texts * own)
 
     def learn(self, rows: float, length: float, texts: int, took: float) -> None:
         """An error goes to `unit`, and to the terms that bear on this run more than on most."""
@@ -74,16 +73,14 @@ class Costs:
     ) -> None:
         """Hears the seconds that a run took, and each of its texts' rows and length."""
         curve, texts = self.of(drafter), len(rows)
-        size = sum(rows) / texts, sum(lengths) / texts, texts
         if self.fixed:
             return
+        size = sum(rows) / texts, sum(lengths) / texts, texts
         if drafter is None:
             self.seconds = self.seconds or took / curve.cost(*size)
             curve.learn(*size, took / self.seconds)
-            self.seconds, curve.unit = (
-                self.seconds * curve.unit,
-                1.0,
-            )  # The load falls on all alike.
+            self.seconds *= curve.unit  # Load on the machine slows the drafters too.
+            curve.unit = 1.0
         elif self.seconds:
             curve.learn(*size, took / self.seconds)
 

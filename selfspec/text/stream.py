@@ -31,6 +31,8 @@ class TextStream:
         return self._release(self._source.close(), last=True)
 
     def _release(self, new: str, last: bool) -> str:
+        if not self.stops:
+            return new
         text = self._held + new
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             self.stopped = True

@@ -154,10 +154,13 @@ class _Compiled:
         self.widest = int(self.records["x"]["width"].max(initial=0))
 
     def __call__(self, batch: Batch) -> None:
-        notes = [rows.memory.addresses.get(self) or self._locate(rows.memory) for rows in batch]
-        scores = attention.QUERIES * max(rows.base + len(rows.parents) for rows in batch)
-        encoded = encode_batch(batch, [address for address, _, _ in notes])
-        self.backend.run(self.records, encoded, len(batch), scores + notes[0][1])
+        tables, longest = [], 0
+        for rows in batch:
+            address, floats, _ = rows.memory.addresses.get(self) or self._locate(rows.memory)
+            tables.append(address)
+            longest = max(longest, rows.base + len(rows.parents))
+        floats += attention.QUERIES * longest
+        self.backend.run(self.records, encode_batch(batch, tables), len(batch), floats)
 
     def _locate(self, memory: Memory) -> tuple[int, int, np.ndarray]:
         """The address of the slots' views, the workspace that a task needs, and the views."""
@@ -186,10 +189,9 @@ class _Product:
         self.offsets = self.outs - out.ctypes.data
 
     def __call__(self, x: np.ndarray, out: np.ndarray) -> None:
-        with _LOCK:
-            self.x[: len(x)] = x
-            self.outs[:] = self.offsets + out.ctypes.data
-            self.backend.run(self.records, _one_text(len(x)), 1, 0)
+        self.x[: len(x)] = x
+        self.outs[:] = self.offsets + out.__array_interface__["data"][0]  # `ctypes` is slower.
+        self.backend.run(self.records, _one_text(len(x)), 1, 0)
 
 
 @cache
