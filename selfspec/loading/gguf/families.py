@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from selfspec.adapters.checks import Unsupported
 from selfspec.errors import SelfspecError
-from selfspec.loading.gguf.header import Header
+from selfspec.loading.gguf.header import Header, under
 
 SHAPE = {
     "hidden_size": "embedding_length",
@@ -35,9 +35,7 @@ class Hyperparameters:
 
     def __init__(self, header: Header) -> None:
         self.tensors, self.architecture = header.tensors, header.metadata["general.architecture"]
-        prefix = f"{self.architecture}."
-        own = (key for key in header.metadata if key.startswith(prefix))
-        self.unread = {key.removeprefix(prefix): header.metadata[key] for key in own}
+        self.unread = under(f"{self.architecture}.", header.metadata)
 
     def take(self, key: str, default: Any = None) -> Any:
         if (value := self.unread.pop(key, default)) is None:

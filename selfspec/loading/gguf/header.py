@@ -18,11 +18,12 @@ from selfspec.loading.stored_weights import Place
 VERSIONS = 2, 3
 LONGEST = 1 << 26  # Of a string or a list. A longer one is damage.
 NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # By `GGUFValueType`.
+Metadata = dict[str, Any]
 
 
 class Header(NamedTuple):
     files: list[str]
-    metadata: dict[str, Any]
+    metadata: Metadata
     tensors: dict[str, Place]  # Under llama.cpp's names, with the slowest dimension first.
 
 
@@ -36,6 +37,10 @@ def read_header(path: str) -> Header:
         )
     tensors = {name: x for part in (first, *later) for name, x in part.tensors.items()}
     return Header(files, first.metadata, tensors)
+
+
+def under(prefix: str, metadata: Metadata) -> Metadata:
+    return {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
 
 
 def _read(path: str) -> Header:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gguf
 
-from selfspec.adapters.parts import Unsupported
+from selfspec.adapters.checks import Unsupported
 from selfspec.errors import SelfspecError
 from selfspec.kernels.quantized import GGUF_FORMATS
 from selfspec.kernels.rounded import GROUP

@@ -1,6 +1,5 @@
 """A file's tokenizer, chat template, end tokens and sampling settings."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
@@ -11,10 +10,10 @@ from transformers import GenerationConfig, LlamaTokenizer, PreTrainedTokenizerFa
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
-from selfspec.adapters.parts import Unsupported
+from selfspec.adapters.checks import Unsupported
 from selfspec.errors import SelfspecError
+from selfspec.loading.gguf.header import Metadata, under
 
-Metadata = Mapping[str, Any]
 # Values of `tokenizer.ggml.pre`. These take a word whole if it is a token, and begin with BOS.
 LIKE_LLAMA_3 = "llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "tekken"
 LIKE_QWEN = "qwen2", "deepseek-r1-qwen", "qwen35"  # These compose accents first.
@@ -29,7 +28,7 @@ SAMPLING = {
 
 
 def tokenizer(metadata: Metadata) -> Any:
-    about = _under("tokenizer.ggml.", metadata)
+    about = under("tokenizer.ggml.", metadata)
     if about.get("model") not in ("gpt2", "llama"):
         raise Unsupported(f"the GGUF tokenizer {about.get('model')!r}", "gpt2, llama")
     tokens = about["tokens"]
@@ -59,7 +58,7 @@ def tokenizer(metadata: Metadata) -> Any:
 
 
 def generation_config(metadata: Metadata) -> GenerationConfig:
-    about, sampling = _under("tokenizer.ggml.", metadata), _under("general.sampling.", metadata)
+    about, sampling = under("tokenizer.ggml.", metadata), under("general.sampling.", metadata)
     ends = {about[key] for key in about.keys() & {"eos_token_id", "eot_token_id", "eom_token_id"}}
     ends |= {number for number, token in enumerate(about["tokens"]) if token in ENDS}
     # The file has them in fp32, where 0.7 is 0.699999988.
@@ -69,7 +68,7 @@ def generation_config(metadata: Metadata) -> GenerationConfig:
 
 
 def unapplied(metadata: Metadata) -> list[str]:
-    others = _under("general.sampling.", metadata).keys() - SAMPLING.values()
+    others = under("general.sampling.", metadata).keys() - SAMPLING.values()
     return [f"general.sampling.{key}" for key in sorted(others)]
 
 
@@ -106,9 +105,5 @@ def _merges(about: Metadata) -> list[Any]:
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
     default = metadata.get("tokenizer.chat_template")
-    others = _under("tokenizer.chat_template.", metadata)
+    others = under("tokenizer.chat_template.", metadata)
     return {"default": default} | others if default and others else default
-
-
-def _under(prefix: str, metadata: Metadata) -> dict[str, Any]:
-    return {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
