@@ -65,6 +65,12 @@ def _aligned(weight: Array, experts: int) -> list[Array]:
     return [weight[[*range(i, i + each), *[i] * padding]] for i in range(0, len(weight), each)]
 
 
+def _rope(rope: spec.Rope, backend: Backend) -> Rope:
+    frequencies = backend.vector(np.array(rope.frequencies))
+    long = backend.vector(np.array(rope.long)) if rope.long else None
+    return Rope(frequencies, rope.factor, backend.buffer(2 * len(frequencies)), long)
+
+
 def _check_together(*backends: Backend) -> None:
     if len(set(backends)) > 1:
         raise SelfspecError("this model's layers share weights or caches, so it needs one device")
@@ -76,7 +82,7 @@ class _Builder:
     ) -> None:
         self.weights, self.half_cache = weights, precision.half_cache
         self.roundings = precision.roundings(description)
-        self.ropes: dict[tuple[spec.Rope, Backend], Rope] = {}
+        self.rope = cache(_rope)  # Layers on one device share theirs.
         self.attentions: dict[int, tuple[str, Backend]] = {}  # Their names, by layer.
         self.tokens = self.embedding(description.embedding, description.embedding_scale)
 
@@ -118,14 +124,6 @@ class _Builder:
 
     def vector(self, name: str | None, backend: Backend) -> Array | None:
         return backend.vector(self.weights.values(name)) if name else None
-
-    def rope(self, rope: spec.Rope, backend: Backend) -> Rope:
-        if (rope, backend) not in self.ropes:
-            frequencies = backend.vector(np.array(rope.frequencies))
-            long = backend.vector(np.array(rope.long)) if rope.long else None
-            angles = backend.buffer(2 * len(frequencies))
-            self.ropes[rope, backend] = Rope(frequencies, rope.factor, angles, long)
-        return self.ropes[rope, backend]
 
     def stage(self, layer: int, scale: float, index: int, stage: spec.Stage) -> Iterator[Branch]:
         backend = self.backend(stage.blocks[0].project)
