@@ -102,10 +102,8 @@ class Objective:
             tokens, reply = texts["tokens"][0].long(), texts["reply"][0]
             reply = reply if reply.any() else ~reply
             extra = tokens[self.place[tokens] < 0].unique()
-            ids, rows = (
-                torch.cat([self.vocabulary, extra]),
-                torch.cat([self.frequent, self._rows(extra)]),
-            )
+            ids = torch.cat([self.vocabulary, extra])
+            rows = torch.cat([self.frequent, self._rows(extra)])
             unseen = ((tokens[:, None] == extra).cumsum(0) == 0)[reply].to(self.device)
             for _ in range(DEPTHS):
                 final = network(token, early, _late(final), torch.ones_like(texts["reply"]))[None]

@@ -23,10 +23,7 @@ class Soap:
             for index, part in enumerate(self._parts(name, x)):
                 state = {"mean": part.new_zeros(part.shape), "square": part.new_zeros(part.shape)}
                 if self._rotates(name, x):
-                    state |= {
-                        "spread": x.new_zeros(width, width),
-                        "basis": x.new_zeros(width, width),
-                    }
+                    state |= {key: x.new_zeros(width, width) for key in ("spread", "basis")}
                 self.tensors |= {f"{name}.{index}.{key}": value for key, value in state.items()}
 
     def _rotates(self, name: str, x: Tensor) -> bool:
@@ -68,10 +65,9 @@ class Soap:
             new = torch.linalg.eigh(spread.cpu() if spread.is_mps else spread).eigenvectors
             new = new.to(basis.device)
             change = basis.T @ new
-            self.tensors[key + "mean"].copy_(_times(self.tensors[key + "mean"], change))
-            self.tensors[key + "square"].copy_(
-                _times(self.tensors[key + "square"], change.square())
-            )
+            mean, square = self.tensors[key + "mean"], self.tensors[key + "square"]
+            mean.copy_(_times(mean, change))
+            square.copy_(_times(square, change.square()))
             basis.copy_(new)
         return basis
 
