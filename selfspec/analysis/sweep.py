@@ -1,5 +1,6 @@
 """Speed by draft length and exit layer, beside what theory predicts."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,16 +24,13 @@ def sweep(
     others = {name: ours(pipeline, draft=name) for name in ("none", "auto")}
     trials = race({**others, **contenders}, entries, progress)
     plain, default = trials.pop("none"), trials.pop("auto")
+    plain_speed = pooled(plain).tokens_per_second
     rows = []
     for (layer, k), runs in trials.items():
         stats = pooled(runs)
-        accepted, rejected = (
-            sum(run.origins.count(x) for run in runs) for x in ("accepted", "recovered")
-        )
-        acceptance = accepted / max(accepted + rejected, 1)
-        cost = (
-            stats.draft_seconds / max(stats.num_draft_tokens, 1) * pooled(plain).tokens_per_second
-        )
+        origins = Counter(origin for run in runs for origin in run.origins)
+        acceptance = origins["accepted"] / max(origins["accepted"] + origins["recovered"], 1)
+        cost = stats.draft_seconds / max(stats.num_draft_tokens, 1) * plain_speed
         rows.append(
             {
                 "exit_layer": layer,

@@ -31,10 +31,8 @@ def _verdict(rows: Sequence[Row]) -> str:
 def _offers(row: Row) -> Iterator[tuple[float, float, str]]:
     """A speed-up beyond what the accepted tokens can explain is noise."""
     adaptive = " --draft-bits none" * (row["draft"] == "auto")
-    for name, more in (
-        ("adaptive_speedup", adaptive),
-        ("speedup", f" --num-draft-tokens {row['k']}"),
-    ):
+    flags = {"adaptive_speedup": adaptive, "speedup": f" --num-draft-tokens {row['k']}"}
+    for name, more in flags.items():
         limit = row.get(f"{name}_limit") or row["tokens_per_round"]  # Older samples lack the first.
         if row[name] is not None and limit is not None:
             least = (row[f"{name}_ci"] or [row[name]])[0]

@@ -13,6 +13,9 @@ from selfspec.errors import counted
 Gaps = dict[tuple[str, str, str], Finding]  # By draft, higher model and lower model.
 Claim = tuple[bool, str]  # Whether the data support it, and the sentence.
 LONG = 4  # A shorter draft has no depth to speak of.
+BULLET = textwrap.TextWrapper(
+    100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+)
 
 
 def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = None) -> str:
@@ -33,7 +36,7 @@ def conclude(rows: Sequence[Row], others: Mapping[str, Sequence[Row]] | None = N
         "How sure": list(_method(grid)),
     }
     return "\n\n".join(
-        "\n".join([title, *map(_bullet, texts)]) for title, texts in sections.items() if texts
+        "\n".join([title, *map(BULLET.fill, texts)]) for title, texts in sections.items() if texts
     )
 
 
@@ -104,10 +107,8 @@ def _by_draft(gaps: Gaps) -> Iterator[Claim]:
         if rest := {pair: finding for pair, finding in own.items() if not finding.shown}:
             a, b = max(rest, key=lambda pair: rest[pair].value)
             which = "No other gap" if shown else "No gap"
-            yield (
-                False,
-                f"{which} is shown with {draft}. The widest: {a} over {b}, {_sized(rest[a, b])}.",
-            )
+            widest = f"{a} over {b}, {_sized(rest[a, b])}"
+            yield False, f"{which} is shown with {draft}. The widest: {widest}."
 
 
 def _drift(rows: Sequence[Row]) -> Iterator[Claim]:
@@ -165,14 +166,3 @@ def _sized(finding: Finding, places: int = 2) -> str:
 def _listed(names: Iterable[str], word: str = "and") -> str:
     *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} {word} {last}" if others else last
-
-
-def _bullet(text: str) -> str:
-    return textwrap.fill(
-        text,
-        100,
-        initial_indent="- ",
-        subsequent_indent="  ",
-        break_on_hyphens=False,
-        break_long_words=False,
-    )

@@ -150,9 +150,10 @@ def worth_by_branch(rows: Rows) -> Figure:
     figure, made = panels(title, grid.models, "layer", "", 1.1, stacked=True)
     norm = LogNorm(1, 100)  # The first layer's worth dwarfs the rest.
     for axes, model in zip(made, grid.models, strict=True):
-        if (found := _losses(grid, model)) is None:
+        searched = [row for row in _own(grid, model) if row.get("acceptance_without")]
+        if not searched:
             continue
-        kinds, losses = found
+        kinds, losses = _losses(searched[0])
         axes.imshow(np.maximum(losses, 1), "cividis", norm, aspect="auto")
         axes.set_yticks(range(len(kinds)), kinds)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -172,17 +173,15 @@ FIGURES = (
 )  # fmt: skip
 
 
-def _losses(grid: Grid, model: str) -> tuple[list[str], np.ndarray] | None:
+def _losses(row: Row) -> tuple[list[str], np.ndarray]:
     """The model's kinds of branch, and [kinds, layers], with NaN where there is no such branch."""
-    for row in (row for row in _own(grid, model) if row.get("acceptance_without")):
-        named = {name.partition(":")[2] for name in row["acceptance_without"]}
-        kinds = [kind for kind in KINDS if kind in named]
-        losses = np.full((len(kinds), row["layers"]), np.nan)
-        for name, acceptance in row["acceptance_without"].items():
-            layer, kind = name.split(":")
-            losses[kinds.index(kind), int(layer)] = 100 * max(1 - acceptance, 0)
-        return kinds, losses
-    return None
+    named = {name.partition(":")[2] for name in row["acceptance_without"]}
+    kinds = [kind for kind in KINDS if kind in named]
+    losses = np.full((len(kinds), row["layers"]), np.nan)
+    for name, acceptance in row["acceptance_without"].items():
+        layer, kind = name.split(":")
+        losses[kinds.index(kind), int(layer)] = 100 * max(1 - acceptance, 0)
+    return kinds, losses
 
 
 def _panels(
