@@ -11,12 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from selfspec.errors import SelfspecError, first_line
-from selfspec.host.files import (
-    read_versioned,
-    replacing,
-    user_path,
-    write_json,
-)
+from selfspec.host.files import read_versioned, replacing, user_path, write_json
 from selfspec.loading import hub
 
 FORMAT_VERSION = 1
