@@ -17,7 +17,7 @@ from llvmlite import binding, ir
 from selfspec.errors import SelfspecError
 from selfspec.host import system
 from selfspec.host.files import check_writable
-from selfspec.kernels.cpu import dots, machine, packing
+from selfspec.kernels.cpu import dots, llvm, machine, packing
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 
@@ -54,9 +54,9 @@ def test_arm_has_neon_and_the_dot_product_that_llvm_accepts(
     features = machine.target_features(triple, cpu, listed)
     assert "+neon" in features and ("+dotprod" in features) == has_dot
     if has_dot:
-        words = ir.VectorType(machine.I32, 4)
+        words = ir.VectorType(llvm.I32, 4)
         monkeypatch.setattr(dots, "INTS", words)
-        monkeypatch.setattr(dots, "BYTES", ir.VectorType(machine.I8, 16))
+        monkeypatch.setattr(dots, "BYTES", ir.VectorType(llvm.I8, 16))
         function = ir.Function(ir.Module(), ir.FunctionType(words, [words] * 3), "dot")
         b, (codes, x, start) = ir.IRBuilder(function.append_basic_block()), function.args
         b.ret(dots._neon(b, [codes], [x], start))

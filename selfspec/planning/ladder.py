@@ -57,4 +57,4 @@ class Ladder(SteppingSource):
         (near,) = (logits > top - TAIL * max(context.rule.sampling.temperature, 1)).nonzero()
         position, ids = len(context.tokens) + len(node.path), scores.ids[near]
         drawn, forecast = context.rule.imitate(logits[near], ids, position)
-        return Guesses({drawn.token: 0.0} | likeliest(forecast, ids), drawn)
+        return Guesses({drawn.token: 0.5} | likeliest(forecast, ids), drawn)  # It must be first.

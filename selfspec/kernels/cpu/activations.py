@@ -7,7 +7,7 @@ from numba import types
 
 from selfspec.kernels.cpu.codes import CODE_WORDS
 from selfspec.kernels.cpu.dots import q6_k_start
-from selfspec.kernels.cpu.machine import F32, I8, I32, I64, call, instruction, spread
+from selfspec.kernels.cpu.llvm import F32, I8, I32, I64, call, instruction, spread
 from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 
 # Words for a group: its codes, its scale, its scaled sum and each half's `q6_k_start`.

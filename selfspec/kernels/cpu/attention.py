@@ -13,20 +13,10 @@ from numba import types
 from numpy import float32, int64
 
 from selfspec.kernels.cpu.dense import total
-from selfspec.kernels.cpu.machine import (
-    F32,
-    PANEL,
-    READS_FP16,
-    TILE,
-    exp,
-    floats,
-    instruction,
-    integers,
-    kernel,
-    larger,
-    row_of,
-)
+from selfspec.kernels.cpu.llvm import F32, instruction
+from selfspec.kernels.cpu.machine import PANEL, READS_FP16, TILE
 from selfspec.kernels.cpu.moves import read_fp16
+from selfspec.kernels.cpu.primitives import exp, floats, integers, kernel, larger, row_of
 from selfspec.kernels.cpu.rounding import LARGEST_FP16
 from selfspec.kernels.cpu.tile import FP16, SIZES, tiles
 from selfspec.kernels.cpu.tree import depth, trace

@@ -10,16 +10,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from selfspec.kernels.cpu.machine import (
-    I8,
-    I32,
-    I64,
-    LANES,
-    PANEL,
-    READS_FP16,
-    instruction,
-    spread,
-)
+from selfspec.kernels.cpu.llvm import I8, I32, I64, instruction, spread
+from selfspec.kernels.cpu.machine import LANES, PANEL, READS_FP16
 from selfspec.kernels.cpu.tile import FLOATS, INTS
 from selfspec.kernels.quantized import FORMATS, Format
 from selfspec.kernels.rounded import GROUP

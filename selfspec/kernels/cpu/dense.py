@@ -6,7 +6,7 @@ from typing import Any
 from numpy import float32
 
 from selfspec.description import Activation
-from selfspec.kernels.cpu.machine import exp, floats, kernel, reduction, row_of
+from selfspec.kernels.cpu.primitives import exp, floats, kernel, reduction, row_of
 
 SILU, SIGMOID, RELU, GELU, GELU_TANH = map(int, list(Activation)[1:])
 

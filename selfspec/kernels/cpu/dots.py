@@ -6,7 +6,8 @@ from typing import Any
 from llvmlite import ir
 
 from selfspec.kernels.cpu.codes import CODE_WORDS
-from selfspec.kernels.cpu.machine import FEATURES, I8, I32, LANES, call
+from selfspec.kernels.cpu.llvm import I8, I32, call
+from selfspec.kernels.cpu.machine import FEATURES, LANES
 from selfspec.kernels.cpu.tile import INTS
 from selfspec.kernels.rounded import GROUP
 

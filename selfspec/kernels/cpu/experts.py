@@ -10,7 +10,7 @@ from typing import Any
 from numpy import float32, inf
 
 from selfspec.kernels.cpu.dense import emit, total
-from selfspec.kernels.cpu.machine import exp, floats, integers, kernel, larger, row_of
+from selfspec.kernels.cpu.primitives import exp, floats, integers, kernel, larger, row_of
 
 
 @kernel

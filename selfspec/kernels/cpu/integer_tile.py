@@ -15,20 +15,18 @@ from selfspec.kernels.cpu import dots
 from selfspec.kernels.cpu.activations import QUANTIZED
 from selfspec.kernels.cpu.codes import CODE_WORDS, Reader, Span, for_each_format, ints, load
 from selfspec.kernels.cpu.dots import Words, group_sum
-from selfspec.kernels.cpu.machine import (
-    EARLY_ZEN,
+from selfspec.kernels.cpu.llvm import (
     I8,
     I32,
     I64,
-    LANES,
-    PANEL,
     align_stack,
     instruction,
-    kernel,
     multiply_add,
     prefetch,
     spread,
 )
+from selfspec.kernels.cpu.machine import EARLY_ZEN, LANES, PANEL
+from selfspec.kernels.cpu.primitives import kernel
 from selfspec.kernels.cpu.tile import FLOATS, INTS, lookahead
 from selfspec.kernels.quantized import FORMATS, Format
 from selfspec.kernels.rounded import GROUP

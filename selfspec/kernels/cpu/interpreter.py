@@ -14,7 +14,7 @@ from numba.core.cpu_options import ParallelOptions
 from selfspec.kernels import ops
 from selfspec.kernels.cpu import attention, dense, experts, moves, products, recurrent, rounding
 from selfspec.kernels.cpu.encoding import BUFFER, CODES, RECORD, SLOT, VIEW, VIEWS
-from selfspec.kernels.cpu.machine import (
+from selfspec.kernels.cpu.primitives import (
     acquire,
     entry_point,
     fetch_add,

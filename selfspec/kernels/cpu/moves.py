@@ -8,17 +8,9 @@ from numpy import float32
 
 from selfspec.kernels.cpu.codes import dequantize_group
 from selfspec.kernels.cpu.dense import emit
-from selfspec.kernels.cpu.machine import (
-    F32,
-    I32,
-    LANES,
-    PANEL,
-    floats,
-    instruction,
-    integers,
-    kernel,
-    row_of,
-)
+from selfspec.kernels.cpu.llvm import F32, I32, instruction
+from selfspec.kernels.cpu.machine import LANES, PANEL
+from selfspec.kernels.cpu.primitives import floats, integers, kernel, row_of
 from selfspec.kernels.cpu.tile import BF16, FP16
 from selfspec.kernels.cpu.tree import depth, trace
 from selfspec.kernels.rounded import GROUP

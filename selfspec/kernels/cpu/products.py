@@ -6,7 +6,8 @@ from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
 from selfspec.kernels.cpu.dense import emit
 from selfspec.kernels.cpu.experts import count_groups, read_group
 from selfspec.kernels.cpu.integer_tile import INTEGER_TILE, integer_tile
-from selfspec.kernels.cpu.machine import PANEL, TILE, floats, integers, kernel, row_of
+from selfspec.kernels.cpu.machine import PANEL, TILE
+from selfspec.kernels.cpu.primitives import floats, integers, kernel, row_of
 from selfspec.kernels.cpu.tile import FP32, SIZES, tile
 from selfspec.kernels.rounded import GROUP
 

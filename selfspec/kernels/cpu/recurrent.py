@@ -6,7 +6,7 @@ from typing import Any
 from numpy import float32
 
 from selfspec.kernels.cpu.dense import sigmoid
-from selfspec.kernels.cpu.machine import floats, integers, kernel, row_of
+from selfspec.kernels.cpu.primitives import floats, integers, kernel, row_of
 from selfspec.kernels.cpu.sweep import sweep
 from selfspec.kernels.cpu.tree import trace
 from selfspec.kernels.rows import MAX_ROWS

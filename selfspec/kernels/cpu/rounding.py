@@ -20,17 +20,9 @@ from selfspec.kernels.cpu.codes import (
     ints,
     word_at,
 )
-from selfspec.kernels.cpu.machine import (
-    F32,
-    I8,
-    I64,
-    LANES,
-    PANEL,
-    instruction,
-    kernel,
-    prefetch,
-    spread,
-)
+from selfspec.kernels.cpu.llvm import F32, I8, I64, instruction, prefetch, spread
+from selfspec.kernels.cpu.machine import LANES, PANEL
+from selfspec.kernels.cpu.primitives import kernel
 from selfspec.kernels.cpu.tile import FLOATS, FP32, INTS, SIZES, tiles, widen
 from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rounded import BITS, GROUP

@@ -6,7 +6,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfspec.kernels.cpu.machine import F32, I64, LANES, instruction, kernel, multiply_add, spread
+from selfspec.kernels.cpu.llvm import F32, I64, instruction, multiply_add, spread
+from selfspec.kernels.cpu.machine import LANES
+from selfspec.kernels.cpu.primitives import kernel
 
 
 def _strip(lanes: int, vectors: int) -> Any:

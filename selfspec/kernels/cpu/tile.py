@@ -10,21 +10,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfspec.kernels.cpu.machine import (
-    EARLY_ZEN,
-    F32,
-    I8,
-    I32,
-    I64,
-    LANES,
-    PANEL,
-    TILE,
-    instruction,
-    kernel,
-    multiply_add,
-    prefetch,
-    spread,
-)
+from selfspec.kernels.cpu.llvm import F32, I8, I32, I64, instruction, multiply_add, prefetch, spread
+from selfspec.kernels.cpu.machine import EARLY_ZEN, LANES, PANEL, TILE
+from selfspec.kernels.cpu.primitives import kernel
 
 FP32, BF16, FP16 = range(3)
 SIZES = (4, 2, 2)

@@ -5,7 +5,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from selfspec.kernels.cpu.machine import I32, I64, PANEL, entry_point, instruction
+from selfspec.kernels.cpu.llvm import I32, I64, instruction
+from selfspec.kernels.cpu.machine import PANEL
+from selfspec.kernels.cpu.primitives import entry_point
 
 SIZES = 2, 4  # Of a weight, in bytes.
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from selfspec.kernels.cpu.machine import integers, kernel
+from selfspec.kernels.cpu.primitives import integers, kernel
 
 
 class RawRows(NamedTuple):
