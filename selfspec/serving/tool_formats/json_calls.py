@@ -18,43 +18,43 @@ from selfspec.serving.tool_formats.base import (
 )
 
 
-class Hermes(ToolFormat):
+class JsonCalls(ToolFormat):
+    """An opener, JSON for one call or for a list of them, and then the `closer`, if any."""
+
+    closer = ""
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+        calls, rest = _calls(text.removeprefix(next(x for x in self.openers if text.startswith(x))))
+        return calls, closed(rest, self.closer) if self.closer else rest
+
+    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
+        return _object_rule(f'{{"name": "{name}", "arguments": ', schema, strict)
+
+
+class Hermes(JsonCalls):
     """Also Qwen2.5, Qwen3, Falcon-H1, Granite 4, SmolLM3, and models that were taught none:
 
     <tool_call>\\n{"name": "f", "arguments": {...}}\\n</tool_call>
     """
 
-    openers = ("<tool_call>",)
-    before, after = ("\n",), ("\n", "</tool_call>")
+    openers, closer = ("<tool_call>",), "</tool_call>"
+    before, after = ("\n",), ("\n", closer)
     between = *after, "\n", *openers, *before
-
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
-        calls, rest = _calls(text.removeprefix("<tool_call>"))
-        return calls, closed(rest, "</tool_call>")
-
-    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
-        return _object_rule(f'{{"name": "{name}", "arguments": ', schema, strict)
 
     def write(self, functions: list[Json]) -> str:
         calls = (json.dumps(function, ensure_ascii=False) for function in functions)
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
 
 
-class Listed(ToolFormat):
+class Listed(JsonCalls):
     """An opener, and then [{"name": "f", "arguments": {...}}, ...]"""
 
     before: tuple[str, ...] = ("[",)
     between: tuple[str, ...] = (", ",)
     after: tuple[str, ...] = ("]",)
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
-        return _calls(text.removeprefix(next(x for x in self.openers if text.startswith(x))))
-
-    def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
-        return _object_rule(f'{{"name": "{name}", "arguments": ', schema, strict)
-
     def write(self, functions: list[Json]) -> str:
-        return self.openers[0] + json.dumps(functions, ensure_ascii=False)
+        return self.openers[0] + json.dumps(functions, ensure_ascii=False) + self.closer
 
 
 class Granite(Listed):
@@ -74,14 +74,8 @@ class FirstGranite(Granite):
 class Phi(Listed):
     """Phi-4-mini."""
 
-    openers, after = ("<|tool_call|>",), ("]", "<|/tool_call|>")
-
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
-        calls, rest = super().read(text, schemas)
-        return calls, closed(rest, self.after[-1])
-
-    def write(self, functions: list[Json]) -> str:
-        return super().write(functions) + self.after[-1]
+    openers, closer = ("<|tool_call|>",), "<|/tool_call|>"
+    after = "]", closer
 
 
 class Mistral(Listed):
