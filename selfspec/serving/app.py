@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -34,16 +33,8 @@ class Service:
         self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
         pipeline.engine.scheduler.prefixes.grain = PREFIX_GRAIN
         self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
-        self._worker = Worker(pipeline.engine, self._metrics, settings.capacity)
+        self.worker = Worker(pipeline.engine, self._metrics, settings.capacity)
         self._pool = ThreadPoolExecutor(settings.capacity)  # None waits behind a slow schema.
-
-    @asynccontextmanager
-    async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        self._worker.start()
-        try:
-            yield
-        finally:
-            self._worker.stop()
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, ChatRequest, chat_choices)
@@ -60,7 +51,7 @@ class Service:
         return known | {"max_model_len": self._pipeline.model.max_positions}
 
     async def health(self) -> Json:
-        if not self._worker.alive:
+        if not self.worker.alive:
             raise ApiError("the engine has stopped", status=503)
         return {"status": "ok"}
 
@@ -77,12 +68,12 @@ class Service:
         self._check_name(asked.model)
         if asked.choices > MOST_CHOICES:
             raise ApiError(f"the prompts times n may be {MOST_CHOICES} at most", "n")
-        with self._worker.reserving(asked.choices):
+        with self.worker.reserving(asked.choices):
             work = self._pool.submit(
                 prepare, self._pipeline, asked, asked.tenant(request.scope[KEY])
             )
             choices = await asyncio.wrap_future(work)
-        return GenerationResponse(self._worker, asked, choices, self._name, arrived)
+        return GenerationResponse(self.worker, asked, choices, self._name, arrived)
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
@@ -92,7 +83,7 @@ class Service:
 
 def make_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     service = Service(pipeline, settings)
-    app = FastAPI(lifespan=service.lifespan, openapi_url=None)
+    app = FastAPI(lifespan=service.worker.lifespan, openapi_url=None)
     app.post("/v1/chat/completions")(service.chat)
     app.post("/v1/completions")(service.complete)
     app.get("/v1/models")(service.models)

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
@@ -69,15 +69,17 @@ class Worker:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def start(self) -> None:
+    @asynccontextmanager
+    async def lifespan(self, _app: object) -> AsyncIterator[None]:
+        """The thread runs until the block ends, which waits for the step under way."""
         self._loop = asyncio.get_running_loop()
         self._thread.start()
-
-    def stop(self) -> None:
-        """Waits for the step under way."""
-        self._stopping = True
-        self._wake.set()
-        self._thread.join()
+        try:
+            yield
+        finally:
+            self._stopping = True
+            self._wake.set()
+            self._thread.join()
 
     @contextmanager
     def reserving(self, places: int) -> Iterator[None]:
