@@ -22,9 +22,9 @@ class Choice(ABC):
         if scored:  # This may be slow or fail, so it must not wait for the first event.
             self._index = pipeline.grammars.index
 
-    @abstractmethod
     def event(self, chunks: list[Chunk]) -> Json | None:
         """For a stream: what some more chunks add, if anything."""
+        return self.whole(chunks)
 
     @abstractmethod
     def whole(self, chunks: list[Chunk]) -> Json: ...

@@ -49,9 +49,6 @@ class CompletionChoice(Choice):
         # For offsets. The chunks' own text comes late where it might begin a stop string.
         self._unheld = TextStream(pipeline.prompts.tokenizer, (), generation.tokens)
 
-    def event(self, chunks: list[Chunk]) -> Json | None:
-        return self.whole(chunks)
-
     def whole(self, chunks: list[Chunk]) -> Json:
         echo, self._echo = self._echo, None
         logprobs = None
