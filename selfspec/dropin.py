@@ -94,26 +94,26 @@ def _sample(
     engine: Engine, rows: list[Sequence], ids: Tensor, processors: Any, criteria: Any, config: Any,
     streamer: Any,
 ) -> Any:  # fmt: skip
-    kept = {
-        name: () if config.return_dict_in_generate and wanted else None
-        for name, wanted in (("scores", config.output_scores), ("logits", config.output_logits))
-    }
+    kept: dict[str, tuple[Tensor, ...]] = {}
+    if config.return_dict_in_generate:
+        kept = {name: () for name in ("scores", "logits") if getattr(config, f"output_{name}")}
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     # A finished row gets padding whatever its logits, so it can rest unless they are asked for.
-    may_rest = pads and all(value is None for value in kept.values())
+    may_rest = pads and not kept
     running = torch.ones(len(rows), dtype=torch.bool, device=ids.device)
     while True:
         logits = torch.from_numpy(np.stack(engine.await_logits(rows))).to(ids.device)
         scores = processors(ids, logits)
         for name, value in ("scores", scores), ("logits", logits):
-            kept[name] = None if kept[name] is None else (*kept[name], value)  # type: ignore[assignment, misc]
+            if name in kept:
+                kept[name] += (value,)
         tokens = scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
         if pads:
             tokens = torch.where(running, tokens, config._pad_token_tensor.to(ids.device))
         ids = torch.cat([ids, tokens[:, None]], 1)
         if streamer is not None:
             streamer.put(tokens.cpu())
-        running &= ~criteria(ids, kept["scores"])
+        running &= ~criteria(ids, kept.get("scores"))
         if not running.any():
             break
         for row, token, busy in zip(rows, tokens.tolist(), running.tolist(), strict=True):
