@@ -2,6 +2,7 @@
 
 import dataclasses
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
 from selfspec.analysis.comparison.advice import recommend
@@ -39,19 +40,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     several("-k", "k", type=int, help="draft lengths (default: 2 4 8)")
     several("--temperature", "temperatures", type=float, metavar="T", help="default: 0 0.6")
     add = parser.add_argument
+    number = partial(add, type=int, metavar="N")
     add("--protocol", choices=PROTOCOLS, help="real generation (default), or arXiv 2605.01106's")
     add("--prompts", metavar="FILE", help=flags.PROMPTS_HELP)
-    add("--limit", type=int, metavar="N", help="use only the first N prompts")
-    add(
-        "--timed-prompts",
-        type=int,
-        metavar="N",
-        help="time only the first N (default: all, or 5 under paper)",
-    )
+    number("--limit", help="use only the first N prompts")
+    number("--timed-prompts", help="time only the first N (default: all, or 5 under paper)")
     add("--raw", action="store_true", help="use no chat template")
-    add("--max-new-tokens", type=int, metavar="N", help=f"default: {Settings.max_new_tokens}")
+    number("--max-new-tokens", help=f"default: {Settings.max_new_tokens}")
     add("--rule", choices=RULES, help="how sampled guesses are verified (default: rejection)")
-    add("--seed", type=int, metavar="N", help=f"default: {Settings.seed}")
+    number("--seed", help=f"default: {Settings.seed}")
     add("--json", action="store_true", help="a line for each model, draft, k and temperature")
     add("--out", type=user_path, metavar="DIR", help="keep results and figures here, and resume")
     flags.add_machine(parser)
