@@ -22,6 +22,7 @@ from selfspec.prompt_file import read_prompts
 
 COUNT = 16
 ALONE = "selfspec auto, one at a time"
+AUTO, PLAIN = "selfspec auto, together", "selfspec none, together"
 
 
 def main(args: Namespace) -> None:
@@ -34,8 +35,8 @@ def main(args: Namespace) -> None:
         ours = Worker(Selfspec, terms, {})
         modes: dict[str, tuple[Worker, dict[str, Any]]] = {
             ALONE: (ours, {"batch_size": 1}),
-            "selfspec auto, together": (ours, {"batch_size": COUNT}),
-            "selfspec none, together": (ours, {"batch_size": COUNT, "draft": "none"}),
+            AUTO: (ours, {"batch_size": COUNT}),
+            PLAIN: (ours, {"batch_size": COUNT, "draft": "none"}),
         }
         if find_spec("llama_cpp") and suits_llama_cpp(checkpoint):
             write_gguf(checkpoint, "f16", terms.gguf("f16"))
@@ -59,4 +60,5 @@ def main(args: Namespace) -> None:
         speeds = f"{median(rates[name]):.1f}", ratio(rates[name], rates[ALONE])
         rows.append((name, *speeds, f"{same}/{len(prompts)}"))
     output.table(rows)
-    print(f"\n{sum(map(len, prompts))} prompt tokens, {sum(map(len, runs[ALONE][0][0]))} new ones.")
+    print(f"\nTogether, auto is {ratio(rates[AUTO], rates[PLAIN])} plain.")
+    print(f"{sum(map(len, prompts))} prompt tokens, {sum(map(len, runs[ALONE][0][0]))} new ones.")

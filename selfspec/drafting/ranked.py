@@ -1,12 +1,13 @@
 """A drafter as a source: its likeliest tokens, picked by rank."""
 
+import math
+
 import numpy as np
 
 from selfspec.drafting.source import Estimates, Guesses, Proposals, SteppingSource
 from selfspec.drafting.tree import DraftTree, Node
 
-CHILDREN = 5  # Later ones are almost never worth a row.
-FAR_TAIL = 9  # Tokens whose logits are this far below the best have no weight worth summing.
+LEAST = 0.02  # A less likely guess is almost never worth a row.
 
 
 class Ranked(SteppingSource):
@@ -23,10 +24,12 @@ class Ranked(SteppingSource):
 
 
 def likeliest(scores: np.ndarray, ids: np.ndarray) -> Estimates:
-    """The top few of a softmax. There are none if the scores are not finite."""
-    top = scores.item(scores.argmax())
-    (near,) = (scores > top - FAR_TAIL).nonzero()
-    weights = np.exp(scores.take(near) - top)
+    """The top of a softmax, best first. It is empty if the scores are not finite."""
+    first = int(scores.argmax())
+    if not math.isfinite(top := scores.item(first)):
+        return {}
+    weights = np.exp(scores - top)
     total = np.add.reduce(weights).item() + 1e-3  # No drafter is ever certain.
-    best = weights.argsort()[: -CHILDREN - 1 : -1].tolist()
-    return {ids.item(near.item(x)): weights.item(x) / total for x in best}
+    (likely,) = (weights > LEAST * total).nonzero()
+    best = sorted(likely.tolist(), key=weights.item, reverse=True) or [first]
+    return {ids.item(x): weights.item(x) / total for x in best}
