@@ -1,6 +1,6 @@
 """Runs the model on the trees of several texts at once, and reads its weights once for them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Runner:
         return State(self.blocks, self.model.is_long(length))
 
     def run_lower(self, trees: Sequence[Tree]) -> Batch:
-        """Takes the nodes that this runner has not seen as far as the cut, and names them."""
+        """Takes the nodes that this runner has not seen to the cut, and returns their rows."""
         batch = self._unseen(trees)
         self._run(batch, self.lower, None, embeds=True)
         return batch
@@ -58,17 +58,20 @@ class Runner:
         """Takes `batch` on from the cut to its final states."""
         self._run(batch, None, route, embeds=False)
 
-    def run_both(self, trees: Sequence[Tree], route: Route, batch: Batch) -> None:
-        """`run_lower` and then `run_upper`, in one call if they have the same rows to run."""
+    def run_both(self, trees: Sequence[Tree], route: Route, rows: Callable[[Tree], Rows]) -> Batch:
+        """`run_lower`, then `run_upper` on each tree's `rows`: in one call, if it can."""
         unseen = self._unseen(trees)
+        batch = list(map(rows, trees))  # Only now, since making room may have slid a window.
         if unseen == batch:
-            return self._run(batch, self.lower, route, embeds=True)
-        self._run(unseen, self.lower, None, embeds=True)
-        self.run_upper(route, batch)
+            self._run(batch, self.lower, route, embeds=True)
+        else:
+            self._run(unseen, self.lower, None, embeds=True)
+            self.run_upper(route, batch)
+        return batch
 
     def run(self, trees: Sequence[Tree]) -> None:
         """Gives every node its final state under the full model."""
-        self.run_both(trees, self.upper, [tree.rows() for tree in trees])
+        self.run_both(trees, self.upper, Tree.rows)
 
     def final(self, rows: Rows) -> Array:
         """A view of the final states of rows that have run."""
@@ -88,10 +91,8 @@ class Runner:
 
     def commit(self, kept: Sequence[tuple[Tree, int]]) -> None:
         """Makes a node of each tree, and its ancestors, part of the text."""
-        # A path that is its tree's first rows lies where it should, but for any summaries.
-        batch = [
-            x.rows(end=node + 1) for x, node in kept if x.depths[node] < node or x.state.summaries
-        ]
+        # A path of consecutive rows needs no moving, unless there are summaries to update.
+        batch = [x.rows(end=row + 1) for x, row in kept if x.depths[row] < row or x.state.summaries]
         for program in self._commits if batch else ():
             program(batch)
         for tree, node in kept:

@@ -9,7 +9,6 @@ import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
-from selfspec.drafting.tree import Node
 
 
 @dataclass
@@ -17,13 +16,8 @@ class Scores:
     logits: np.ndarray  # [rows, ids], for the last rows of a tree.
     ids: np.ndarray  # The tokens that were scored.
 
-    def after(self, node: Node, tree: Tree) -> np.ndarray:
-        assert node.row is not None
-        return self.of_row(node.row - len(tree))
-
     def of_row(self, row: int) -> np.ndarray:
-        logits: np.ndarray = self.logits[row]
-        return logits
+        return np.asarray(self.logits[row])
 
 
 class Drafter(ABC):

@@ -38,17 +38,14 @@ class LayerSkip(Drafter):
     ) -> None:
         model = runner.model
         self.runner, self.rest, self.name = runner, rest, name
-        self.lm_head, self.ids = (
-            copy.lm_head if copy else model.lm_head,
-            np.arange(model.vocabulary),
-        )
+        self.lm_head = copy.lm_head if copy else model.lm_head
+        self.ids = np.arange(model.vocabulary)
         read = sum(x.block.bytes for x in runner.lower + rest) + self.lm_head.matrix.packed.nbytes
         self.cost = read / model.bytes(model.route)
 
     def step(self, texts: Sequence[tuple[Any, Tree]]) -> list[Scores]:
         runner, trees = self.runner, [tree for _, tree in texts]
-        batch = [tree.unseen(self) for tree in trees]
-        runner.run_both(trees, self.rest, batch)
+        batch = runner.run_both(trees, self.rest, lambda tree: tree.unseen(self))
         found, exact = runner.logits(batch, self.lm_head), runner.model.lm_head
         if self.lm_head.matrix is exact.matrix:
             return [Scores(logits, self.ids) for logits in found]

@@ -14,9 +14,10 @@ class Ranked(SteppingSource):
     breadth = 3  # More rows would make the step itself dearer.
 
     def propose(self, tree: DraftTree, nodes: list[Node]) -> Proposals:
-        scores, context, found = (yield self.drafter), self.context, []
+        scores = yield from tree.step(self.drafter)
+        context, found = self.context, []
         for node in nodes:
-            logits = context.adjusted(scores.after(node, tree), scores.ids, node.path)
+            logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
             position = len(context.tokens) + len(node.path)
             forecast = context.rule.forecast(logits, scores.ids, position)
             found.append([Guesses(likeliest(forecast, scores.ids))])

@@ -73,8 +73,7 @@ class SteppingSource(ABC):
 
     @abstractmethod
     def propose(self, tree: DraftTree, nodes: list[Node]) -> Proposals:
-        """Yields its drafter for each step that it needs, and is sent the scores.
+        """Takes its steps with `tree.step`, and returns guesses at what follows each node.
 
-        For each node it returns guesses at the next token. It may add guesses at what follows the
-        first of those, and so on, as far as the tree has room.
+        It may add guesses at what follows the first of those, and so on, while the tree has room.
         """

@@ -1,9 +1,13 @@
 """A draft: a tree of guesses, of which some have rows in the next pass."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
+
+import numpy as np
 
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
+from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.sampling.rules import Candidate
 
 Path = tuple[int, ...]  # Tokens that are guessed to follow the text.
@@ -57,6 +61,18 @@ class DraftTree(Tree):
         self.room, self.batch_rows = room, batch_rows
         self.root = Node(token, row=0)
         self.nodes = [self.root]  # By row.
+        self.steps: list[tuple[Drafter, int]] = []  # Each so far, with the rows that it ran.
+
+    def step(self, drafter: Drafter) -> Generator[Drafter, Scores, Scores]:
+        """Has the engine run `drafter` on the rows that are new to it, with other texts' rows."""
+        scores = yield drafter
+        self.steps.append((drafter, len(scores.logits)))
+        return scores
+
+    def logits(self, scores: Scores, node: Node) -> np.ndarray:
+        """Those that follow `node`, from the latest step's `scores`."""
+        assert node.row is not None
+        return scores.of_row(node.row - len(self))
 
     def place(self, node: Node) -> None:
         """Gives a row to a node whose parent has one."""

@@ -1,5 +1,6 @@
 """The one loop. Whoever wants tokens adds sequences, and has the engine step until they come."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from time import perf_counter
@@ -24,6 +25,7 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.model, self.scheduler, self._turns = model, Scheduler(model), Turns()
         self._batch: list[Sequence] = []  # While a step runs.
+        self._process = 0  # The one that began that step.
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.waiting.append(sequence)
@@ -42,11 +44,13 @@ class Engine:
     def step(self) -> None:
         """One pass of the full model: a round for each reply, and a chunk of any new prompt."""
         with self.model.lock:
+            if self._batch and self._process == os.getpid():
+                raise SelfspecError("a draft or a logits processor cannot call its own Decoder")
             if self._batch:  # This process was forked while another thread stepped.
                 self._abandon(SelfspecError("a fork cut this request short"))
             try:
                 replies, chunks = self.scheduler.schedule()
-                self._batch = [*replies, *chunks]
+                self._batch, self._process = [*replies, *chunks], os.getpid()
                 began = perf_counter()
                 _commit(replies)
                 committed = perf_counter()

@@ -102,6 +102,9 @@ class Sequence:
 
     def verified(self, tree: DraftTree, logits: np.ndarray) -> None:
         """Hears the logits after each node of its round's tree."""
+        if self.tree:
+            for node in self.tree.nodes:
+                node.drawn = None  # It may be large, and old nodes wait for the cycle collector.
         self.stats.num_spec_steps += 1
         self.stats.num_draft_tokens += len(tree) - 1
         self.tree, self.node, self._tree_logits, self.logits = tree, tree.root, logits, logits[0]

@@ -1,7 +1,8 @@
-"""What one text's drafts may spend. Every price and every balance is in tokens.
+"""What one text's drafts may spend. Prices are in tokens.
 
 A row or a draft step takes time, in which ordinary rounds would have given some tokens: that is its
-price. Whatever has lately cost more than it gave rests, until a small allowance has paid its debt.
+price. An account earns tokens, and pays one for each pass's worth of time. While it is in debt,
+its owner rests.
 """
 
 from collections import defaultdict
@@ -41,7 +42,7 @@ class Budget:
     ) -> None:
         """The drafts are for `verifier`, or else for the target. Time is counted in its passes.
 
-        If it `insists`, each step's best guess is tried, so that a poor drafter can be studied.
+        If it `insists`, a round's best guess always gets a row. That is for studying a drafter.
         """
         self.costs, self._verifier, self._insists = costs, costs.of(verifier), insists
         self._planning, self._accounts = Account(), defaultdict[str, Account](Account)
@@ -54,10 +55,10 @@ class Budget:
 
     def begin(self, length: int, batch_rows: int) -> None:
         """Sets a round's prices, as if every text in the batch would draft as this one does."""
-        self._length, self.texts = length, 1 if self.costs.fixed else batch_rows
-        self._pass = self._verifier.cost(1, length, self.texts)
+        self._length, self.batch_rows = length, 1 if self.costs.fixed else batch_rows
+        self._pass = self._verifier.cost(1, length, self.batch_rows)
         self._rate = max(self._recent_tokens / self._recent_passes, 1)
-        self.spent = 0.0  # On this round's steps.
+        self._spent = 0.0  # On this round's steps.
         for account in self._accounts.values():
             account.allow()
 
@@ -76,17 +77,19 @@ class Budget:
     def surplus(self, source: SteppingSource, reach: float, known: float, rows: int) -> float:
         """What asking about a node should gain, less the price of more rows than `rows`.
 
-        `reach` is the node's probability, and `known` that of the best guess that is free.
+        `reach` is the node's probability, and `known` that of the best free guess after it.
+        Sources mostly agree where they are sure, so a high `known` leaves little to gain.
         """
         account = self._accounts[source.name]
         price = self.row_price(rows + round(account.rows))
         return reach * (account.tokens - known**2) - account.rows * price
 
-    def spend(self, drafter: Drafter, rows: int) -> None:
-        self.spent += self._stepping(drafter, rows)
-
-    def asked(self, source: SteppingSource, tokens: float, rows: int, cost: float) -> None:
-        account = self._accounts[source.name]
+    def charge(
+        self, source: SteppingSource, steps: list[tuple[Drafter, int]], tokens: float, rows: int
+    ) -> None:
+        """Hears that asking `source` took these `steps` and `rows`, and should give `tokens`."""
+        account, cost = self._accounts[source.name], sum(self._stepping(*step) for step in steps)
+        self._spent += cost
         account.balance -= cost
         account.count += 1
         pace = max(PACE, 1 / account.count)
@@ -97,25 +100,26 @@ class Budget:
     def end(self, chosen: list[Node]) -> None:
         """Charges a round's rows to the sources that stepped for them."""
         guesses = chosen[1:]
-        rows = self._verifying(len(chosen)) - 1 if guesses else 0
+        cost = self._verifying(len(chosen)) - 1 if guesses else 0
         self._recent_tokens *= 1 - PACE
-        self._recent_passes = (1 - PACE) * self._recent_passes + self.spent + 1 + rows
+        self._recent_passes = (1 - PACE) * self._recent_passes + self._spent + 1 + cost
         for node in guesses:
             if node.backer:
-                self._accounts[node.backer].balance -= rows / len(guesses)
-            self._planning.balance += node.probability - rows / len(guesses)
+                self._accounts[node.backer].balance -= cost / len(guesses)
+            self._planning.balance += node.probability - cost / len(guesses)
         if self.costs.seconds:
-            seconds = self.costs.seconds * self._pass / self.texts
+            seconds = self.costs.seconds * self._pass / self.batch_rows
             self._planning.balance -= PLANNING_SECONDS / seconds
 
     def earn(self, node: Node, token: int) -> None:
         """Hears that `token` followed `node`."""
-        self._recent_tokens += 1
+        if node.children is not None:  # A round with no plan has not counted its pass.
+            self._recent_tokens += 1
         if (child := node.find(token)) and child.row is not None and child.backer:
             self._accounts[child.backer].balance += 1
 
     def _verifying(self, rows: int) -> float:
-        return self._verifier.cost(rows, self._length, self.texts) / self._pass
+        return self._verifier.cost(rows, self._length, self.batch_rows) / self._pass
 
     def _stepping(self, drafter: Drafter, rows: int) -> float:
-        return self.costs.of(drafter).cost(rows, self._length, self.texts) / self._pass
+        return self.costs.of(drafter).cost(rows, self._length, self.batch_rows) / self._pass

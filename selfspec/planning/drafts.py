@@ -143,16 +143,13 @@ class Drafts:
         lower = model.below(recipe.exit_layer)
         if recipe.route and not copy:
             lower = layer_skip.shared_part(model, recipe.route)
-        drafting, rest = (
-            self._runner(copy.route(lower) if copy else lower),
-            recipe.route[len(lower) :],
-        )
+        drafting = self._runner(copy.route(lower) if copy else lower)
         drafters: list[Drafter] = []
         if copy and recipe.ladder:
             rest = copy.route((recipe.route or model.route)[len(lower) :])
             drafters.append(self._layer_skip(drafting, rest, copy, "low-bit"))
         elif recipe.route:
-            drafters.append(self._layer_skip(drafting, rest))
+            drafters.append(self._layer_skip(drafting, recipe.route[len(lower) :]))
         if recipe.head:
             drafters.append(self._head_drafter(drafting, recipe.head))
         elif recipe.exit_layer:

@@ -28,7 +28,7 @@ class Ladder(SteppingSource):
         for guess in (yield from self.below.grow(tree, start)):
             if guess.row is None:
                 tree.place(guess)
-        scores = yield self.drafter
+        scores = yield from tree.step(self.drafter)
 
         node: Node | None = start
         path: dict[Node, Guesses] = {}
@@ -49,7 +49,7 @@ class Ladder(SteppingSource):
         context = self.context
         if len(node.path) >= tree.room or context.ends_with(node.path):
             return None
-        logits = context.adjusted(scores.after(node, tree), scores.ids, node.path)
+        logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
         top = logits[logits.argmax()]
         if not np.isfinite(top):
             return None
@@ -57,4 +57,5 @@ class Ladder(SteppingSource):
         (near,) = (logits > top - TAIL * max(context.rule.sampling.temperature, 1)).nonzero()
         position, ids = len(context.tokens) + len(node.path), scores.ids[near]
         drawn, forecast = context.rule.imitate(logits[near], ids, position)
-        return Guesses({drawn.token: 0.5} | likeliest(forecast, ids), drawn)  # It must be first.
+        # The path follows the first guess, so that is the drawn token, even if it is unlikely.
+        return Guesses({drawn.token: 0.5} | likeliest(forecast, ids), drawn)

@@ -54,9 +54,9 @@ class ChainPlanner(Planner):
         for depth in range(min(self.length, tree.room)):
             estimate, token, source = self._free_guess(node.path)
             if self.drafter and estimate < 1:
-                scores = yield self.drafter
+                scores = yield from tree.step(self.drafter)
                 if estimate < TRUSTED:
-                    logits = context.adjusted(scores.after(node, tree), scores.ids, node.path)
+                    logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
                     if not np.isfinite(logits.max()):
                         return
                     position = len(context.tokens) + depth

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Generator
 
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.source import Context, Guesses, Proposals, Source, SteppingSource
+from selfspec.drafting.source import Context, Guesses, Source, SteppingSource
 from selfspec.drafting.tree import DraftTree, Node
 from selfspec.kernels.rows import MAX_ROWS
 from selfspec.planning.budget import Budget
@@ -51,54 +51,45 @@ class TreePlanner(Planner):
 
     def _worth_asking(self, source: SteppingSource) -> list[Node]:
         """The leaves whose children `source` should guess next, if they pay for its step."""
-        if len(self._tree) + 2 * MOST_ROWS > MAX_ROWS or not self.budget.may_ask(source):
+        full = len(self._tree) + 2 * MOST_ROWS > MAX_ROWS  # A source may add a tree of its own.
+        if full or not self.budget.may_ask(source):
             return []
         self._leaves.sort(key=lambda leaf: -leaf.probability)
         nodes, gain, rows = list[Node](), 0.0, len(self._chosen)
-        for index, node in enumerate(self._leaves[: source.breadth]):
-            while (children := self._children(node)) and children[0].certain and rows < MOST_ROWS:
-                self._leaves[index] = node = children[0]
-                rows += 1
-            rows += node is not self._root
+        for index, leaf in enumerate(self._leaves[: source.breadth]):
+            self._leaves[index] = node = self._past_certain(leaf)
+            rows += len(_unplaced(node))
             if rows >= MOST_ROWS or self._is_last(node):
                 continue
-            if node is self._root and self.budget.texts == 1:
+            if node is self._root and self.budget.batch_rows == 1:
                 return [node]  # The source's account judges this step, and so stays up to date.
             reach = node.probability / self._root.probability
-            known = children[0].probability / node.probability if children else 0
+            known = node.children[0].probability / node.probability if node.children else 0
             if (surplus := self.budget.surplus(source, reach, known, rows + len(nodes))) > 0:
                 nodes.append(node)
                 gain += surplus
         return nodes if gain > self.budget.step_price(source) else []
 
+    def _past_certain(self, node: Node) -> Node:
+        """Tokens that a grammar forces need no step."""
+        while len(node.path) < MOST_ROWS and (after := self._children(node)) and after[0].certain:
+            node = after[0]
+        return node
+
     def _ask(self, source: SteppingSource, nodes: list[Node]) -> Generator[Drafter, Scores]:
         for node in nodes:
             self._leaves.remove(node)
-            self._place(node)
-        spent, rows = self.budget.spent, len(self._chosen)
-        paths = yield from self._paid(source.propose(self._tree, nodes))
+            for guess in _unplaced(node):
+                self._tree.place(guess)
+                self._chosen.append(guess)
+        steps, rows = len(self._tree.steps), len(self._chosen)
+        paths = yield from source.propose(self._tree, nodes)
         tokens = sum(self._extend(x, source, path) for x, path in zip(nodes, paths, strict=True))
-        self.budget.asked(
-            source,
-            tokens=tokens / sum(node.probability for node in nodes),
-            rows=1 + len(self._chosen) - rows,
-            cost=self.budget.spent - spent,
-        )
-
-    def _paid(self, proposals: Proposals) -> Proposals:
-        """Passes a source's steps on to the engine, and tells the budget of each."""
-        try:
-            drafter = next(proposals)
-            while True:
-                scores = yield drafter
-                self.budget.spend(drafter, len(scores.logits))
-                drafter = proposals.send(scores)
-        except StopIteration as done:
-            paths: list[list[Guesses]] = done.value
-            return paths
+        tokens /= sum(node.probability for node in nodes)
+        self.budget.charge(source, self._tree.steps[steps:], tokens, 1 + len(self._chosen) - rows)
 
     def _extend(self, node: Node, source: SteppingSource, path: list[Guesses]) -> float:
-        """Puts a source's guesses after `node`. Returns the tokens that the best should add."""
+        """Puts a source's guesses after `node`. Returns what to expect of the best two."""
         tokens = 0.0
         for depth, guesses in enumerate(path):
             if depth:
@@ -111,12 +102,6 @@ class TreePlanner(Planner):
             self._leaves += self._children(node)
             tokens += sum(child.probability for child in self._children(node)[:2])
         return tokens
-
-    def _place(self, node: Node) -> None:
-        if node.parent and node.row is None:
-            self._place(node.parent)
-            self._tree.place(node)
-            self._chosen.append(node)
 
     def _fill(self) -> None:
         """Chooses the likeliest of the other guesses, while each is worth its row."""
@@ -149,3 +134,8 @@ class TreePlanner(Planner):
 
     def _is_last(self, node: Node) -> bool:
         return len(node.path) >= self._tree.room or self.context.ends_with(node.path)
+
+
+def _unplaced(node: Node) -> list[Node]:
+    """Those of `node` and its ancestors that have no row, oldest first."""
+    return [*_unplaced(node.parent), node] if node.parent and node.row is None else []

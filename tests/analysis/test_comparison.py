@@ -304,6 +304,7 @@ def test_a_function_is_compared_by_its_name_and_never_resumed(tmp_path):
     for error, alpha in (0, 1), (1, 0):
 
         def mine(tokens, error=error):
+            assert len(tokens) > 3
             reply = decoder.generate(tokens, draft="none", max_new_tokens=2).token_ids
             return [(token + error) % 256 for token in reply]
 

@@ -51,3 +51,9 @@ def test_the_cache_is_bounded_by_the_window(family):
         assert positions <= 24 + 288 < len(TEXT) / 2
         assert state.bytes <= runner.most_bytes(len(TEXT))
     assert len(state.snapshots) == 2
+
+
+def test_a_chunk_that_is_long_enough_to_slide_the_window_itself():
+    module, text = tiny.build("gemma3_text"), tiny.tokens(900)
+    long, short = (tiny.logits(tiny.ours(module, "torch", chunk=x), text) for x in (300, 96))
+    np.testing.assert_allclose(long, short, atol=1e-4)

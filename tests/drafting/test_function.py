@@ -1,6 +1,7 @@
 """A user's own draft, and a source that is added to the package."""
 
 import itertools
+from functools import cache
 
 import numpy as np
 import pytest
@@ -18,11 +19,16 @@ PROMPT = tiny.tokens(12)
 OPTIONS = dict(max_new_tokens=30, repetition_penalty=1.5)
 
 
-@pytest.fixture(scope="module")
-def pipeline():
+@cache
+def steady():
     pipeline = tiny.pipeline()
     pipeline.costs = Costs(fixed=True)
     return pipeline
+
+
+@pytest.fixture(scope="module")
+def pipeline():
+    return steady()
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +72,7 @@ def test_whatever_it_returns_the_text_is_the_same(pipeline, function, sampling):
         (lambda _: "abc", "TypeError"),
         (lambda _: [1.5], "TypeError"),
         (lambda _: 3, "TypeError"),
+        (lambda _: steady().generate([1]).token_ids, "cannot call its own Decoder"),
     ],
 )
 def test_a_fault_ends_its_own_request_alone(pipeline, plain, function, words):

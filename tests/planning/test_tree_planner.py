@@ -6,12 +6,13 @@ import pytest
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.lookup import Lookup
-from selfspec.drafting.source import Context
+from selfspec.drafting.source import Context, Source
 from selfspec.drafting.tree import DraftTree
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
 from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
 from selfspec.planning.planner import resume
+from selfspec.planning.tree_planner import MOST_ROWS
 from selfspec.sampling.rules import Rule
 from selfspec.sampling.sampling import Sampling
 
@@ -81,6 +82,28 @@ def test_planning_rests_only_where_it_costs_more_than_it_gains(seconds, texts, l
     for _ in range(200):  # Lookup has nothing to find.
         planned += one_round(planner, texts).root.children is not None
     assert least <= planned <= most
+
+
+def test_a_rest_does_not_raise_the_prices_after_it():
+    costs = Costs()
+    costs.saw(None, [1], [100], 3e-4)
+    planner = planner_of([0], costs)
+    one_round(planner)
+    first = planner.budget.row_price(2)
+    planned = sum(one_round(planner).root.children is not None for _ in range(300))
+    assert 3 < planned < 20 and planner.budget.row_price(2) <= first
+
+
+def test_a_long_run_of_certain_tokens_does_not_overfill_a_tree():
+    class Forced(Source):
+        name = "forced"
+
+        def propose(self, path):
+            return {len(path) + 1: 1.0} if len(path) < 40 else {}
+
+    draft = Draft(None, Recipe({"forced": Forced}, ladder=True), (Counting(), Counting()))
+    planner = new_planner(draft, Context([0], Rule(Sampling())), None, Costs(fixed=True))
+    assert len(one_round(planner)) == MOST_ROWS
 
 
 @pytest.mark.parametrize("row", [0.01, 0.15])

@@ -45,8 +45,12 @@ class Settings:
         Precision(self.quantize)
         for name in "drafts", "exit_layers", "skips", "k", "temperatures":
             given = getattr(self, name)
-            values = [given] if isinstance(given, str | int | float) or callable(given) else given
-            object.__setattr__(self, name, tuple(dict.fromkeys(values)))
+            values = (
+                [given] if isinstance(given, str | int | float) or callable(given) else list(given)
+            )
+            object.__setattr__(
+                self, name, tuple(x for i, x in enumerate(values) if x not in values[:i])
+            )
         if not self.k or not self.temperatures:
             raise SelfspecError("give at least one k and one temperature")
         for k in self.k:

@@ -46,16 +46,15 @@ class Subject:
         self._pipelines = {None: self.usual, "none": new("none")}
         self._pipelines |= {name: new(head) for name, head in heads.items()}
         self._digests: dict[str | None, str] = {x: f"|{_digest(heads[x])}" for x in heads}
-        self.prompts, self.variants = (
-            self.usual.prompts,
-            variants(self.usual.drafts, settings, heads),
-        )
+        self.prompts = self.usual.prompts
+        self.variants = variants(self.usual.drafts, settings, heads)
         self.drafts = {  # As chains of a fixed length have them.
             x.name: self._pipelines[x.head].drafts.choose(x.options.but(num_draft_tokens=1))
             for x in self.variants
         }
         for variant, k in product(self.variants, (None, 2)):  # Warms everything up.
-            self._contender(variant, num_draft_tokens=k, max_new_tokens=4)(Entry([0]))
+            if not callable(variant.options.draft):  # A function should see only real texts.
+                self._contender(variant, num_draft_tokens=k, max_new_tokens=4)(Entry([0]))
 
     def encode(self, prompt: Prompt) -> list[int]:
         if self.settings.protocol == "running":
