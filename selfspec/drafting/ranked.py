@@ -11,17 +11,11 @@ LEAST = 0.02  # A less likely guess is almost never worth a row.
 
 
 class Ranked(SteppingSource):
-    breadth = 3  # More rows would make the step itself dearer.
-
-    def propose(self, tree: DraftTree, nodes: list[Node]) -> Proposals:
-        scores = yield from tree.step(self.drafter)
-        context, found = self.context, []
-        for node in nodes:
-            logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
-            position = len(context.tokens) + len(node.path)
-            forecast = context.rule.forecast(logits, scores.ids, position)
-            found.append([Guesses(likeliest(forecast, scores.ids))])
-        return found
+    def propose(self, tree: DraftTree, node: Node) -> Proposals:
+        context, scores = self.context, (yield from tree.step(self.drafter))
+        logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
+        forecast = context.rule.forecast(logits, scores.ids, len(context.tokens) + len(node.path))
+        return [Guesses(likeliest(forecast, scores.ids))]
 
 
 def likeliest(scores: np.ndarray, ids: np.ndarray) -> Estimates:

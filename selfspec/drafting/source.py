@@ -60,20 +60,18 @@ class Guesses(NamedTuple):
     drawn: Candidate | None = None  # If the first of them was drawn, and not picked.
 
 
-Proposals = Generator[Drafter, Scores, list[list[Guesses]]]
+Proposals = Generator[Drafter, Scores, list[Guesses]]
 
 
 class SteppingSource(ABC):
     """One that runs a drafter, and so is asked only where that should pay."""
 
-    breadth: int  # The most nodes that it takes at once.
-
     def __init__(self, context: Context, drafter: Drafter) -> None:
         self.context, self.drafter, self.name = context, drafter, drafter.name
 
     @abstractmethod
-    def propose(self, tree: DraftTree, nodes: list[Node]) -> Proposals:
-        """Takes its steps with `tree.step`, and returns guesses at what follows each node.
+    def propose(self, tree: DraftTree, node: Node, /) -> Proposals:
+        """Takes its steps with `tree.step`, and returns guesses at what follows `node`.
 
         It may add guesses at what follows the first of those, and so on, while the tree has room.
         """

@@ -14,7 +14,7 @@ from selfspec.drafting.tree import Node
 from selfspec.planning.costs import Costs
 
 PACE = 0.05  # Of running means, which so cover about 20 rounds or steps.
-FIRST_BALANCE, MOST_BALANCE = 1.0, 8.0  # Old gains do not cover new losses for long.
+FIRST_BALANCE = 1.0
 ALLOWANCE = 0.008  # For each round. So a useless source costs under a hundredth of the speed.
 FIRST_TOKENS = 0.7  # About what a step of a trained head gives.
 FIRST_RATE, FIRST_PASSES = 1.5, 4.0  # A text begins as if so many passes had each given so much.
@@ -32,7 +32,7 @@ class Account:
 
     def allow(self) -> None:
         """Forgives a little, so that a source that has done badly is tried again."""
-        self.balance = min(self.balance + ALLOWANCE, MOST_BALANCE)
+        self.balance += ALLOWANCE
         self.tokens += PACE * max(FIRST_TOKENS - self.tokens, 0)
 
 
@@ -71,18 +71,16 @@ class Budget:
             return 0
         return self._rate * (self._verifying(number) - self._verifying(number - 1))
 
-    def step_price(self, source: SteppingSource) -> float:
-        return self._rate * self._accounts[source.name].steps * self._stepping(source.drafter, 1)
-
-    def surplus(self, source: SteppingSource, reach: float, known: float, rows: int) -> float:
-        """What asking about a node should gain, less the price of more rows than `rows`.
+    def pays(self, source: SteppingSource, reach: float, known: float, rows: int) -> bool:
+        """Whether to ask `source` about a node, in a tree that would then have `rows`.
 
         `reach` is the node's probability, and `known` that of the best free guess after it.
         Sources mostly agree where they are sure, so a high `known` leaves little to gain.
         """
         account = self._accounts[source.name]
-        price = self.row_price(rows + round(account.rows))
-        return reach * (account.tokens - known**2) - account.rows * price
+        price = account.rows * self.row_price(rows + round(account.rows))
+        price += account.steps * self._rate * self._stepping(source.drafter, 1)
+        return reach * (account.tokens - known**2) > price
 
     def charge(
         self, source: SteppingSource, steps: list[tuple[Drafter, int]], tokens: float, rows: int

@@ -12,7 +12,6 @@ GPU_STEP = 0.1  # What any draft step costs there besides: its launches, and a w
 CORNER = 4  # Reading and multiplying overlap imperfectly: they add as a norm of this order.
 LARGEST_ERROR = 0.3  # A run that is further off than this was disturbed, and counts as this.
 LOAD_PACE, TERM_PACE = 0.3, 2.0  # Load on the machine changes within a few rounds; terms do not.
-LEAST = 1 / 8  # Of its listed value, the lowest that noise can take a term.
 
 
 class Curve:
@@ -45,7 +44,7 @@ class Curve:
             unusual = shares[index] - self._usual[index]
             self._usual[index] += LOAD_PACE * unusual
             moved = self._terms[index] + TERM_PACE * error * unusual * listed
-            self._terms[index] = max(moved, LEAST * listed)
+            self._terms[index] = max(moved, 0)
 
 
 class Costs:

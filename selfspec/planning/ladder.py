@@ -16,14 +16,11 @@ TAIL = 12  # Tokens whose logits are this far below the best, at temperature 1, 
 class Ladder(SteppingSource):
     """Has its own planner draft for the copy, and offers the path that the copy accepts."""
 
-    breadth = 1
-
     def __init__(self, copy: Drafter, below: TreePlanner) -> None:
         super().__init__(below.context, copy)
         self.below = below
 
-    def propose(self, tree: DraftTree, nodes: list[Node]) -> Proposals:
-        (start,) = nodes
+    def propose(self, tree: DraftTree, start: Node) -> Proposals:
         start.children = None  # The planner below weighs guesses in its own way.
         for guess in (yield from self.below.grow(tree, start)):
             if guess.row is None:
@@ -43,7 +40,7 @@ class Ladder(SteppingSource):
             node.children = []
         for parent, child in pairwise(path):
             parent.children = [child]
-        return [list(path.values())]
+        return list(path.values())
 
     def _guess(self, scores: Scores, tree: DraftTree, node: Node) -> Guesses | None:
         context = self.context

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Generator
 
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.source import Context, Guesses, Source, SteppingSource
+from selfspec.drafting.source import Context, Source, SteppingSource
 from selfspec.drafting.tree import DraftTree, Node
 from selfspec.kernels.rows import MAX_ROWS
 from selfspec.planning.budget import Budget
@@ -43,54 +43,37 @@ class TreePlanner(Planner):
         self._tree, self._root, self._chosen, self._leaves = tree, root, [root], [root]
         self.budget.begin(len(self.context.tokens), tree.batch_rows)
         for source in self.stepping:
-            while nodes := self._worth_asking(source):
-                yield from self._ask(source, nodes)
+            while node := self._worth_asking(source):
+                yield from self._ask(source, node)
         self._fill()
         self.budget.end(self._chosen)
         return self._chosen
 
-    def _worth_asking(self, source: SteppingSource) -> list[Node]:
-        """The leaves whose children `source` should guess next, if they pay for its step."""
+    def _worth_asking(self, source: SteppingSource) -> Node | None:
+        """The likeliest leaf, if it pays to have `source` guess what follows."""
         full = len(self._tree) + 2 * MOST_ROWS > MAX_ROWS  # A source may add a tree of its own.
-        if full or not self.budget.may_ask(source):
-            return []
-        self._leaves.sort(key=lambda leaf: -leaf.probability)
-        nodes, gain, rows = list[Node](), 0.0, len(self._chosen)
-        for index, leaf in enumerate(self._leaves[: source.breadth]):
-            self._leaves[index] = node = self._past_certain(leaf)
-            rows += len(_unplaced(node))
-            if rows >= MOST_ROWS or self._is_last(node):
-                continue
-            if node is self._root and self.budget.batch_rows == 1:
-                return [node]  # The source's account judges this step, and so stays up to date.
-            reach = node.probability / self._root.probability
-            known = node.children[0].probability / node.probability if node.children else 0
-            if (surplus := self.budget.surplus(source, reach, known, rows + len(nodes))) > 0:
-                nodes.append(node)
-                gain += surplus
-        return nodes if gain > self.budget.step_price(source) else []
+        if full or not self._leaves or not self.budget.may_ask(source):
+            return None
+        self._leaves.sort(key=lambda leaf: leaf.probability)
+        node = self._leaves[-1]
+        while (after := self._children(node)) and after[0].certain and len(node.path) < MOST_ROWS:
+            self._leaves[-1] = node = after[0]  # What a grammar forces needs no step.
+        rows = len(self._chosen) + len(_unplaced(node))
+        if rows >= MOST_ROWS or self._is_last(node):
+            return None
+        if node is self._root and self.budget.batch_rows == 1:
+            return node  # The source's account judges this step, and so stays up to date.
+        reach = node.probability / self._root.probability
+        known = after[0].probability / node.probability if after else 0
+        return node if self.budget.pays(source, reach, known, rows) else None
 
-    def _past_certain(self, node: Node) -> Node:
-        """Tokens that a grammar forces need no step."""
-        while len(node.path) < MOST_ROWS and (after := self._children(node)) and after[0].certain:
-            node = after[0]
-        return node
-
-    def _ask(self, source: SteppingSource, nodes: list[Node]) -> Generator[Drafter, Scores]:
-        for node in nodes:
-            self._leaves.remove(node)
-            for guess in _unplaced(node):
-                self._tree.place(guess)
-                self._chosen.append(guess)
-        steps, rows = len(self._tree.steps), len(self._chosen)
-        paths = yield from source.propose(self._tree, nodes)
-        tokens = sum(self._extend(x, source, path) for x, path in zip(nodes, paths, strict=True))
-        tokens /= sum(node.probability for node in nodes)
-        self.budget.charge(source, self._tree.steps[steps:], tokens, 1 + len(self._chosen) - rows)
-
-    def _extend(self, node: Node, source: SteppingSource, path: list[Guesses]) -> float:
-        """Puts a source's guesses after `node`. Returns what to expect of the best two."""
-        tokens = 0.0
+    def _ask(self, source: SteppingSource, start: Node) -> Generator[Drafter, Scores]:
+        self._leaves.remove(start)
+        for node in _unplaced(start):
+            self._tree.place(node)
+            self._chosen.append(node)
+        node, tokens, steps = start, 0.0, len(self._tree.steps)
+        path = yield from source.propose(self._tree, start)
         for depth, guesses in enumerate(path):
             if depth:
                 node = self._children(node)[0]
@@ -99,9 +82,9 @@ class TreePlanner(Planner):
             node.asked, node.drawn = source.name, guesses.drawn
             merge(node, source.name, guesses.estimates)
             self.calibrator.weigh(node)
-            self._leaves += self._children(node)
-            tokens += sum(child.probability for child in self._children(node)[:2])
-        return tokens
+            self._leaves += (children := self._children(node))
+            tokens += sum(x.probability for x in children[:2])  # Seldom do more get a row.
+        self.budget.charge(source, self._tree.steps[steps:], tokens / start.probability, len(path))
 
     def _fill(self) -> None:
         """Chooses the likeliest of the other guesses, while each is worth its row."""
