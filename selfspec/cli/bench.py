@@ -116,14 +116,7 @@ def _race(
         for name, row in rows.items():
             output.json_line(_about(args) | {"draft": name} | row)
         return
-    header = (
-        "draft",
-        "tokens/s",
-        "speed-up",
-        "tokens/round",
-        "draft/verify/rest",
-        "same as plain",
-    )
+    header = ("draft", "tokens/s", "speed-up", "tokens/round", "draft/verify/rest", "same as plain")
     output.table([header, *(_cells(name, row, name in plain) for name, row in rows.items())])
     if tasks := list(rows[first]["speedup_by_task"]):
         print()

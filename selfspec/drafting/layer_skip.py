@@ -30,11 +30,7 @@ class LayerSkip(Drafter):
     """
 
     def __init__(
-        self,
-        runner: Runner,
-        rest: Route,
-        copy: RoundedCopy | None = None,
-        name: str = "layer-skip",
+        self, runner: Runner, rest: Route, copy: RoundedCopy | None = None, name: str = "layer-skip"
     ) -> None:
         model = runner.model
         self.runner, self.rest, self.name = runner, rest, name

@@ -63,9 +63,7 @@ def each(ratios: Mapping[Key, Ratio]) -> dict[Key, Finding]:
     return _holm({key: _test(x, variance / len(x.by_seed), freedom) for key, x in ratios.items()})
 
 
-def between(
-    groups: Mapping[str, Mapping[str, Ratio]],
-) -> dict[tuple[str, str, str], Finding]:
+def between(groups: Mapping[str, Mapping[str, Ratio]]) -> dict[tuple[str, str, str], Finding]:
     """Every pair of separately trained models in each group, by group, higher and lower model."""
     findings = {}
     for group, ratios in groups.items():
