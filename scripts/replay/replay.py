@@ -31,7 +31,8 @@ from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
 
 ROWS = 0.27, 0.12, 0.06  # What one more row adds to a pass over 4-bit weights.
-PASS_SECONDS, VOCABULARY = 1.0, 49152
+PASS_SECONDS = 1.0  # So long that planning, which this clock does not time, counts for nothing.
+VOCABULARY = 49152
 HEAD_STEP, COPY_STEP = 0.12, 0.4  # Of a 4-bit pass, and of a 16-bit one.
 
 

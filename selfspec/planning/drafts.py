@@ -84,8 +84,8 @@ class Drafts:
     def names(self, draft_bits: int | str | None = None) -> list[str]:
         """The drafts that apply to this model, and that `draft_bits` allows."""
         hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
-        rounded = self.copies.affordable and draft_bits != "none"
-        applies = {"none": False, "component": hybrid, "low-bit": rounded}
+        copied = self.copies.affordable and draft_bits != "none"
+        applies = {"none": False, "component": hybrid, "low-bit": copied}
         return [name for name in DRAFTS if applies.get(name, True)]
 
     def choose(self, options: Options) -> Draft:

@@ -114,7 +114,7 @@ def _named(models: Sequence[Any]) -> dict[str, Any]:
         if isinstance(model, Decoder):
             name = model._pipeline.target.facts.name
         else:
-            name = model if isinstance(model, str) else open_model(model).name
+            name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
         named[f"{name or 'model'} ({number})" if name in named or not name else name] = model
     return named
 
