@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any, Protocol
 
+from selfspec.errors import SelfspecError
 from selfspec.host.files import model_location
 from selfspec.host.system import may_have_gpu
 from selfspec.loading import prepared
@@ -46,6 +47,8 @@ def open_model(
     """`model` is a Hub name, a path, or a transformers model, which runs where it is."""
     if isinstance(model, str | Path):
         return open_checkpoint(model, device, device_map, precision)
+    if not hasattr(model, "config"):
+        raise SelfspecError(f"give a name, a path or a transformers model, not {type(model)}")
     from selfspec.loading.preparing import InMemory
 
     return InMemory(model, precision)

@@ -88,7 +88,7 @@ class PromptFormat:
     def render(self, prompt: Prompt, options: Options = PLAIN, escaped: bool = False) -> str:
         """The text that the model reads, for `tokenize`. Typed markers in it are escaped."""
         if self.tokenizer is None:
-            raise SelfspecError("text needs a tokenizer: pass one to selfspec.load")
+            raise SelfspecError("text needs a tokenizer: pass one to selfspec.load or compare")
         messages = as_messages(prompt)
         if options.system is not None:
             messages = with_system(messages, options.system)

@@ -331,6 +331,11 @@ def test_unclear_drafts_and_rules_are_refused(options, words):
         selfspec.compare("never loaded", **options)
 
 
+def test_what_is_no_model_is_refused():
+    with pytest.raises(selfspec.SelfspecError, match="give a name, a path or a transformers model"):
+        selfspec.compare(5)
+
+
 def test_a_loaded_model_gives_the_figures_of_its_folder(tmp_path):
     module = gentle(tmp_path / "model", "llama")
     models = [tmp_path / "model", module, copy.deepcopy(module), selfspec.load(tmp_path / "model")]
