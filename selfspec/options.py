@@ -63,7 +63,8 @@ class Options:
         check_number("seed", self.seed, 0, whole=True)
         if not callable(self.draft):
             check_name("draft", self.draft, DRAFTS)
-        check_name("rule", self.rule, RULES)
+        if self.rule is not None:
+            check_name("rule", self.rule, RULES)
         if self.draft_bits is not None:
             if (bits := str(self.draft_bits)) not in DRAFT_BITS:
                 choices = ", ".join(DRAFT_BITS)
@@ -125,7 +126,7 @@ def draft_name(draft: str | DraftFunction) -> str:
 
 
 def check_name(option: str, value: Any, names: Sequence[str]) -> None:
-    if value is not None and value not in names:
+    if value not in names:
         raise SelfspecError(f"{option} is {value!r}; choose from {', '.join(names)}")
 
 

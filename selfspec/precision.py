@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from selfspec.description import Description, Linear, Norm
 from selfspec.errors import SelfspecError
+from selfspec.options import check_name
 
 QUANTIZE = {"int8": 8, "int4": 4}
 KV_CACHE_DTYPES = "auto", "fp16"
@@ -24,11 +25,9 @@ class Precision:
     kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.quantize not in (None, *QUANTIZE):
-            raise SelfspecError(f"quantize is {self.quantize!r}; choose from {', '.join(QUANTIZE)}")
-        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
-            choices = ", ".join(KV_CACHE_DTYPES)
-            raise SelfspecError(f"kv-cache-dtype is {self.kv_cache_dtype!r}; choose from {choices}")
+        if self.quantize is not None:
+            check_name("quantize", self.quantize, tuple(QUANTIZE))
+        check_name("kv-cache-dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
 
     @property
     def half_cache(self) -> bool:

@@ -63,7 +63,8 @@ class Settings:
         check_number("timed_prompts", self.timed_prompts, 0, whole=True)
         check_number("max_new_tokens", self.max_new_tokens, max(self.k) + 2, whole=True)
         check_name("protocol", self.protocol, PROTOCOLS)
-        check_name("rule", self.rule, RULES)
+        if self.rule is not None:
+            check_name("rule", self.rule, RULES)
         if self.rule == "rejection":
             object.__setattr__(self, "rule", None)
         self._check_drafts()
