@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import math
+import os
 
 import pytest
 import tiny
@@ -17,6 +18,7 @@ from selfspec.analysis.comparison.advice import recommend
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
 from selfspec.analysis.comparison.variants import layout
+from selfspec.blocks.runner import Runner
 from selfspec.drafting import copies
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.host.files import shipped_folder
@@ -324,11 +326,21 @@ def test_a_function_is_compared_by_its_name_and_never_resumed(tmp_path):
         (dict(drafts=[lambda _: [1], lambda _: [2]]), "two drafts are called <lambda>"),
         (dict(drafts=lambda _: [1], protocol="paper"), "no part in protocol paper"),
         (dict(rule="greedy"), "choose from rejection, coupled"),
+        (dict(protocol=None), "protocol is None"),
+        (dict(drafts=[None]), "draft is None"),
     ],
 )
 def test_unclear_drafts_and_rules_are_refused(options, words):
     with pytest.raises(selfspec.SelfspecError, match=words):
         selfspec.compare("never loaded", **options)
+
+
+def test_a_decoder_that_others_may_be_using_runs_only_under_its_lock(monkeypatch):
+    decoder, run, held = tiny.decoder(), Runner.run, []
+    lock = decoder._pipeline.model.lock._by_process[os.getpid()]
+    monkeypatch.setattr(Runner, "run", lambda *x: (held.append(lock._is_owned()), run(*x)))
+    selfspec.compare(decoder, PROMPTS[:1], **QUICK)
+    assert held and all(held)
 
 
 def test_what_is_no_model_is_refused():

@@ -141,7 +141,8 @@ def _sample(
             left, name, len(texts), initial=len(texts) - len(left), disable=not progress
         ):
             sample = samples[number]
-            sample |= subject.measure(texts[number], number, subject.missing(sample))
+            with subject.target.model.lock:  # A user's Decoder may be serving other threads.
+                sample |= subject.measure(texts[number], number, subject.missing(sample))
             saved = save() if monotonic() - saved > SAVE_SECONDS else saved
     finally:
         save()
