@@ -44,7 +44,7 @@ class Ladder(SteppingSource):
 
     def _guess(self, scores: Scores, tree: DraftTree, node: Node) -> Guesses | None:
         context = self.context
-        if len(node.path) >= tree.room or context.ends_with(node.path):
+        if self.below.is_last(node):
             return None
         logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
         top = logits[logits.argmax()]

@@ -59,7 +59,7 @@ class TreePlanner(Planner):
         while (after := self._children(node)) and after[0].certain and len(node.path) < MOST_ROWS:
             self._leaves[-1] = node = after[0]  # What a grammar forces needs no step.
         rows = len(self._chosen) + len(_unplaced(node))
-        if rows >= MOST_ROWS or self._is_last(node):
+        if rows >= MOST_ROWS or self.is_last(node):
             return None
         if node is self._root and self.budget.batch_rows == 1:
             return node  # The source's account judges this step, and so stays up to date.
@@ -108,14 +108,15 @@ class TreePlanner(Planner):
         """The free sources are asked about a node when its children are first wanted."""
         if node.children is None:
             node.children = []
-            if not self._is_last(node):
+            if not self.is_last(node):
                 for source in self.free:
                     estimates = self.context.allowed(source.propose(node.path), node.path)
                     merge(node, source.name, estimates)
                 self.calibrator.weigh(node)
         return node.children
 
-    def _is_last(self, node: Node) -> bool:
+    def is_last(self, node: Node) -> bool:
+        """Whether a guess after it would be of no use."""
         return len(node.path) >= self._tree.room or self.context.ends_with(node.path)
 
 
