@@ -66,7 +66,7 @@ class Pipeline:
         if fault := target.facts.decoding.fault:
             raise SelfspecError(f"in the generation_config.json of {source.name}, {fault}")
         pipeline = cls(target, tokenizer, defaults, head)
-        if found := pipeline.drafts.choose(defaults).recipe.head:
+        if found := pipeline.drafts.choose(defaults).spec.head:
             log.info("Using the head for exit layer %d in %s", found.exit_layer, found.folder)
         for warning in target.facts.warnings:
             log.warning("%s", warning)

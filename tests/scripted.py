@@ -6,7 +6,7 @@ from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
 from selfspec.engine.streams import stream
 from selfspec.options import Options
-from selfspec.planning.drafts import Draft, Recipe
+from selfspec.planning.drafts import Draft, DraftSpec
 from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
@@ -47,5 +47,5 @@ def run(
     rule = make_rule(None, Sampling(**sampling), seed, model.vocabulary)
     planner = Scripted(Context(list(prompt), rule, ends), [*prompt, *truth], rights, length)
     options, text = Options(max_new_tokens=count), TextStream(tokenizer, stops)
-    request = Generation(Draft(Runner(model), Recipe({})), planner, options, text)
+    request = Generation(Draft(Runner(model), DraftSpec({})), planner, options, text)
     return list(stream(Engine(model), request))

@@ -242,7 +242,7 @@ def test_a_layerskip_checkpoint_exits_early_without_a_head():
     module = tiny.build("llama")
     module.config.name_or_path = "facebook/layerskip-llama3.2-1B"
     pipeline = tiny.load(module)
-    assert pipeline.drafts.choose(pipeline.defaults).recipe.exit_layer == 1
+    assert pipeline.drafts.choose(pipeline.defaults).spec.exit_layer == 1
 
 
 def test_stop_strings_may_come_from_an_iterator():

@@ -57,7 +57,7 @@ def added(monkeypatch):
 
     def noting(*arguments):
         row = add(*arguments)
-        rows.append((row.draft.recipe.words, getattr(row.planner, "length", None)))
+        rows.append((row.draft.spec.words, getattr(row.planner, "length", None)))
         return row
 
     monkeypatch.setattr(Pipeline, "add_sequence", noting)

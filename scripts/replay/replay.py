@@ -26,7 +26,7 @@ from selfspec.host.locks import Lock
 from selfspec.kernels.rows import Batch, path
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
+from selfspec.planning.drafts import FREE_SOURCES, Draft, DraftSpec
 from selfspec.sampling.rules import make_rule
 from selfspec.sampling.sampling import Sampling
 
@@ -142,8 +142,8 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
     costs, engine = Costs(bits=case.bits), Engine(machine.model)
 
     drafters = tuple(x for x in (copy, head) if x and drafts)
-    recipe = Recipe(FREE_SOURCES if drafts else {}, ladder=copy in drafters)
-    draft = Draft(machine, recipe, drafters)
+    spec = DraftSpec(FREE_SOURCES if drafts else {}, ladder=copy in drafters)
+    draft = Draft(machine, spec, drafters)
 
     def start(text: Recording) -> Sequence:
         rule = make_rule("coupled", Sampling(text.temperature), text.seed, VOCABULARY)

@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
     if not checkpoint.prompts.chat:
         raise SelfspecError(f"{args.model} has no chat template; use `selfspec generate`")
     pipeline = flags.start(args, checkpoint, options)
-    reply = partial(_reply, pipeline, pipeline.drafts.choose(options).recipe.words, args)
+    reply = partial(_reply, pipeline, pipeline.drafts.choose(options).spec.words, args)
     output.note("/help lists the commands; /exit or Ctrl-D leaves.")
     messages, system = list[Message](), options.system
     while (line := _ask(args.json)) not in ("/exit", "/quit"):

@@ -117,7 +117,7 @@ def save_all(args: Namespace, options: Options, file: PromptFile) -> int:
     stats.decode_seconds = perf_counter() - began  # The replies' own seconds overlap.
     if stats.num_spec_steps:
         output.note(
-            output.summary(stats, pipeline.drafts.choose(options).recipe.words, first_token=False)
+            output.summary(stats, pipeline.drafts.choose(options).spec.words, first_token=False)
         )
     failed = f', {out.failed} of them with an "error"' if out.failed else ""
     output.note(f"{args.out} holds {counted(out.done, 'line')}{failed}.")
@@ -136,7 +136,7 @@ def _print(
     bar: bool = False, count: int | None = None,
 ) -> None:  # fmt: skip
     pipeline = flags.start(args, checkpoint, options)
-    source = pipeline.drafts.choose(options).recipe.words
+    source = pipeline.drafts.choose(options).spec.words
     if args.show_drafts and not args.json:
         output.legend()
     with closing(_replies(pipeline, entries)) as replies:

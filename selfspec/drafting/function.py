@@ -11,7 +11,7 @@ from selfspec.options import MOST_DRAFT_TOKENS, DraftFunction, draft_name
 ESTIMATE = 0.8  # Until the text has shown how good its guesses are.
 
 
-class Function(Source):
+class UserFunction(Source):
     """It is called once for each round."""
 
     def __init__(self, function: DraftFunction, vocabulary: int, context: Context) -> None:

@@ -13,7 +13,7 @@ from selfspec.drafting import layer_skip
 from selfspec.drafting.copies import Copies
 from selfspec.drafting.drafter import Drafter
 from selfspec.drafting.early_exit import HeadDrafter
-from selfspec.drafting.function import Function
+from selfspec.drafting.function import UserFunction
 from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.heads import Heads
@@ -31,7 +31,7 @@ FREE_SOURCES: dict[str, NewSource] = {"lookup": Lookup}  # `auto` uses them all,
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DraftSpec:
     """What a set of options comes to."""
 
     free: dict[str, NewSource]
@@ -55,10 +55,10 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Draft:
-    """A recipe's drafters, the dearest first, and a runner of the target that is cut to suit."""
+    """A spec's drafters, the dearest first, and a runner of the target that is cut to suit."""
 
     runner: Runner
-    recipe: Recipe
+    spec: DraftSpec
     drafters: tuple[Drafter, ...] = ()
 
     @property
@@ -92,12 +92,14 @@ class Drafts:
         """Raises if the options do not suit the model."""
         return self._build(self._resolve(options))
 
-    def _resolve(self, options: Options) -> Recipe:
+    def _resolve(self, options: Options) -> DraftSpec:
         if callable(draft := options.draft):
-            return Recipe({draft_name(draft): partial(Function, draft, self.model.vocabulary)})
+            return DraftSpec(
+                {draft_name(draft): partial(UserFunction, draft, self.model.vocabulary)}
+            )
         free = {name: x for name, x in FREE_SOURCES.items() if draft in ("auto", name)}
         if draft == "none" or draft in FREE_SOURCES:
-            return Recipe(free)
+            return DraftSpec(free)
         copy = self.copies.choose(options)
         layer, head = self._exit(options)
         route, skipped = self._skipping(options, copy)
@@ -107,7 +109,7 @@ class Drafts:
             if not (copy and options.adaptive and route[: len(lower)] == lower):
                 layer, head = 0, None
         ladder = copy is not None and (options.adaptive or not layer)
-        return Recipe(free, layer, head, skipped, route, copy, ladder)
+        return DraftSpec(free, layer, head, skipped, route, copy, ladder)
 
     def _exit(self, options: Options) -> tuple[int, ExitHead | None]:
         """The layer and head of an exit that is asked for, or that could pay under `auto`."""
@@ -125,35 +127,35 @@ class Drafts:
 
     def _skipping(self, options: Options, copy: RoundedCopy | None) -> tuple[Route, str]:
         """The branches that are left, if any are skipped, and that in words."""
-        model, spec = self.model, options.skip
+        model, skip = self.model, options.skip
         if options.draft == "component":
             return layer_skip.recurrent_path(model), "the model without attention"
         if options.draft == "low-bit" and options.exit_layer:
             layer_skip.check_exit_layer(options.exit_layer, model.layers)
             return model.below(options.exit_layer), f"an exit at layer {options.exit_layer}"
-        if spec == "auto":  # A search's set is too long to spell out.
+        if skip == "auto":  # A search's set is too long to spell out.
             route = layer_skip.without(model, self.skips.best(copy).skip)
             return route, f"skipping {counted(len(model.route) - len(route), 'branch', 'branches')}"
-        if spec is None and options.draft == "layer-skip":
-            spec = layer_skip.middle_layers(model.layers)
-        return ((), "") if spec is None else (layer_skip.without(model, spec), f"skipping {spec}")
+        if skip is None and options.draft == "layer-skip":
+            skip = layer_skip.middle_layers(model.layers)
+        return ((), "") if skip is None else (layer_skip.without(model, skip), f"skipping {skip}")
 
-    def _build(self, recipe: Recipe) -> Draft:
-        model, copy = self.model, recipe.copy
-        lower = model.below(recipe.exit_layer)
-        if recipe.route and not copy:
-            lower = layer_skip.shared_part(model, recipe.route)
+    def _build(self, spec: DraftSpec) -> Draft:
+        model, copy = self.model, spec.copy
+        lower = model.below(spec.exit_layer)
+        if spec.route and not copy:
+            lower = layer_skip.shared_part(model, spec.route)
         drafting = self._runner(copy.route(lower) if copy else lower)
         drafters: list[Drafter] = []
-        if copy and recipe.ladder:
-            rest = copy.route((recipe.route or model.route)[len(lower) :])
+        if copy and spec.ladder:
+            rest = copy.route((spec.route or model.route)[len(lower) :])
             drafters.append(self._layer_skip(drafting, rest, copy, "low-bit"))
-        elif recipe.route:
-            drafters.append(self._layer_skip(drafting, recipe.route[len(lower) :]))
-        if recipe.head:
-            drafters.append(self._head_drafter(drafting, recipe.head))
-        elif recipe.exit_layer:
+        elif spec.route:
+            drafters.append(self._layer_skip(drafting, spec.route[len(lower) :]))
+        if spec.head:
+            drafters.append(self._head_drafter(drafting, spec.head))
+        elif spec.exit_layer:
             drafters.append(self._layer_skip(drafting, (), copy, "early-exit"))
-        if not recipe.exit_layer and (copy or not recipe.route) and (head := self.heads.default):
+        if not spec.exit_layer and (copy or not spec.route) and (head := self.heads.default):
             lower = model.below(head.exit_layer)  # Any cut would do, and this one shares prefixes.
-        return Draft(self._runner(lower), recipe, tuple(drafters))
+        return Draft(self._runner(lower), spec, tuple(drafters))

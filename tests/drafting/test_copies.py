@@ -40,9 +40,7 @@ def full_container(monkeypatch, tmp_path, request):
 
 def bits(pipeline, **options):
     draft = pipeline.drafts.choose(Options(**options))
-    return (
-        FORMATS[draft.drafters[0].lm_head.matrix.format - 1].bits if draft.recipe.ladder else None
-    )
+    return FORMATS[draft.drafters[0].lm_head.matrix.format - 1].bits if draft.spec.ladder else None
 
 
 def with_huge_gains(quantize=None):

@@ -93,7 +93,7 @@ def test_it_needs_a_tokenizer(fresh_cache):
 
 def test_one_branch_is_not_plural(fresh_cache, monkeypatch):
     monkeypatch.setattr(skips, "search", lambda *_: skips.SkipSet("1:mlp", 1.0, 1.0, 1.0, {}))
-    assert tiny.pipeline().drafts.choose(Options(skip="auto")).recipe.skipped == "skipping 1 branch"
+    assert tiny.pipeline().drafts.choose(Options(skip="auto")).spec.skipped == "skipping 1 branch"
 
 
 @pytest.mark.parametrize(

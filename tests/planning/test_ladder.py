@@ -91,8 +91,8 @@ def test_a_copy_that_gives_nan_harms_nothing(monkeypatch, first_bad_row):
 def test_a_chain_has_one_drafter_and_names_only_that():
     drafts, chain = tiny.pipeline(head=True).drafts, Options(draft_bits=4, num_draft_tokens=3)
     exiting, skipping = drafts.choose(chain), drafts.choose(chain.but(skip="3"))
-    assert (exiting.recipe.words, len(exiting.drafters)) == ("the exit head and lookup", 1)
-    assert (skipping.recipe.words, len(skipping.drafters)) == ("skipping 3 at 4 bits and lookup", 1)
+    assert (exiting.spec.words, len(exiting.drafters)) == ("the exit head and lookup", 1)
+    assert (skipping.spec.words, len(skipping.drafters)) == ("skipping 3 at 4 bits and lookup", 1)
 
 
 def test_chunks_and_stats_tell_which_rung_guessed_each_token(smol):

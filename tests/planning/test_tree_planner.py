@@ -10,7 +10,7 @@ from selfspec.drafting.source import Context, Source
 from selfspec.drafting.tree import DraftTree
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
+from selfspec.planning.drafts import FREE_SOURCES, Draft, DraftSpec
 from selfspec.planning.planner import resume
 from selfspec.planning.tree_planner import MOST_ROWS
 from selfspec.sampling.rules import Rule
@@ -31,7 +31,7 @@ class Counting(Drafter):
 
 
 def planner_of(text, costs, *drafters):
-    draft = Draft(None, Recipe(FREE_SOURCES), drafters)
+    draft = Draft(None, DraftSpec(FREE_SOURCES), drafters)
     return new_planner(draft, Context(text, Rule(Sampling())), None, costs)
 
 
@@ -101,7 +101,7 @@ def test_a_long_run_of_certain_tokens_does_not_overfill_a_tree():
         def propose(self, path):
             return {len(path) + 1: 1.0} if len(path) < 40 else {}
 
-    draft = Draft(None, Recipe({"forced": Forced}, ladder=True), (Counting(), Counting()))
+    draft = Draft(None, DraftSpec({"forced": Forced}, ladder=True), (Counting(), Counting()))
     planner = new_planner(draft, Context([0], Rule(Sampling())), None, Costs(fixed=True))
     assert len(one_round(planner)) == MOST_ROWS
 

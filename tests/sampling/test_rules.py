@@ -20,7 +20,7 @@ from transformers import (
 
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.function import Function
+from selfspec.drafting.function import UserFunction
 from selfspec.drafting.source import Context
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
@@ -29,7 +29,7 @@ from selfspec.host.locks import Lock
 from selfspec.options import Options
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import FREE_SOURCES, Draft, Recipe
+from selfspec.planning.drafts import FREE_SOURCES, Draft, DraftSpec
 from selfspec.planning.ladder import Ladder
 from selfspec.sampling.rules import Candidate, Rejection, make_rule
 from selfspec.sampling.sampling import Sampling, sample
@@ -75,8 +75,8 @@ class TableDrafter(Drafter):
         return [Scores(self.table[tree.tokens[first:]][:, self.ids], self.ids)]
 
 
-def drafting(*drafters, free=FREE_SOURCES, **recipe):
-    return Draft(Bigrams(), Recipe(free, **recipe), drafters)
+def drafting(*drafters, free=FREE_SOURCES, **spec):
+    return Draft(Bigrams(), DraftSpec(free, **spec), drafters)
 
 
 def ladder(table):
@@ -95,7 +95,7 @@ PLANS = {  # A draft, and the length of its chains.
     "tree": (drafting(TableDrafter()), None),
     "ladder": (ladder(GOOD), None),
     "poor ladder": (ladder(POOR), None),
-    "function": (drafting(free={"function": partial(Function, function, SIZE)}), None),
+    "function": (drafting(free={"function": partial(UserFunction, function, SIZE)}), None),
 }
 
 
@@ -142,7 +142,7 @@ def surprise(sampling, rule, plan):
         accepted += last.result.stats.num_accepted_draft_tokens
         climbed += last.result.stats.num_low_bit_tokens
     assert accepted > RUNS / 4
-    assert climbed > RUNS / 20 or not draft.recipe.ladder
+    assert climbed > RUNS / 20 or not draft.spec.ladder
     expected = Counter()
     for tokens in itertools.product(range(SIZE), repeat=4):
         text = PROMPT + list(tokens)

@@ -37,7 +37,7 @@ def rows_of(subject: Subject, variant: Variant, samples: Sequence[Sample]) -> It
             "protocol": settings.protocol,
             "exit_layer": variant.options.exit_layer,
             "skip": found.skip if found else variant.options.skip,
-            "head": bool(draft.recipe.head),
+            "head": bool(draft.spec.head),
             "prompts": len(tallies),
             "timed_prompts": sum("speedup" in one for one in tallies),
             "flags": flags,
