@@ -89,6 +89,7 @@ say "Compiling the kernels for $CPU."
 read -ra target < <(arm -c 'from llvmlite import binding as b
 print(b.get_process_triple(), b.get_host_cpu_name(), b.get_host_cpu_features().flatten())')
 PYTHONPATH=$home/host "$PYTHON" - "${target[@]}" << 'END'
+import itertools
 import os
 import sys
 
@@ -101,11 +102,20 @@ binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 binding.get_process_triple = binding.targets.get_default_triple = lambda: triple
 
-from selfspec.kernels.cpu.backend import CpuBackend, interpret
+from selfspec.kernels.cpu import interpreter, routines as r
+from selfspec.kernels.quantized import FORMATS
+from selfspec.kernels.rounded import BITS
 
-compile_for = interpret._compile_for_args
-interpret._compile_for_args = lambda *arguments: sys.exit(not compile_for(*arguments))
-CpuBackend()  # It ends at its first call, which only Arm could run.
+interpreter.prepare()
+for kind in r.PERFORMERS:
+    r.performer(kind)
+for variants, loops in (
+    (r.KINDS.values(), (r.tile.float_tile, r.tile.unpack_floats, r.pack_floats)),
+    ([x.number for x in FORMATS], (r.integer_tile, r.unpack_integers)),
+    (BITS, [r.round_group]),
+):
+    for loop, variant in itertools.product(loops, variants):
+        r.loop(loop, variant)
 END
 
 arm - "$dot" "$@" << 'END'

@@ -17,7 +17,7 @@ from tiny import cli
 import selfspec
 from selfspec.blocks.runner import Runner
 from selfspec.host import system
-from selfspec.kernels.cpu.disk_cache import keep_on_disk
+from selfspec.kernels.cpu.compiling import entry_point
 
 V1 = "3:memory:/a/b\n2:cpu,cpuacct:/a/b\n0::/\n"
 
@@ -88,13 +88,8 @@ def double(x):
 @pytest.fixture
 def kernel(tmp_path, monkeypatch):
     """Makes the function as a new process would."""
-
-    def make():
-        keep_on_disk(compiled := numba.njit(double))
-        return compiled
-
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    return make
+    return lambda: entry_point(double)
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])

@@ -59,7 +59,7 @@ def test_arm_has_neon_and_the_dot_product_that_llvm_accepts(
         monkeypatch.setattr(dots, "BYTES", ir.VectorType(llvm.I8, 16))
         function = ir.Function(ir.Module(), ir.FunctionType(words, [words] * 3), "dot")
         b, (codes, x, start) = ir.IRBuilder(function.append_basic_block()), function.args
-        b.ret(dots._neon(b, [codes], [x], start))
+        b.ret(dots._neon(b, start, codes, x))
         target = binding.Target.from_triple(triple).create_target_machine(cpu, listed)
         assert "sdot" in target.emit_assembly(binding.parse_assembly(str(function.module)))
 

@@ -36,15 +36,21 @@ def main(args: Namespace) -> None:
     ours = ["-m", "selfspec.generate", PROMPT, "--model", model, "--device", "cpu"]
     ours += ["--max-new-tokens", str(args.max_new_tokens)]
     _run(ours)  # Downloads, compiles and prepares.
-    with tempfile.TemporaryDirectory() as empty:
-        first = _run(ours, SELFSPEC_CACHE=empty)
-    contenders = {"selfspec": lambda _: _run(ours)}
+
+    def without(*caches: str) -> tuple[float, int]:
+        with tempfile.TemporaryDirectory() as empty:
+            return _run(ours, **dict.fromkeys(caches, empty))
+
+    contenders = {
+        "selfspec": lambda _: _run(ours),
+        "selfspec, a new model": lambda _: without("SELFSPEC_CACHE"),
+        "selfspec, a new install": lambda _: without("SELFSPEC_CACHE", "NUMBA_CACHE_DIR"),
+    }
     if not is_gguf(model):
         script = ["-c", TRANSFORMERS, model, PROMPT]
         # Or it would ask the Hub for news of each file.
         contenders["transformers"] = lambda _: _run(script, HF_HUB_OFFLINE="1")
     runs = race(contenders, range(args.turns), progress=True)
-    runs["selfspec, first load"] = [first] * args.turns
     weights, theirs = _weights(model), [seconds for seconds, _ in runs.get("transformers", ())]
     rows = [("process", "first token, s", "of transformers'", "peak MB", "of the weights")]
     for name, outcomes in runs.items():

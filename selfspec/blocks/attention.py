@@ -69,7 +69,7 @@ class Attention(Block):
             steps.append(ops.Store(k, v, *cache, slides))
         attend = ops.Attend(
             q, mixed, *cache, wide // narrow, self.factor, self.window, slides=slides,
-            growth=self.growth, period=self.period,
+            growth=self.growth, period=self.period, half=self.half_cache,
         )  # fmt: skip
         steps.append(attend)
         if gate.shape[1]:

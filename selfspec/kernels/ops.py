@@ -165,6 +165,15 @@ class Combine:
 
 
 @dataclass
+class Pack:
+    """Fills the panels `out` with the rows of `weight`. Only the CPU's backend needs it."""
+
+    weight: Array
+    format: int
+    out: Array
+
+
+@dataclass
 class Round:
     """Fills `out` with the packed `weight`, rounded to `bits`. Only the CPU's backend needs it."""
 
@@ -250,6 +259,7 @@ class Attend(PerText):
     slides: bool = False
     growth: float = 0.0
     period: int = 0
+    half: bool = False  # Whether the cache is in fp16.
 
 
 @dataclass
@@ -331,7 +341,7 @@ class KeepScan(Recurrence):
 Op = (
     Embed | Write | Read | KeepRows | Norm | MatMul | Activate | Angles | Rotate | Store | Attend
     | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan | Round | Quantize | Scale | Clear
-    | Pick | Scatter | Combine
+    | Pick | Scatter | Combine | Pack
 )  # fmt: skip
 
 

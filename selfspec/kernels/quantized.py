@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from selfspec.kernels.rounded import GROUP
+
 
 class Format(NamedTuple):
     number: int  # As ops name it. 0 stands for floats.
@@ -21,6 +23,26 @@ class Format(NamedTuple):
     def size(self) -> int:
         """Of a block, in bytes."""
         return 2 * self.fields + 4 * self.words
+
+    @property
+    def groups(self) -> int:
+        """Of 32 weights, in a block."""
+        return self.weights // GROUP
+
+    @property
+    def factor_words(self) -> int:
+        """Those with the smaller scales."""
+        return self.words - self.groups * self.bits
+
+    @property
+    def centred(self) -> bool:
+        """Whether it stores no minimum, because its middle code is zero."""
+        return self.fields == 1
+
+    @property
+    def spans(self) -> int:
+        """The number of scales in a group."""
+        return 2 if self == GGUF_FORMATS["Q6_K"] else 1
 
     @property
     def block(self) -> np.dtype:

@@ -25,12 +25,12 @@ from selfspec.adapters import check_config, check_family, restore_constants
 from selfspec.errors import SelfspecError, counted
 from selfspec.host.files import model_location
 from selfspec.host.locks import Lock
+from selfspec.host.progress import shows_progress
 from selfspec.loading import weights
 from selfspec.loading.hub import explain
 from selfspec.loading.lora import LoraAdapter
 from selfspec.loading.repository import Repository
 from selfspec.loading.stored_weights import Place
-from selfspec.loading.target import shows_progress
 from selfspec.text.prompts import PromptFormat
 
 # What version 1 of a `.resume` file has a hash of.

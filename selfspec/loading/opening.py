@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from selfspec.errors import SelfspecError
 from selfspec.host.files import model_location
 from selfspec.host.system import may_have_gpu
+from selfspec.kernels.cpu import precompile
 from selfspec.loading import prepared
 from selfspec.loading.target import Target
 from selfspec.precision import FULL, Precision
@@ -49,6 +50,8 @@ def open_model(
         return open_checkpoint(model, device, device_map, precision)
     if not hasattr(model, "config"):
         raise SelfspecError(f"give a name, a path or a transformers model, not {type(model)}")
+    if str(getattr(model, "device", None)) == "cpu":
+        precompile.begin()
     from selfspec.loading.preparing import InMemory
 
     return InMemory(model, precision)
@@ -58,8 +61,10 @@ def open_checkpoint(
     name: str | Path, device: Any = "auto", device_map: Any = None, precision: Precision = FULL
 ) -> NamedSource:
     location, device = model_location(name), precision.device(str(device))
-    if device_map is None and _means_cpu(device) and (found := prepared.find(location, precision)):
-        return found
+    if device_map is None and _means_cpu(device):
+        if found := prepared.find(location, precision):
+            return found
+        precompile.begin()
     from selfspec.loading.preparing import Unprepared
 
     return Unprepared(name, device, device_map, precision)

@@ -1,9 +1,6 @@
 """The target: the full model, whose output we must give, with what else a checkpoint tells."""
 
 import hashlib
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -13,6 +10,7 @@ from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
 from selfspec.description import Data, Description
 from selfspec.errors import SelfspecError
+from selfspec.host.progress import progress_bar
 from selfspec.loading.generation_config import Decoding
 from selfspec.precision import FULL, Precision
 
@@ -52,22 +50,6 @@ class Target:
     @property
     def fingerprint(self) -> str:
         return self.facts.fingerprints[0]
-
-
-def shows_progress() -> bool:
-    return logging.getLogger("selfspec.progress").isEnabledFor(logging.INFO)
-
-
-@contextmanager
-def progress_bar(name: str, total: int, unit: str) -> Iterator[Callable[[], object]]:
-    """Yields the function that advances it. It shows only when the work takes over a second."""
-    if not shows_progress():
-        yield lambda: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc=name, total=total, unit=unit, delay=1, leave=False) as bar:
-        yield bar.update
 
 
 def load_target(

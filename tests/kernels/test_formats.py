@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.cpu.integer_tile import INTEGER_TILE
 from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
 from selfspec.kernels.torch.reference import quantized
@@ -48,6 +49,16 @@ def test_values_are_the_files_and_products_are_row_invariant(kind, rows, blocks,
 
 
 @each_format
+def test_every_way_to_split_rows_into_tiles_gives_the_same_bits(kind):
+    (weight, values), backend = random(kind, PANEL + 3, 512), CpuBackend()
+    matrix, x = backend.pack([weight]), normal(3 * INTEGER_TILE + 1, 512)
+    together = backend.multiply(matrix, x)
+    np.testing.assert_allclose(together, product(x, values), atol=2e-5, rtol=0)
+    for rows in range(1, len(x)):
+        assert np.array_equal(backend.multiply(matrix, x[-rows:]), together[-rows:])
+
+
+@each_format
 def test_a_tall_matrix_takes_the_files_bytes(kind):
     weight, values = random(kind, 33 * PANEL, 256)
     matrix = (backend := CpuBackend()).pack([weight])
@@ -66,11 +77,13 @@ def test_the_largest_codes_do_not_overflow(kind, sign):
     np.testing.assert_allclose(y, x @ values.T, rtol=1e-4)
 
 
+@each_format
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_least_codes_of_q6_k_do_not_overflow(sign):
-    weight, _ = random("Q6_K", 3, 256)
-    weight.blocks["words"][..., :48] = 0  # The rest are scales.
-    weight, values = both("Q6_K", weight.blocks.view(np.uint8))
+def test_the_least_codes_do_not_overflow(kind, sign):
+    weight, _ = random(kind, 3, 256)
+    codes = {"Q6_K": slice(48), "Q4_K": slice(3, None), "Q5_K": slice(3, None)}  # Not the scales.
+    weight.blocks["words"][..., codes.get(kind, slice(None))] = 0x80808080 * (kind == "Q8_0")
+    weight, values = both(kind, weight.blocks.view(np.uint8))
     backend, x = CpuBackend(), np.full((2, 256), sign, np.float32)
     y = backend.multiply(backend.pack([weight]), x)
     np.testing.assert_allclose(y, x @ values.T, atol=2e-5, rtol=1e-4)

@@ -1,5 +1,7 @@
 """Products with weights of 4, 6 and 8 bits."""
 
+from functools import partial
+
 import converter
 import numba
 import numpy as np
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from selfspec.kernels.cpu import dots, integer_tile
 from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
 from selfspec.kernels.cpu.backend import CpuBackend
-from selfspec.kernels.cpu.codes import ints
+from selfspec.kernels.cpu.llvm import INTS, instruction
 from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
 from selfspec.kernels.rounded import BITS, rounded_bytes
@@ -83,41 +85,45 @@ def test_the_largest_codes_do_not_overflow(bits, sign):
     assert (y == sign * 93 * 127 * (2**bits - 1)).all()
 
 
-def in_int32(b, codes, x, start):
+def in_int32(b, total, codes, x):
     """What VNNI computes, for a host that lacks it."""
-    for weights, row in zip(codes, x, strict=True):
-        for above in map(ints, (0, 8, 16, 24)):
-            code = b.lshr(b.shl(weights, above), ints(24))
-            start = b.add(start, b.mul(code, b.ashr(b.shl(row, above), ints(24))))
-    return start
+    for above in map(INTS, (0, 8, 16, 24)):
+        code = b.lshr(b.shl(codes, above), INTS(24))
+        total = b.add(total, b.mul(code, b.ashr(b.shl(x, above), INTS(24))))
+    return total
 
 
 @pytest.mark.parametrize("dot", [dots._portable, in_int32])
 def test_other_dot_products_give_the_hosts_bits(monkeypatch, dot):
     backend, weight = CpuBackend(), normal(PANEL, 256)
     weight[0], weight[0, ::32] = 1, 0  # The largest codes.
-    blocks = converter.random_blocks("Q6_K", PANEL, 256).view(GGUF_FORMATS["Q6_K"].block)
     matrices = [rounded(backend, weight, bits) for bits in BITS]
-    matrices.append(backend.pack([Quantized(blocks, GGUF_FORMATS["Q6_K"])]))
-    cases = [
-        (matrix, x, backend.multiply(matrix, x))
-        for matrix in matrices
-        for x in (normal(1, 256, seed=1), np.full((1, 256), -1, np.float32))
-    ]
+    for kind in "Q4_0", "Q5_0", "Q8_0", "Q6_K":  # Their sums begin at a start.
+        blocks = converter.random_blocks(kind, PANEL, 256).view(GGUF_FORMATS[kind].block)
+        matrices.append(backend.pack([Quantized(blocks, GGUF_FORMATS[kind])]))
+    x = np.concatenate([normal(4, 256, seed=1), np.full((1, 256), -1, np.float32)])
+    cases = [(matrix, backend.multiply(matrix, x)) for matrix in matrices]
     monkeypatch.setattr(dots, "dot", dot)
     monkeypatch.setattr(dots, "has_vnni", lambda: dot is in_int32)
-    accumulate = integer_tile._accumulate
+    monkeypatch.setattr(integer_tile, "INTEGER_TILE", 2)  # It compiles sooner.
+    codes, groups = backend.zeros(8, 5, QUANTIZED), x.reshape(5, 8, 32)
 
     @numba.njit
-    def product(format, panel, x, codes, y):
-        for group in range(8):
-            quantize_group(x + 4 * 32 * group, codes + 4 * QUANTIZED * group)
-        accumulate(format, 1, panel, 8, codes, 0, y, panel, 0)
+    def quantize(source, target):
+        quantize_group(source, target)
 
-    for matrix, x, expected in cases:
-        codes, y = backend.zeros(8 * QUANTIZED), backend.zeros(1, PANEL)
-        product(matrix.format, *(array.ctypes.data for array in (matrix.packed, x, codes, y)))
+    for group, row in np.ndindex(8, 5):
+        quantize(groups[row, group].ctypes.data, codes[group, row].ctypes.data)
+    for matrix, expected in cases:
+        emit = partial(integer_tile.integer_tile, matrix.format)
+        tile, y = instruction(numba.void(*[numba.int64] * 6))(emit), backend.zeros(5, PANEL)
+        panel, inputs, outputs = (array.ctypes.data for array in (matrix.packed, codes, y))
+        calling(tile)(5, panel, 8, inputs, codes.strides[0], outputs)
         assert np.array_equal(y, expected)
+
+
+def calling(loop):
+    return numba.njit(lambda *values: loop(*values))
 
 
 @each_precision

@@ -3,6 +3,7 @@ import platform
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from selfspec.kernels import ops
 from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import dots, machine
 from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.cpu.softmax import exponentiate
 from selfspec.kernels.rows import Rows
 from selfspec.kernels.torch.backend import TorchBackend, as_array
 
@@ -47,6 +49,20 @@ def test_activations_hold_over_the_whole_range(activation):
     CpuBackend().compile([ops.Activate(x.numpy(), ours.numpy(), activation)])([Rows(0, [-1])])
     TorchBackend(x.device).compile([ops.Activate(x, reference, activation)])([Rows(0, [-1])])
     torch.testing.assert_close(ours, reference, atol=1e-6, rtol=1e-5)
+
+
+@numba.njit
+def softmax(address, count, sink):
+    return exponentiate(address, count, sink)
+
+
+@given(st.integers(1, 70), st.sampled_from([1, 100]), st.sampled_from([-np.inf, 0.0, 500.0]))
+def test_a_softmax_of_any_length_ignores_what_follows_its_scores(count, spread, sink):
+    scores = np.full(count + machine.LANES, np.nan, np.float32)
+    scores[:count] = spread * np.random.default_rng(count).standard_normal(count)
+    expected = torch.tensor([*scores[:count], sink], dtype=torch.float64).softmax(0)[:count]
+    divisor = softmax(scores.ctypes.data, count, sink)
+    np.testing.assert_allclose(scores[:count] / divisor, expected, rtol=2e-5, atol=1e-30)
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 CPU")

@@ -5,7 +5,8 @@ import torch
 
 import selfspec
 from selfspec.blocks.rounded_copy import RoundedCopy
-from selfspec.kernels.cpu import packing
+from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.quantized import GGUF_FORMATS
 from selfspec.loading import prepared
 from selfspec.loading.formats import read_checkpoint
@@ -62,11 +63,12 @@ def test_neither_model_holds_floats_for_a_quantised_matrix(tmp_path):
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K"])
 def test_the_first_load_catches_misread_scales(tmp_path, fresh_cache, monkeypatch, kind):
-    def misreading(panels, parts, fill=packing.fill_blocks):
-        fill(panels, parts)
-        panels[:, :, :2] = panels[:, :, 1::-1].copy()  # Four outputs of a panel get another's.
+    def misreading(backend, panels, parts, dtype, format=0, fill=CpuBackend._fill):
+        fill(backend, panels, parts, dtype, format)
+        if format:  # Four outputs of a panel get another's.
+            panels[:, :, :2] = panels[:, :, 1::-1].copy()
 
-    monkeypatch.setattr(packing, "fill_blocks", misreading)
+    monkeypatch.setattr(CpuBackend, "_fill", misreading)
     with pytest.raises(selfspec.SelfspecError, match="our logits differ"):
         tiny.load(write(tmp_path, kind)[0])
 
@@ -74,11 +76,12 @@ def test_the_first_load_catches_misread_scales(tmp_path, fresh_cache, monkeypatc
 def test_the_first_load_catches_scales_that_are_off_by_less_than_rounding(
     tmp_path, fresh_cache, monkeypatch
 ):
-    def nudging(panels, parts, fill=packing.fill_blocks):
-        fill(panels, parts)
-        panels.view("f2")[..., : packing.PANEL] *= 1.005
+    def nudging(backend, panels, parts, dtype, format=0, fill=CpuBackend._fill):
+        fill(backend, panels, parts, dtype, format)
+        if format:
+            panels.view("f2")[..., :PANEL] *= 1.005
 
-    monkeypatch.setattr(packing, "fill_blocks", nudging)
+    monkeypatch.setattr(CpuBackend, "_fill", nudging)
     with pytest.raises(selfspec.SelfspecError, match="off by 0.5%"):
         tiny.load(write(tmp_path, "Q8_0")[0])
 

@@ -16,7 +16,7 @@ from selfspec.blocks.tree import Tree
 from selfspec.description import Data
 from selfspec.drafting.drafter import predicted_speedup
 from selfspec.drafting.layer_skip import LayerSkip, lenders
-from selfspec.loading.target import progress_bar
+from selfspec.host.progress import progress_bar
 
 PROMPTS = (
     "Describe how bread is made, from the field to the table.",

@@ -6,12 +6,19 @@ from llvmlite import ir
 from numba import types
 
 from selfspec.kernels.cpu.codes import CODE_WORDS
-from selfspec.kernels.cpu.dots import q6_k_start
+from selfspec.kernels.cpu.dots import partial_sums, start
 from selfspec.kernels.cpu.llvm import F32, I8, I32, I64, call, instruction, spread
+from selfspec.kernels.quantized import FORMATS, Format
 from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 
-# Words for a group: its codes, its scale, its scaled sum and each half's `q6_k_start`.
-QUANTIZED = CODE_WORDS + 4
+# A group's words: its codes, its scale, its scaled sum, and a `start` for each of these spans.
+SCALE, SCALED_SUM = CODE_WORDS, CODE_WORDS + 1
+_CENTRED = [(format, span) for format in FORMATS if format.centred for span in range(format.spans)]
+QUANTIZED = 16  # A cache line, so that no two threads write to one.
+
+
+def start_at(format: Format, span: int) -> int:
+    return SCALED_SUM + 1 + _CENTRED.index((format, span))
 
 
 @instruction(types.void(types.int64, types.int64))
@@ -26,8 +33,9 @@ def quantize_group(b: Any, source: Any, target: Any) -> None:
     scaled = b.select(b.fcmp_ordered("==", scaled, scaled), scaled, floats(None))
     codes = b.fptosi(call(b, f"llvm.rint.v{GROUP}f32", floats, scaled), ints)
     scale = b.fdiv(top, F32(LARGEST_ACTIVATION))
-    total = b.sitofp(call(b, f"llvm.vector.reduce.add.v{GROUP}i32", I32, codes), F32)
+    sums = partial_sums(b, codes)
+    total = b.sitofp(b.add(*map(b.add, *sums)), F32)
     results = [b.trunc(codes, ir.VectorType(I8, GROUP)), scale, b.fmul(scale, total)]
-    results += (q6_k_start(b, codes, half) for half in range(2))
-    for at, value in zip((0, *range(GROUP, 4 * QUANTIZED, 4)), results, strict=True):
+    results += (start(b, format, span, sums) for format, span in _CENTRED)
+    for at, value in zip((0, *range(4 * SCALE, 4 * QUANTIZED, 4)), results, strict=False):
         b.store(value, b.inttoptr(b.add(target, I64(at)), value.type.as_pointer()), align=4)

@@ -1,6 +1,5 @@
 """The CPU backend: packs weights into panels and hands programs to the interpreter."""
 
-import logging
 import math
 import os
 import sys
@@ -13,22 +12,21 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import event
 
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Lock
 from selfspec.host.system import default_threads
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import widen
-from selfspec.kernels.cpu import attention, packing
+from selfspec.kernels.cpu import attention, packing, precompile
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
-from selfspec.kernels.cpu.integer_tile import INTEGER_TILE
-from selfspec.kernels.cpu.interpreter import interpret
+from selfspec.kernels.cpu.interpreter import interpret, prepare
 from selfspec.kernels.cpu.lowering import Stack, lowered
-from selfspec.kernels.cpu.machine import PANEL, READS_FP16, TILE
-from selfspec.kernels.ops import Embed, Op, Quantize, Round
+from selfspec.kernels.cpu.machine import PANEL, READS_FP16
+from selfspec.kernels.cpu.routines import link
+from selfspec.kernels.ops import Embed, Op, Pack, Quantize, Round
 from selfspec.kernels.quantized import FORMATS, ROUNDED, Quantized
-from selfspec.kernels.rows import Batch, Memory, Rows, chain
+from selfspec.kernels.rows import MAX_ROWS, Batch, Memory, Rows, chain
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
 _LOCK = Lock()  # Numba's `workqueue` threading layer aborts on concurrent calls.
@@ -57,11 +55,16 @@ class CpuBackend(Backend):
             return Matrix(Stack(self.pack(run, lasting) for run in runs), outputs, inputs)
         if isinstance(first := parts[0], Quantized):
             panels = zeros(packing.integer_shape(outputs, inputs, first.format), np.uint32)
-            packing.fill_blocks(panels, parts)
+            self._fill(panels, [x.blocks for x in parts], first.format.block, first.format.number)
             return Matrix(panels, outputs, inputs, format=first.format.number, order=first.order)
         panels = zeros((-(-outputs // PANEL), inputs, PANEL), packing.narrowest(parts))
-        packing.fill(panels, parts)
+        self._fill(panels, parts, panels.dtype)
         return Matrix(panels, outputs, inputs)
+
+    def _fill(self, panels: np.ndarray, parts: Sequence[Any], dtype: Any, format: int = 0) -> None:
+        for rows in packing.whole_panels(parts, dtype):
+            own, panels = np.split(panels, [len(rows) // PANEL])
+            self._run_once([Pack(rows, format, own)], 0)
 
     def round(
         self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
@@ -85,8 +88,6 @@ class CpuBackend(Backend):
         return self.round(self.pack([weight], lasting=False), bits, even)
 
     def unpack(self, matrix: Matrix, outputs: Sequence[int]) -> np.ndarray:
-        if not matrix.format:
-            return packing.rows_of(matrix.packed, outputs)
         outputs = [range(matrix.outputs)[x] for x in outputs]  # The kernel checks no index.
         out = np.empty((len(outputs), matrix.inputs), np.float32)
         self._run_once([Embed(out, matrix.packed, 1.0, format=matrix.format)], len(out), outputs)
@@ -117,7 +118,7 @@ class CpuBackend(Backend):
         return out
 
     def _run_once(self, steps: Sequence[Op], rows: int, tokens: Sequence[int] = ()) -> None:
-        self.run(encode(steps)[0], encode_batch([Rows(0, chain(rows), 0, tokens)], [0]), 1, 0)
+        self.run(encode(steps, link)[0], encode_batch([Rows(0, chain(rows), 0, tokens)], [0]), 1, 0)
 
     def zeros(self, *shape: int) -> np.ndarray:
         size = math.prod(shape)
@@ -138,7 +139,7 @@ class CpuBackend(Backend):
 
     def run(self, records: np.ndarray, batch: np.ndarray, texts: int, floats: int) -> None:
         """A task may use `floats` of workspace, beside the little that any task needs."""
-        floats += 2048 + max(2 * TILE, INTEGER_TILE) * PANEL
+        floats += 2048 + 2 * MAX_ROWS * PANEL
         threads = 1 if _forked else self.threads
         with _LOCK, _using(threads) if 1 < threads < MOST_THREADS else nullcontext():
             if len(self._workspace) != threads or self._workspace.shape[1] < floats:
@@ -150,7 +151,7 @@ class CpuBackend(Backend):
 class _Compiled:
     def __init__(self, backend: CpuBackend, steps: Sequence[Op]) -> None:
         self.backend, self.steps = backend, steps  # The records point into the steps' arrays.
-        self.records, self.slots = encode(steps)
+        self.records, self.slots = encode(steps, link)
         self.widest = int(self.records["x"]["width"].max(initial=0))
 
     def __call__(self, batch: Batch) -> None:
@@ -184,7 +185,7 @@ class _Product:
         self.backend, self.x = backend, backend.scratch("multiplied", matrix.inputs)
         out = np.empty((2, matrix.outputs), np.float32)
         self.steps = lowered([matrix.matmul(self.x, out)], partial(backend.scratch, "quantized"))
-        self.records = encode(self.steps)[0]
+        self.records = encode(self.steps, link)[0]
         self.outs = self.records["out"]["at"][int(isinstance(self.steps[0], Quantize)) :]
         self.offsets = self.outs - out.ctypes.data
 
@@ -209,23 +210,13 @@ def _using(threads: int) -> Iterator[None]:
         numba.set_num_threads(theirs)
 
 
-class _Announcer(event.Listener):
-    def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"] is interpret:
-            logging.getLogger(__name__).info("Compiling the CPU kernels; this happens once.")
-
-    def on_end(self, ended: Any) -> None:
-        """Nothing more to say."""
-
-
 @cache
 def _start() -> None:
-    """Compiles the kernels, or loads them from disk."""
+    """Compiles the interpreter, or loads it from disk."""
     torch = sys.modules.get("torch")
     threads = torch and torch.get_num_threads()
-    nothing, own = encode_batch([Rows(0, ())], [0]), np.zeros((1, 2), RECORD)
-    with event.install_listener("numba:compile", _Announcer()):
-        interpret(encode([])[0], own, nothing, 1, np.zeros((1, 1), np.float32))
+    precompile.finish()
+    prepare()
     if torch and torch.get_num_threads() != threads:  # Numba's threads reset the shared OpenMP.
         torch.set_num_threads(threads)
     if hasattr(os, "register_at_fork"):

@@ -6,19 +6,10 @@ from typing import Any
 from numpy import float32
 
 from selfspec.description import Activation
-from selfspec.kernels.cpu.primitives import exp, floats, kernel, reduction, row_of
+from selfspec.kernels.cpu.primitives import emit, exp, floats, kernel, reduction, row_of
+from selfspec.kernels.cpu.tree import Task, depth
 
 SILU, SIGMOID, RELU, GELU, GELU_TANH = map(int, list(Activation)[1:])
-
-
-@kernel
-def emit(y: Any, out: Any, width: int, add: int) -> None:
-    if add:
-        for i in range(width):
-            out[i] += y[i]
-    else:
-        for i in range(width):
-            out[i] = y[i]
 
 
 @reduction
@@ -37,9 +28,8 @@ def _squares(x: Any, width: int, mean: float32) -> float32:
     return result
 
 
-@kernel
-def norm(op: Any, row: int, scratch: int) -> None:
-    width, y = op.group, floats(scratch)
+def norm(op: Any, task: Task) -> None:
+    row, width, y = task.number, op.group, floats(task.scratch)
     for start in range(0, op.x.width, width):
         x, weight = row_of(op.x, row, start), row_of(op.weight, 0, start)
         mean = total(x, width) / float32(width) if op.centre else float32(0)
@@ -51,16 +41,14 @@ def norm(op: Any, row: int, scratch: int) -> None:
         emit(y, row_of(op.out, row, start), width, op.add)
 
 
-@kernel
-def scale(op: Any, row: int) -> None:
-    out = row_of(op.out, row, 0)
+def scale(op: Any, task: Task) -> None:
+    out = row_of(op.out, task.number, 0)
     for i in range(op.out.width):
         out[i] *= op.factor
 
 
-@kernel
-def clear(op: Any, row: int) -> None:
-    out = row_of(op.out, row, 0)
+def clear(op: Any, task: Task) -> None:
+    out = row_of(op.out, task.number, 0)
     for i in range(op.out.width):
         out[i] = 0
 
@@ -70,9 +58,9 @@ def sigmoid(x: float32) -> float32:
     return float32(1) / (float32(1) + exp(-x))
 
 
-@kernel
-def activate(op: Any, row: int, scratch: int) -> None:
-    x, y, width = row_of(op.x, row, 0), floats(scratch), op.x.width
+def activate(op: Any, task: Task) -> None:
+    row, width = task.number, op.x.width
+    x, y = row_of(op.x, row, 0), floats(task.scratch)
     if op.activation == SILU:
         for i in range(width):
             y[i] = x[i] * sigmoid(x[i])
@@ -101,18 +89,17 @@ def activate(op: Any, row: int, scratch: int) -> None:
     emit(y, row_of(op.out, row, 0), op.out.width, op.add)
 
 
-@kernel
-def angles(op: Any, row: int, position: int, long: int) -> None:
-    out, half = row_of(op.out, row, 0), op.frequencies.width
-    frequencies = floats(op.long.at if long and op.long.at else op.frequencies.at)
+def angles(op: Any, task: Task) -> None:
+    rows, out, half = task.rows, row_of(op.out, task.number, 0), op.frequencies.width
+    position = rows.base + depth(rows, rows.first + task.number)
+    frequencies = floats(op.long.at if rows.long and op.long.at else op.frequencies.at)
     for i in range(half):
         angle = float32(position) * frequencies[i]
         out[i], out[half + i] = math.cos(angle) * op.factor, math.sin(angle) * op.factor
 
 
-@kernel
-def rotate(op: Any, row: int) -> None:
-    half = op.angles.width // 2
+def rotate(op: Any, task: Task) -> None:
+    row, half = task.number, op.angles.width // 2
     cos, sin = row_of(op.angles, row, 0), row_of(op.angles, row, half)
     for start in range(0, op.x.width, op.group):
         a, b = row_of(op.x, row, start), row_of(op.x, row, start + half)

@@ -1,59 +1,46 @@
 """Exact sums of products of bytes, with the best instruction that the processor has."""
 
-from functools import reduce
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from selfspec.kernels.cpu.codes import CODE_WORDS
-from selfspec.kernels.cpu.llvm import I8, I32, call
+from selfspec.kernels.cpu.llvm import I8, I16, I32, INTS, call
 from selfspec.kernels.cpu.machine import FEATURES, LANES
-from selfspec.kernels.cpu.tile import INTS
-from selfspec.kernels.rounded import GROUP
+from selfspec.kernels.quantized import Format
 
-I16 = ir.IntType(16)
 BYTES, SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
-Words = list[Any]  # A group's, as vectors: the weights' unsigned codes, or a row's signed ones.
 
 
-def _vnni(b: Any, codes: Words, x: Words, start: Any) -> Any:
-    """In two sums, since each instruction waits for the last one of its own sum."""
-    sums = [start, INTS(None)]
-    for i, pair in enumerate(zip(codes, x, strict=True)):
-        sums[i % 2] = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums[i % 2], *pair)
-    return b.add(*sums)
+# Each adds the products of unsigned `codes` and signed `x` to `total`, four for each word.
+def _vnni(b: Any, total: Any, codes: Any, x: Any) -> Any:
+    return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, codes, x)
 
 
-def _avx(b: Any, codes: Words, x: Words, start: Any) -> Any:
-    """It adds in int16, so `group_sum` and `q6_k_start` keep its sums in range."""
-    names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-    multiply, widen = names if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    total = b.bitcast(start, SHORTS)
-    for pair in zip(codes, x, strict=True):
-        products = call(b, f"llvm.x86.{multiply}", SHORTS, *(b.bitcast(v, BYTES) for v in pair))
-        total = b.add(total, products)
-    return call(b, f"llvm.x86.{widen}", INTS, total, SHORTS([1] * 2 * LANES))
+def _avx(b: Any, total: Any, codes: Any, x: Any) -> Any:
+    name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    products = call(b, name, SHORTS, b.bitcast(codes, BYTES), b.bitcast(x, BYTES))
+    return b.bitcast(b.add(b.bitcast(total, SHORTS), products), INTS)
 
 
-def _neon(b: Any, codes: Words, x: Words, start: Any) -> Any:
+def _neon(b: Any, total: Any, codes: Any, x: Any) -> Any:
     """This instruction takes both as signed, which codes of under 8 bits may be."""
-    total = start
-    for pair in zip(codes, x, strict=True):
-        operands = (b.bitcast(v, BYTES) for v in pair)
-        total = call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, total, *operands)
-    return total
+    operands = b.bitcast(codes, BYTES), b.bitcast(x, BYTES)
+    return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, total, *operands)
 
 
-def _portable(b: Any, codes: Words, x: Words, start: Any) -> Any:
-    def halves(v: Any, shift: Any, kind: Any) -> tuple[Any, Any]:
-        by = kind([kind.element.width // 2] * kind.count)
-        return shift(b.shl(b.bitcast(v, kind), by), by), shift(b.bitcast(v, kind), by)
+def _portable(b: Any, total: Any, codes: Any, x: Any) -> Any:
+    total = b.bitcast(total, SHORTS)
+    for pair in zip(_halves(b, codes, b.lshr, SHORTS), _halves(b, x, b.ashr, SHORTS), strict=True):
+        total = b.add(total, b.mul(*pair))
+    return b.bitcast(total, INTS)
 
-    total = b.bitcast(start, SHORTS)  # It fits, as in `_avx`.
-    for weights, row in zip(codes, x, strict=True):
-        for pair in zip(halves(weights, b.lshr, SHORTS), halves(row, b.ashr, SHORTS), strict=True):
-            total = b.add(total, b.mul(*pair))
-    return b.add(*halves(total, b.ashr, INTS))
+
+def _halves(b: Any, vector: Any, shift: Any, kind: Any) -> tuple[Any, Any]:
+    """The low and the high half of each element of that `kind`, widened by `shift`."""
+    vector, by = b.bitcast(vector, kind), kind(kind.element.width // 2)
+    return shift(b.shl(vector, by), by), shift(vector, by)
 
 
 if LANES >= 8 and {"+avxvnni" if LANES == 8 else "+avx512vnni"} <= FEATURES:
@@ -69,27 +56,58 @@ def has_vnni() -> bool:
 
 
 def _short_sums() -> bool:
-    """Whether `dot` keeps two sums in a word, each for two of its bytes."""
+    """Whether `dot` keeps two sums of int16 in a word, each for two of its bytes."""
     return dot in (_avx, _portable)
 
 
-def group_sum(b: Any, bits: int, codes: Words, x: Words) -> Any:
-    """At 4 bits, a group's pairs of products fit in int16: 16 * 15 * 127. A bit more, half do."""
-    most, zero = CODE_WORDS >> (bits - 4) if _short_sums() else CODE_WORDS, INTS(None)
-    sums = [dot(b, codes[i : i + most], x[i : i + most], zero) for i in range(0, len(x), most)]
-    return reduce(b.add, sums)
+def planes(bits: int) -> tuple[int, ...]:
+    """Only VNNI takes 8-bit codes whole. The others take the high four bits, and then the low."""
+    return (4, 0) if bits == 8 and not has_vnni() else (0,)
 
 
-def q6_k_start(b: Any, codes: Any, half: int) -> Any:
-    """Where `dot` starts on half a group of activations, to take 32 from each of Q6_K's codes.
+class Part(NamedTuple):
+    """As much of a span as one sum can take."""
 
-    Sums in int16 then stay within 8 * 32 * 127.
+    plane: int
+    words: range
+    centred: bool  # Whether the sum begins at `start`.
+
+
+def parts(format: Format, span: int) -> Iterator[Part]:
+    """At 4 bits, a group's pairs of products fit in int16: 16 * 15 * 127. At a bit more, half do.
+
+    Centred codes are half as large. Their sum may wrap around on its way, and is right in the end.
     """
-    parts, count = (2, GROUP // 4) if _short_sums() else (1, GROUP // 2)
-    word = ir.VectorType(ir.IntType(32 // parts), parts)(None)
-    for part in range(parts):
-        own = [half * GROUP // 2 + i for i in range(GROUP // 2) if i // 2 % parts == part]
-        chosen = b.shuffle_vector(codes, codes, ir.VectorType(I32, count)(own))
-        total = b.mul(call(b, f"llvm.vector.reduce.add.v{count}i32", I32, chosen), I32(-32))
-        word = b.insert_element(word, b.trunc(total, word.type.element), I32(part))
-    return word
+    count, top = CODE_WORDS // format.spans, planes(format.bits)[0]
+    limited = _short_sums() and not format.centred
+    most = CODE_WORDS >> (format.bits - top - 4) if limited else count
+    for plane in planes(format.bits):
+        for first in range(span * count, (span + 1) * count, most):
+            yield Part(plane, range(first, first + most), format.centred and plane == top)
+
+
+def widened(b: Any, total: Any, times: int) -> Any:
+    """What `dot` has summed, as one int32 in each word, and multiplied."""
+    if dot is _avx:
+        name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+        return call(b, name, INTS, b.bitcast(total, SHORTS), SHORTS(times))
+    return b.mul(b.add(*_halves(b, total, b.ashr, INTS)) if _short_sums() else total, INTS(times))
+
+
+def partial_sums(b: Any, x: Any) -> list[list[Any]]:
+    """Of a group of activations in int32: by half of the group, then by which of a word's pairs."""
+    for bit in 8, 4, 1:  # Folds away that bit of an activation's index.
+        low = [i for i in range(x.type.count) if not i & bit]
+        indices = ir.VectorType(I32, len(low))
+        x = b.add(*(b.shuffle_vector(x, x, indices([i + on for i in low])) for on in (0, bit)))
+    return [[b.extract_element(x, I32(2 * half + pair)) for pair in range(2)] for half in range(2)]
+
+
+def start(b: Any, format: Format, span: int, sums: list[list[Any]]) -> Any:
+    """The word at which a sum begins, to take the middle code off every code."""
+    pairs = sums[span] if format.spans == 2 else map(b.add, *sums)
+    middle = 2 ** (format.bits - planes(format.bits)[0] - 1)
+    low, high = (b.mul(total, I32(-middle)) for total in pairs)
+    if _short_sums():
+        return b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
+    return b.add(low, high)

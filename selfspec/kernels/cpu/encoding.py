@@ -1,33 +1,25 @@
 """Ops and batches as records that compiled code can read.
 
 A record has the fields of every kind of op. Those that its op lacks are zero, and may be read.
+`perform`, `tile` and `unpack` are the addresses of its `routines`.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from struct import Struct
 from typing import Any, get_args
 
 import numpy as np
 
 from selfspec.kernels import ops
-from selfspec.kernels.bf16 import BF16
-from selfspec.kernels.cpu import tile
 from selfspec.kernels.cpu.tree import FIELDS
 from selfspec.kernels.rows import Batch
 
 CODES = {op: code for code, op in enumerate(get_args(ops.Op))}
-KINDS = {
-    np.dtype(np.float32): tile.FP32,
-    BF16: tile.BF16,
-    np.dtype(np.float16): tile.FP16,
-    np.dtype(np.uint32): -1,  # The words of integer weights, which their op's `format` explains.
-    np.dtype(np.int64): -1,
-}
 
-# An array's address (0 for None), the stride and length of its first axis, its width and dtype.
+# An array's address (0 for None), the stride and length of its first axis, its width and item size.
 # `source` is FIXED, or tells how the view changes from text to text: BUFFER, or SLOT + its number.
-VIEW = np.dtype([(x, np.int64) for x in ("at", "stride", "height", "width", "kind", "source")])
+VIEW = np.dtype([(x, np.int64) for x in ("at", "stride", "height", "width", "size", "source")])
 FIXED, BUFFER, SLOT = range(3)
 _SCALARS = {int: np.int64, bool: np.int64, float: np.float32}
 _FIELDS = {f.name: _SCALARS.get(f.type, VIEW) for op in CODES for f in dataclasses.fields(op)}  # type: ignore[arg-type]
@@ -35,8 +27,7 @@ VIEWS = sum(kind is VIEW for kind in _FIELDS.values())  # They come first in a r
 RECORD = np.dtype(
     [
         *sorted(_FIELDS.items(), key=lambda field: field[1] is not VIEW),
-        ("code", np.int64),
-        ("per_text", np.int64),
+        *((name, np.int64) for name in ("code", "per_text", "perform", "tile", "unpack")),
     ],
     align=True,
 )
@@ -49,11 +40,14 @@ _LAYOUTS = {
 }
 
 
-def encode(steps: Sequence[ops.Op]) -> tuple[np.ndarray, list[ops.Slot]]:
+def encode(
+    steps: Sequence[ops.Op], link: Callable[[ops.Op], dict[str, int]]
+) -> tuple[np.ndarray, list[ops.Slot]]:
     """The records, and the slots that they number. Records hold bare addresses: keep `steps`."""
     records, slots = bytearray(len(steps) * RECORD.itemsize), dict[ops.Slot, int]()
     for index, op in enumerate(steps):
         given: dict[str, Any] = {"code": CODES[type(op)], "per_text": isinstance(op, ops.PerText)}
+        given |= link(op)
         for name, value in (given | vars(op)).items():
             if value is None:
                 continue
@@ -71,7 +65,7 @@ def view(x: np.ndarray, source: int = FIXED) -> tuple[int, ...]:
     if x.strides[-1] != x.itemsize and x.shape[-1] != 1 and x.size:
         raise ValueError("the CPU kernels need contiguous rows")
     width = x.shape[2] if x.ndim == 4 else x.shape[-1]  # A cache's last axis is the panel's.
-    return x.ctypes.data, x.strides[0] // x.itemsize, len(x), width, KINDS[x.dtype], source
+    return x.ctypes.data, x.strides[0] // x.itemsize, len(x), width, x.itemsize, source
 
 
 def encode_batch(batch: Batch, tables: Sequence[int]) -> np.ndarray:

@@ -9,8 +9,9 @@ from typing import Any
 
 from numpy import float32, inf
 
-from selfspec.kernels.cpu.dense import emit, total
-from selfspec.kernels.cpu.primitives import exp, floats, integers, kernel, larger, row_of
+from selfspec.kernels.cpu.dense import total
+from selfspec.kernels.cpu.primitives import emit, exp, floats, integers, kernel, larger, row_of
+from selfspec.kernels.cpu.tree import Task
 
 
 @kernel
@@ -48,12 +49,11 @@ def _choose(op: Any, row: int, chosen: Any) -> None:
         shares[rank] *= floats(op.scale.at)[chosen[rank]] / divisor
 
 
-@kernel
-def pick(op: Any, rows: int, scratch: int) -> None:
+def pick(op: Any, task: Task) -> None:
     """A counting sort."""
-    experts, picks = op.x.width, rows * op.order.width
-    order, counts = integers(op.order.at), integers(scratch)
-    for row in range(rows):
+    experts, picks = op.x.width, task.rows.count * op.order.width
+    order, counts = integers(op.order.at), integers(task.scratch)
+    for row in range(task.rows.count):
         _choose(op, row, integers(op.order.at + 8 * row * op.order.width))
     for expert in range(experts):
         counts[expert] = _group(op, expert)[2] = 0
@@ -75,15 +75,15 @@ def pick(op: Any, rows: int, scratch: int) -> None:
         counts[expert] += 1
 
 
-@kernel
-def scatter(op: Any, row: int) -> None:
+def scatter(op: Any, task: Task) -> None:
+    row = task.number
     for rank in range(op.order.width):
         place = integers(op.order.at)[row * op.order.width + rank]
         emit(row_of(op.x, row, 0), row_of(op.out, place, 0), op.x.width, op.add)
 
 
-@kernel
-def combine(op: Any, row: int) -> None:
+def combine(op: Any, task: Task) -> None:
+    row = task.number
     out, shares = row_of(op.out, row, 0), row_of(op.times, row, 0)
     for rank in range(op.order.width):
         x = row_of(op.x, integers(op.order.at)[row * op.order.width + rank], 0)

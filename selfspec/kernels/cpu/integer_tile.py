@@ -1,145 +1,170 @@
 """The inner loop of a product with integer weights. `rounded` explains the arithmetic.
 
-In the layout that `codes` reads, a vector has four bytes of codes for each of LANES outputs.
-A group's codes are unpacked once, and stay in registers while each row is multiplied by them.
+A vector has four codes for each of LANES outputs, and meets four activations that are in every
+lane. The first tile of rows unpacks a group's codes as it goes, and later tiles reuse them. A
+tile's integer sums stay in registers for the whole group, and are then scaled into the outputs.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
-from numba import types
 from numba.core import cgutils
 
 from selfspec.kernels.cpu import dots
-from selfspec.kernels.cpu.activations import QUANTIZED
-from selfspec.kernels.cpu.codes import CODE_WORDS, Reader, Span, for_each_format, ints, load
-from selfspec.kernels.cpu.dots import Words, group_sum
+from selfspec.kernels.cpu.activations import QUANTIZED, SCALE, SCALED_SUM, start_at
+from selfspec.kernels.cpu.codes import CODE_WORDS, Block, take
 from selfspec.kernels.cpu.llvm import (
+    FLOATS,
     I8,
     I32,
     I64,
+    INTS,
     align_stack,
-    instruction,
+    cases,
+    load,
     multiply_add,
+    opaque,
     prefetch,
     spread,
 )
 from selfspec.kernels.cpu.machine import EARLY_ZEN, LANES, PANEL
-from selfspec.kernels.cpu.primitives import kernel
-from selfspec.kernels.cpu.tile import FLOATS, INTS, lookahead
 from selfspec.kernels.quantized import FORMATS, Format
-from selfspec.kernels.rounded import GROUP
 
-GROUP_BYTES = 0, *(PANEL * x.size * GROUP // x.weights for x in FORMATS)  # In a panel, by format.
-INTEGER_TILE = 48  # Rows that share one unpacking. Their sums are in memory, unlike `tile`'s.
+INTEGER_TILE = 4  # Rows. Their eight sums leave AVX2 just enough registers for the rest.
 LIGHT_ROWS = 1 if EARLY_ZEN and dots.has_vnni() else 0  # Up to these, a loop is light.
+AHEAD = 8192  # Bytes between a load and the prefetch that goes with it, or two blocks if more.
 
 
-class _RowLoop(NamedTuple):
-    """Goes over one group of each row's activations, and half of its outputs."""
-
-    b: Any
+class _Product(NamedTuple):
     rows: Any
+    panel: Any
+    groups: Any
     x: Any
     x_stride: Any
     y: Any
 
-    def add(self, bits: int, spans: list[Span], carried: Any = None) -> None:
-        """Adds the group's share to the outputs. Each row's `carried` sums join its own."""
-        b = self.b
-        with cgutils.for_range(b, self.rows) as loop:
-            x, (x_scale, x_sum, *starts) = self._read(loop.index)
-            x_scale, x_sum = b.bitcast(x_scale, FLOATS), b.bitcast(x_sum, FLOATS)
-            target = b.gep(self.y, [b.mul(loop.index, I64(2))])
-            total = b.load(target, align=4)
-            if len(spans) == 2:  # Q6_K, whose minimums are in the starts.
-                halves = zip(spans, (x[:4], x[4:]), starts, strict=True)
-                sums = [dots.dot(b, span.codes, own, start) for span, own, start in halves]
-            else:  # The minimum goes first, as it waits for nothing.
-                total = multiply_add(b, spans[0].minimum, x_sum, total)
-                sums = [group_sum(b, bits, spans[0].codes, x)]
-            if carried is not None:
-                sums[0] = b.add(sums[0], b.load(b.gep(carried, [loop.index])))
-            for span, products in zip(spans, sums, strict=True):
-                scale = b.fmul(span.scale, x_scale)
-                total = multiply_add(b, b.sitofp(products, FLOATS), scale, total)
-            b.store(total, target, align=4)
 
-    def add_in_planes(self, first: Span, again: Callable[[], list[Span]]) -> None:
-        """For 8-bit codes, which only VNNI takes whole: their high four bits, then the low.
-
-        AVX2 has registers for only one of the two, so the codes are read `again`.
-        """
-        b, mask = self.b, ints(0x0F0F0F0F)
-        carried = cgutils.alloca_once(b, INTS, INTEGER_TILE)
-        high = [b.and_(b.lshr(word, ints(4)), mask) for word in first.codes]
-        with cgutils.for_range(b, self.rows) as loop:
-            total = group_sum(b, 4, high, self._read(loop.index)[0])
-            b.store(b.shl(total, ints(4)), b.gep(carried, [loop.index]))
-        (span,) = again()
-        self.add(4, [span._replace(codes=[b.and_(word, mask) for word in span.codes])], carried)
-
-    def _read(self, index: Any) -> tuple[Words, Words]:
-        """A row's codes, and the words after them."""
-        b = self.b
-        row = b.gep(self.x, [b.mul(index, self.x_stride)])
-        words = [spread(b, load(b, row, 4 * i, I32), LANES) for i in range(QUANTIZED)]
-        return words[:CODE_WORDS], words[CODE_WORDS:]
-
-
-class _Prefetcher:
-    """Keeps pace with a group's loads. Prefetches in a burst would hold up those behind them."""
-
-    def __init__(self, b: Any, ahead: Any, size: int) -> None:
-        self.b, self.ahead, self.size, self.read = b, ahead, size, 0
-
-    def __call__(self, more: int) -> None:
-        for at in range(-(-self.read // 64) * 64, min(self.read + more, self.size), 64):
-            prefetch(self.b, self.b.gep(self.ahead, [I64(at)]))
-        self.read += more
-
-
-def _loop(b: Any, format: Format, light: bool, rows: Any, *args: Any) -> None:
-    """A `light` loop leaves prefetching to the processor, and shows it each line in order."""
-    panel, groups, x, x_stride, y, ahead, pace = args
-    panel, x, ahead = (b.inttoptr(address, I8.as_pointer()) for address in (panel, x, ahead))
-    y, step = b.inttoptr(y, FLOATS.as_pointer()), GROUP_BYTES[format.number]
-    with cgutils.for_range(b, groups) as loop:
-        group = b.gep(panel, [b.mul(loop.index, I64(step))])
-        for line in range(0, step, 64) if light else ():
-            b.load_atomic(b.gep(group, [I64(line)]), "acquire", 1)  # Atomic, so that it stays.
-        reading = _Prefetcher(b, b.gep(ahead, [b.mul(loop.index, pace)]), 0 if light else step)
-        inputs = b.gep(x, [b.mul(loop.index, I64(4 * QUANTIZED))])
-        for half in range(2):
-            reader = partial(Reader, b, format, panel, loop.index, half)
-            spans = reader(reading).spans()
-            each = _RowLoop(b, rows, inputs, x_stride, b.gep(y, [I64(half)]))
-            if format.bits < 8 or dots.has_vnni():
-                each.add(format.bits, spans)
-            else:
-                each.add_in_planes(spans[0], reader().spans)
-
-
-@instruction(types.void(*[types.int64] * 9))
-def _accumulate(b: Any, number: Any, rows: Any, *args: Any) -> None:
-    align_stack(b)
-    b.assume(b.icmp_signed(">", rows, I64(0)))
-    for format in for_each_format(b, number):
-        with b.if_else(b.icmp_signed("<=", rows, I64(LIGHT_ROWS))) as branches:
-            for light, branch in zip((True, False), branches, strict=True):
-                with branch:
-                    _loop(b, format, light, rows, *args)
-
-
-@kernel
 def integer_tile(
-    format: int, rows: int, panel: int, groups: int, x: int, x_stride: int, y: int, turn: int,
-    turns: int,
-) -> None:  # fmt: skip
-    """y[:rows, :PANEL] += x[:rows] @ panel, for up to INTEGER_TILE rows that `quantize` wrote.
+    number: int, b: Any, rows: Any, panel: Any, groups: Any, x: Any, x_stride: Any, y: Any
+) -> None:
+    """y[:rows, :PANEL] = x @ panel. `quantize` wrote x, whose groups are `x_stride` bytes apart."""
+    panel, x = b.inttoptr(panel, I8.as_pointer()), b.inttoptr(x, I8.as_pointer())
+    given = _Product(rows, panel, groups, x, x_stride, b.inttoptr(y, FLOATS.as_pointer()))
+    align_stack(b)
+    with cgutils.for_range(b, b.mul(rows, I64(2))) as loop:
+        b.store(FLOATS(0.0), b.gep(given.y, [loop.index]), align=4)
+    odd_rows = b.add(b.urem(b.sub(rows, I64(1)), I64(INTEGER_TILE)), I64(1))
+    for first in cases(b, odd_rows, range(1, INTEGER_TILE + 1)):
+        with b.if_else(b.icmp_signed("==", rows, I64(first))) as (alone, followed):
+            with alone:
+                _one_tile(b, FORMATS[number - 1], first, given)
+            with followed:
+                _several_tiles(b, FORMATS[number - 1], first, given)
 
-    The rest is as in `tile`.
-    """
-    ahead, pace = lookahead(panel, groups, GROUP_BYTES[format], turn, turns)
-    _accumulate(format, rows, panel, groups, x, 4 * x_stride, y, ahead, pace)
+
+def _one_tile(b: Any, format: Format, rows: int, given: _Product) -> None:
+    """A light loop leaves prefetching to the processor, and shows it each line in order."""
+    for group in _groups(b, format, given):
+        lines = [b.gep(group.share, [I64(64 * i)]) for i in range(group.lines)]
+        if rows <= LIGHT_ROWS:
+            for line in lines:
+                b.load_atomic(line, "acquire", 1)  # Atomic, so that it stays.
+            lines = []
+        group.add(rows, I64(0), given.y, lines)
+
+
+def _several_tiles(b: Any, format: Format, first: int, given: _Product) -> None:
+    """One of the `first` rows, and whole ones of the others. Each prefetches its rows' part."""
+
+    def add(group: _Group, rows: int, row: Any) -> None:
+        start = b.gep(group.share, [b.mul(row, pace)])
+        step = b.udiv(b.mul(pace, I64(rows)), I64(group.lines))
+        group.add(
+            rows, row, given.y, [b.gep(start, [b.mul(step, I64(i))]) for i in range(group.lines)]
+        )
+
+    pace = b.udiv(I64(format.size * PANEL // format.groups), given.rows)
+    for group in _groups(b, format, given):
+        add(group, first, I64(0))
+        with cgutils.for_range_slice(b, I64(first), given.rows, I64(INTEGER_TILE)) as (row, _):
+            add(group, INTEGER_TILE, row)
+
+
+def _groups(b: Any, format: Format, given: _Product) -> Iterator["_Group"]:
+    """Yields a group, inside the loop over them all."""
+    with cgutils.for_range(b, b.udiv(given.groups, I64(format.groups))) as blocks:
+        block = Block(
+            b, format, b.gep(given.panel, [b.mul(blocks.index, I64(format.size * PANEL))])
+        )
+        with cgutils.for_range(b, I64(format.groups)) as loop:
+            index = b.add(b.mul(blocks.index, I64(format.groups)), loop.index)
+            yield _Group(block, loop.index, b.gep(given.x, [b.mul(index, given.x_stride)]))
+
+
+class _Group:
+    """One group of a panel, and of activations. It unpacks each thing once, when first asked."""
+
+    def __init__(self, block: Block, index: Any, x: Any) -> None:
+        self.b, self.format, self.x = block.b, block.format, x
+        self._codes = cache(partial(block.codes, index))
+        self._scale = cache(partial(block.scale, index))
+        self._minimum = cache(partial(block.minimum, index))
+        self._plane = cache(self._split)
+        size = self.format.size * PANEL // self.format.groups
+        self.share = self.b.gep(block.address, [self.b.mul(index, I64(size))])  # Of its block.
+        self.lines = -(-size // 64)
+
+    def add(self, rows: int, first: Any, y: Any, lines: list[Any]) -> None:
+        """Adds its part to the outputs of a tile, and meanwhile prefetches ahead of `lines`.
+
+        The prefetches are spread over the work, since a burst would hold up the loads behind it.
+        """
+        b, steps = self.b, CODE_WORDS * len(dots.planes(self.format.bits))
+        x = b.gep(self.x, [b.mul(first, I64(4 * QUANTIZED))])
+        y = b.gep(y, [b.mul(first, I64(2))])
+        due = (lines[len(lines) * i // steps : len(lines) * (i + 1) // steps] for i in range(steps))
+        for span in range(self.format.spans):
+            sums = self._sums(rows, x, span, due)
+            for row in range(rows):
+                scale, scaled_sum = (
+                    b.bitcast(_read(b, x, row, i), FLOATS) for i in (SCALE, SCALED_SUM)
+                )
+                for half in range(2):
+                    total = b.load(target := b.gep(y, [I64(2 * row + half)]), align=4)
+                    if not self.format.centred:
+                        total = multiply_add(b, self._minimum(half, span), scaled_sum, total)
+                    both = b.fmul(self._scale(half, span), scale)
+                    total = multiply_add(b, b.sitofp(sums[row, half], FLOATS), both, total)
+                    b.store(total, target, align=4)
+
+    def _sums(self, rows: int, x: Any, span: int, due: Iterator[list[Any]]) -> dict[Any, Any]:
+        """The exact sums over a span, by row and half."""
+        b, cells = self.b, list(product(range(rows), range(2)))
+        totals, ahead = dict.fromkeys(cells, INTS(0)), max(AHEAD, 2 * self.format.size * PANEL)
+        for part in dots.parts(self.format, span):
+            sums = dict.fromkeys(cells, INTS(0))
+            if part.centred:
+                sums = {cell: _read(b, x, cell[0], start_at(self.format, span)) for cell in cells}
+            for word in part.words:
+                for line in next(due):
+                    prefetch(b, b.gep(line, [I64(ahead)]))
+                codes = [self._plane(half, word, part.plane) for half in range(2)]
+                for row in range(rows):
+                    inputs = _read(b, x, row, word)
+                    for half in range(2):
+                        total = dots.dot(b, sums[row, half], codes[half], inputs)
+                        sums[row, half] = opaque(b, total)
+            for cell in cells:
+                totals[cell] = b.add(totals[cell], dots.widened(b, sums[cell], 2**part.plane))
+        return totals
+
+    def _split(self, half: int, word: int, plane: int) -> Any:
+        codes = self._codes(half, word)
+        return take(self.b, codes, plane, 4) if len(dots.planes(self.format.bits)) > 1 else codes
+
+
+def _read(b: Any, x: Any, row: int, word: int) -> Any:
+    """A word of a row's activations, in every lane."""
+    return spread(b, load(b, x, 4 * (row * QUANTIZED + word), I32), LANES)

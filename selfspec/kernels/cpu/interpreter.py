@@ -8,32 +8,30 @@ waits for another to *arrive*, so a busy machine slows a call down but cannot st
 from typing import Any
 
 import numpy as np
-from numba import prange
+from numba import float32, from_dtype, int64, prange
 from numba.core.cpu_options import ParallelOptions
 
 from selfspec.kernels import ops
-from selfspec.kernels.cpu import attention, dense, experts, moves, products, recurrent, rounding
+from selfspec.kernels.cpu import attention, products
+from selfspec.kernels.cpu.compiling import entry_point
 from selfspec.kernels.cpu.encoding import BUFFER, CODES, RECORD, SLOT, VIEW, VIEWS
 from selfspec.kernels.cpu.primitives import (
     acquire,
-    entry_point,
+    address_of,
+    fetch,
     fetch_add,
     integers,
+    invoke,
     kernel,
     yield_thread,
 )
-from selfspec.kernels.cpu.tree import RawRows, depth, text_of
+from selfspec.kernels.cpu.tree import RawRows, Task, text_of
 
-NORM, MATMUL, ACTIVATE = CODES[ops.Norm], CODES[ops.MatMul], CODES[ops.Activate]
-ANGLES, ROTATE, STORE = CODES[ops.Angles], CODES[ops.Rotate], CODES[ops.Store]
-ATTEND, KEEP_CACHE, COPY = CODES[ops.Attend], CODES[ops.KeepCache], CODES[ops.Copy]
-CONVOLVE, KEEP_WINDOW = CODES[ops.Convolve], CODES[ops.KeepWindow]
-SCAN, KEEP_SCAN = CODES[ops.Scan], CODES[ops.KeepScan]
-EMBED, WRITE, READ = CODES[ops.Embed], CODES[ops.Write], CODES[ops.Read]
-KEEP_ROWS, ROUND, QUANTIZE = CODES[ops.KeepRows], CODES[ops.Round], CODES[ops.Quantize]
-SCALE, CLEAR, PICK = CODES[ops.Scale], CODES[ops.Clear], CODES[ops.Pick]
-SCATTER, COMBINE = CODES[ops.Scatter], CODES[ops.Combine]
+MATMUL, ATTEND = CODES[ops.MatMul], CODES[ops.Attend]
+BY_PANEL = CODES[ops.Pack], CODES[ops.Round]
+IN_ONE_TASK = CODES[ops.KeepWindow], CODES[ops.KeepRows], CODES[ops.Pick]
 LINE = 64  # Each counter has a cache line to itself.
+FIRST_BYTES = 8192  # As far as a tile prefetches.
 RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
 
 
@@ -42,65 +40,13 @@ def _tasks(op: Any, rows: Any, threads: int) -> Any:
     """It must not depend on any activations: a thread that comes late would read later ones."""
     if op.code == MATMUL:
         return products.count_tasks(op, rows)
-    if op.code == ROUND:
+    if op.code in BY_PANEL:
         return op.out.height
     if op.code == ATTEND:
         return attention.count_tasks(op, rows, threads)
-    if op.code in (KEEP_WINDOW, KEEP_ROWS, PICK):
+    if op.code in IN_ONE_TASK:
         return 1
     return op.heads if op.heads else rows.count * max(op.each, 1)
-
-
-@kernel
-def _perform(op: Any, rows: Any, task: int, tasks: int, scratch: int) -> None:
-    if op.code == MATMUL:
-        products.matmul(op, rows, task, scratch)
-    elif op.code == QUANTIZE:
-        products.quantize(op, task, scratch)
-    elif op.code == ROUND:
-        rounding.round_panel(op, task, scratch)
-    elif op.code == NORM:
-        dense.norm(op, task, scratch)
-    elif op.code == ACTIVATE:
-        dense.activate(op, task, scratch)
-    elif op.code == ANGLES:
-        dense.angles(op, task, rows.base + depth(rows, rows.first + task), rows.long)
-    elif op.code == SCALE:
-        dense.scale(op, task)
-    elif op.code == CLEAR:
-        dense.clear(op, task)
-    elif op.code == PICK:
-        experts.pick(op, rows.count, scratch)
-    elif op.code == SCATTER:
-        experts.scatter(op, task)
-    elif op.code == COMBINE:
-        experts.combine(op, task)
-    elif op.code == ROTATE:
-        dense.rotate(op, task)
-    elif op.code == COPY:
-        moves.copy(op, task, rows.first + task)
-    elif op.code == WRITE:
-        moves.copy(op, task, rows.base + rows.first + task)
-    elif op.code == READ:
-        moves.read(op, rows, task)
-    elif op.code == EMBED:
-        moves.embed(op, rows, task, scratch)
-    elif op.code == KEEP_ROWS:
-        moves.keep_rows(op, rows, scratch)
-    elif op.code == STORE:
-        attention.store(op, rows, task)
-    elif op.code == ATTEND:
-        attention.attend(op, rows, task, tasks, scratch)
-    elif op.code == KEEP_CACHE:
-        attention.keep_cache(op, rows, task, scratch)
-    elif op.code == CONVOLVE:
-        recurrent.convolve(op, rows, task)
-    elif op.code == KEEP_WINDOW:
-        recurrent.keep_window(op, rows, scratch)
-    elif op.code == SCAN:
-        recurrent.scan(op, rows, task, scratch)
-    elif op.code == KEEP_SCAN:
-        recurrent.keep_scan(op, rows, task, scratch)
 
 
 @kernel
@@ -110,13 +56,20 @@ def _bind(shared: int, own: int, rows: Any) -> None:
     for i in range(RECORD_BYTES // 8):
         target[i] = source[i]
     for index in range(VIEWS):
-        view = integers(own + index * VIEW_BYTES)  # at, stride, height, width, kind, source
+        view = integers(own + index * VIEW_BYTES)  # at, stride, height, width, size, source
         if view[5] == BUFFER:
             view[0] += 4 * rows.start * view[1]
         elif view[5] >= SLOT:
             slot = integers(rows.slots + (view[5] - SLOT) * VIEW_BYTES)
             for i in range(5):
                 view[i] = slot[i]
+
+
+@kernel
+def _fetch_weights(op: Any, me: int, threads: int) -> None:
+    """Keeps the memory busy while a thread waits: it fetches the first that it will read."""
+    if op.weight.at:
+        fetch(address_of(op.weight, op.weight.height * me // threads), FIRST_BYTES)
 
 
 @kernel
@@ -130,6 +83,8 @@ def _work(
     for index in range(len(records)):
         op, finished = records[index], counters + index * (threads + 1) * LINE
         tasks = done = 0
+        fetch(_address(records) + (index + 2) * RECORD_BYTES, RECORD_BYTES)
+        fetch(finished + (threads + 1 + me + 1) * LINE, LINE)  # Its counter in the next op.
         for text in range(texts if op.per_text else 1):
             tasks += _tasks(op, text_of(batch, text) if op.per_text else everything, threads)
         for turn in range(threads):
@@ -148,10 +103,13 @@ def _work(
                         rows, text = text_of(batch, text), text + 1
                         low, high = high, high + _tasks(op, rows, threads)
                     _bind(_address(records) + index * RECORD_BYTES, _address(own), rows)
-                _perform(own[0] if op.per_text else op, rows, task - low, high - low, scratch)
+                bound = own[0] if op.per_text else op
+                invoke(op.perform, bound, Task(task - low, high - low, scratch, rows))
                 done += 1
         if done:
             fetch_add(finished, done)
+        if index + 1 < len(records):
+            _fetch_weights(records[index + 1], me, threads)
         spins = 0
         while acquire(finished) < tasks:
             spins += 1
@@ -186,3 +144,9 @@ def _interpret(
 
 
 interpret = entry_point(_interpret, parallel=ParallelOptions({"numpy": False}))  # Only `prange`.
+
+
+def prepare() -> None:
+    """Compiles `interpret`, or loads it from disk."""
+    record = from_dtype(RECORD)
+    interpret.compile((record[::1], record[:, ::1], int64[::1], int64, float32[:, ::1]))

@@ -28,9 +28,10 @@ def target_features(triple: str, cpu: str, listed: str) -> set[str]:
     return features | {"+neon", "+dotprod" if has_dot else "-dotprod"}
 
 
+CPU = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = target_features(
     binding.get_process_triple(),
-    config.CPU_NAME or binding.get_host_cpu_name(),
+    CPU,
     get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
 )
 _NAMED_NARROW = config.CPU_NAME and config.CPU_FEATURES is None and "512" not in config.CPU_NAME
@@ -43,6 +44,7 @@ elif "+avx" in FEATURES:
 else:
     LANES, TILE = 4, 12 if "+neon" in FEATURES else 6
 PANEL = 2 * LANES
+VECTOR_REGISTER = "w" if "+neon" in FEATURES else "v"  # As inline assembly asks for one.
 READS_FP16 = bool({"+f16c", "+neon"} & FEATURES)
 # Before Zen 5, AMD's own prefetcher beats ours in a light loop. Instructions tell the cores apart.
 EARLY_ZEN = "+clzero" in FEATURES and "+avx512vp2intersect" not in FEATURES

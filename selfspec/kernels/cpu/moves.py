@@ -2,71 +2,53 @@
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
 from numpy import float32
 
-from selfspec.kernels.cpu.codes import dequantize_group
-from selfspec.kernels.cpu.dense import emit
-from selfspec.kernels.cpu.llvm import F32, I32, instruction
-from selfspec.kernels.cpu.machine import LANES, PANEL
-from selfspec.kernels.cpu.primitives import floats, integers, kernel, row_of
-from selfspec.kernels.cpu.tile import BF16, FP16
-from selfspec.kernels.cpu.tree import depth, trace
+from selfspec.kernels.cpu.machine import PANEL
+from selfspec.kernels.cpu.primitives import address_of, emit, floats, integers, invoke, row_of
+from selfspec.kernels.cpu.tree import Task, depth, trace
 from selfspec.kernels.rounded import GROUP
 
 
-@instruction(types.float32(types.int64))
-def _read_bf16(b: Any, address: Any) -> Any:
-    bits = b.load(b.inttoptr(address, ir.IntType(16).as_pointer()))
-    return b.bitcast(b.shl(b.zext(bits, I32), I32(16)), F32)
-
-
-@instruction(types.float32(types.int64))
-def read_fp16(b: Any, address: Any) -> Any:
-    return b.fpext(b.load(b.inttoptr(address, ir.HalfType().as_pointer())), F32)
-
-
-@kernel
-def embed(op: Any, rows: Any, row: int, scratch: int) -> None:
-    index = integers(rows.tokens)[rows.first + row]
+def embed(op: Any, task: Task) -> None:
+    row = task.rows.first + task.number
+    index = integers(task.rows.tokens)[row]
     if op.by_position:
-        index = rows.base + depth(rows, rows.first + row)
-    lane, out = index % PANEL, row_of(op.out, row, 0)
-    if op.weight.kind == BF16:
-        lane = lane % LANES * 2 + lane // LANES
-    for i in range(op.out.width):
-        at = index // PANEL * op.weight.stride + i * PANEL + lane
-        if op.format:
-            if i % GROUP == 0:
-                panel = op.weight.at + index // PANEL * op.weight.stride * 4
-                dequantize_group(op.format, panel, i // GROUP, scratch)
-            value = floats(scratch)[i % GROUP * PANEL + lane]
-        elif op.weight.kind == BF16:
-            value = _read_bf16(op.weight.at + 2 * at)
-        elif op.weight.kind == FP16:
-            value = read_fp16(op.weight.at + 2 * at)
-        else:
-            value = floats(op.weight.at)[at]
-        out[i] = value * op.factor + (out[i] if op.by_position else float32(0))
+        index = task.rows.base + depth(task.rows, row)
+    panel, group = address_of(op.weight, index // PANEL), floats(task.scratch)
+    for start in range(0, op.out.width, GROUP):
+        out, count = row_of(op.out, task.number, start), min(op.out.width - start, GROUP)
+        invoke(op.unpack, (panel, start // GROUP, count, task.scratch))
+        for i in range(count):
+            value = group[i * PANEL + index % PANEL] * op.factor
+            out[i] = value + (out[i] if op.by_position else float32(0))
 
 
-@kernel
-def copy(op: Any, row: int, target: int) -> None:
-    emit(row_of(op.x, row, 0), row_of(op.out, target, 0), op.x.width, op.add)
+def pack(op: Any, task: Task) -> None:
+    rows = address_of(op.weight, task.number * PANEL)
+    invoke(op.tile, (rows, op.weight.width, address_of(op.out, task.number)))
 
 
-@kernel
-def read(op: Any, rows: Any, row: int) -> None:
-    slot = rows.base + (integers(rows.parents)[rows.first + row] if op.late else rows.first + row)
-    x, out = row_of(op.x, slot, 0), row_of(op.out, row, 0)
+def write(op: Any, task: Task) -> None:
+    slot = task.rows.base + task.rows.first + task.number
+    emit(row_of(op.x, task.number, 0), row_of(op.out, slot, 0), op.x.width, op.add)
+
+
+def copy(op: Any, task: Task) -> None:
+    slot = task.rows.first + task.number
+    emit(row_of(op.x, task.number, 0), row_of(op.out, slot, 0), op.x.width, op.add)
+
+
+def read(op: Any, task: Task) -> None:
+    row = task.rows.first + task.number
+    slot = task.rows.base + (integers(task.rows.parents)[row] if op.late else row)
+    x, out = row_of(op.x, slot, 0), row_of(op.out, task.number, 0)
     for i in range(op.x.width):
         out[i] = x[i] if slot >= 0 else 0
 
 
-@kernel
-def keep_rows(op: Any, rows: Any, scratch: int) -> None:
-    path = integers(scratch)
+def keep_rows(op: Any, task: Task) -> None:
+    rows, path = task.rows, integers(task.scratch)
     for place in range(trace(rows, rows.count - 1, path)):
         if path[place] != place:
             old, new = row_of(op.x, rows.base + path[place], 0), row_of(op.x, rows.base + place, 0)

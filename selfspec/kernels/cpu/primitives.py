@@ -1,34 +1,44 @@
-"""How kernels are compiled, and the few instructions that Numba has no words for."""
+"""How kernels are declared, and the few instructions that Numba has no words for."""
 
-import hashlib
 import sys
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import Any
 
+from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from selfspec.kernels.cpu.disk_cache import keep_on_disk
-from selfspec.kernels.cpu.llvm import F32, I32, I64, Decorator, call, instruction, multiply_add
-from selfspec.kernels.cpu.machine import PANEL
+from selfspec.kernels.cpu.llvm import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Decorator,
+    call,
+    exponential,
+    instruction,
+    prefetch,
+)
+from selfspec.kernels.cpu.machine import LANES
 
-# Kernels own no memory, so they need no reference counts; nor does Python ever call them.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
-kernel: Decorator = njit(**_OPTIONS, no_cfunc_wrapper=True)
+OPTIONS = {"error_model": "numpy", "_nrt": False}  # Kernels own no memory, so count no references.
+_INTERNAL = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+kernel: Decorator = njit(**_INTERNAL)
 # Sums may be reordered to vectorise. The order then depends on the length alone.
-reduction: Decorator = njit(**_OPTIONS, no_cfunc_wrapper=True, fastmath={"reassoc", "nsz"})
-
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-_VERSION = f"_{PANEL}_{hashlib.sha256(_SOURCE).hexdigest()[:12]}"
+reduction: Decorator = njit(**_INTERNAL, fastmath={"reassoc", "nsz"})
 
 
-def entry_point(function: Callable[..., Any], **options: Any) -> Any:
-    """Compiled code that Python calls. It is kept on disk."""
-    # Numba's cache watches one file only, but is named after the function.
-    function.__qualname__ += _VERSION
-    keep_on_disk(compiled := njit(**options, nogil=True)(function))
-    return compiled
+@intrinsic
+def invoke(_: Any, *arguments: Any) -> Any:
+    """Calls the routine at the first argument with the others, whose types nothing checks."""
+
+    def lower(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+        address, *values = cgutils.unpack_tuple(builder, packed[0])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(address, kind.as_pointer()), values)
+        return context.get_dummy_value()
+
+    return types.void(types.StarArgTuple.from_types(arguments)), lower
 
 
 @instruction(types.CPointer(types.float32)(types.int64))
@@ -61,21 +71,42 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     return call(builder, "llvm.maxnum.f32", F32, a, b, fastmath=("nnan", "nsz"))
 
 
-def _exp(builder: Any, x: Any) -> Any:
-    """exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, branch-free so that loops vectorise."""
-    fma = partial(multiply_add, builder)
-    for order, limit in ("<", F32(-87.0)), (">", F32(88.0)):
-        x = builder.select(builder.fcmp_ordered(order, x, limit), limit, x)
-    n = call(builder, "llvm.rint.f32", F32, builder.fmul(x, F32(1.4426950408889634)))
-    r = fma(n, F32(2.12194440e-4), fma(n, F32(-0.693359375), x))  # ln(2), in two parts.
-    series = F32(1 / 5040)
-    for factorial in 720, 120, 24, 6, 2, 1, 1:
-        series = fma(series, r, F32(1 / factorial))
-    power = builder.shl(builder.add(builder.fptosi(n, I32), I32(127)), I32(23))
-    return builder.fmul(series, builder.bitcast(power, F32))
+exp = instruction(types.float32(types.float32))(exponential)
 
 
-exp = instruction(types.float32(types.float32))(_exp)
+@instruction(types.void(types.int64))
+def fetch_line(builder: Any, address: Any) -> None:
+    prefetch(builder, builder.inttoptr(address, I8.as_pointer()))
+
+
+@kernel
+def fetch(address: int, size: int) -> None:
+    """Has the memory send these bytes, and does not wait for them. Any address will do."""
+    for offset in range(0, size, 64):
+        fetch_line(address + offset)
+
+
+@instruction(types.void(*[types.CPointer(types.float32)] * 2, types.int64, types.int64))
+def emit(b: Any, y: Any, out: Any, width: Any, add: Any) -> None:
+    """Copies or adds `y` to `out`. Numba's own loop would take a panel's few floats one by one."""
+    whole = b.and_(width, I64(-LANES))
+    for start, stop, lanes in (I64(0), whole, LANES), (whole, width, 1):
+        with cgutils.for_range_slice(b, start, stop, I64(lanes)) as (index, _):
+            pointer = ir.VectorType(F32, lanes).as_pointer()
+            source, target = (b.bitcast(b.gep(x, [index]), pointer) for x in (y, out))
+            with b.if_else(cgutils.is_not_null(b, add)) as (adding, copying):
+                with adding:
+                    b.store(
+                        b.fadd(b.load(target, align=4), b.load(source, align=4)), target, align=4
+                    )
+                with copying:
+                    b.store(b.load(source, align=4), target, align=4)
+
+
+@kernel
+def address_of(view: Any, index: int) -> int:
+    """Of an item of the first axis, such as a panel."""
+    return int(view.at + index * view.stride * view.size)
 
 
 @kernel

@@ -3,12 +3,19 @@
 from typing import Any
 
 from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
-from selfspec.kernels.cpu.dense import emit
 from selfspec.kernels.cpu.experts import count_groups, read_group
-from selfspec.kernels.cpu.integer_tile import INTEGER_TILE, integer_tile
-from selfspec.kernels.cpu.machine import PANEL, TILE
-from selfspec.kernels.cpu.primitives import floats, integers, kernel, row_of
-from selfspec.kernels.cpu.tile import FP32, SIZES, tile
+from selfspec.kernels.cpu.machine import PANEL
+from selfspec.kernels.cpu.primitives import (
+    address_of,
+    emit,
+    floats,
+    integers,
+    invoke,
+    kernel,
+    row_of,
+)
+from selfspec.kernels.cpu.tile import lookahead
+from selfspec.kernels.cpu.tree import Task
 from selfspec.kernels.rounded import GROUP
 
 RUN = 128  # fp32 weights are summed in runs. One long sum would round more than they are rounded.
@@ -25,65 +32,56 @@ def count_tasks(op: Any, rows: Any) -> int:
     return int(groups * _panels(op))
 
 
-@kernel
-def matmul(op: Any, rows: Any, task: int, scratch: int) -> None:
-    panel, column, first, total = task, task * PANEL, 0, rows.count
+def matmul(op: Any, task: Task) -> None:
+    panel, column, first, count = task.number, task.number * PANEL, 0, task.rows.count
     if op.groups.at:
-        group, own = divmod(task, _panels(op))
-        expert, first, total = read_group(op, group)
+        group, own = divmod(task.number, _panels(op))
+        expert, first, count = read_group(op, group)
         panel, column = expert * (op.weight.height // op.groups.height) + own, own * PANEL
+    if not count:
+        return
+    weights, sums = address_of(op.weight, panel), task.scratch
+    if op.format:
+        x, stride = op.x.at + 4 * QUANTIZED * first, 4 * QUANTIZED * task.rows.count * op.each
+        invoke(op.tile, (count, weights, op.x.width // QUANTIZED, x, stride, sums))
+    else:
+        _sum_floats(op, weights, address_of(op.x, first), count, sums)
     width = min(PANEL, op.out.width - column)
     scale, bias = row_of(op.scale, 0, column), row_of(op.bias, 0, column)
-    most = INTEGER_TILE if op.format else TILE
-    turns = (total + most - 1) // most
-    for turn in range(turns):  # Evenly: a tile of one row waits on its own sums, and is no faster.
-        start = first + total * turn // turns
-        count, x = first + total * (turn + 1) // turns - start, op.x.at + 4 * start * op.x.stride
-        if op.format:
-            _sum_integers(op, panel, x, count, scratch, turn, turns)
-        else:
-            _sum_floats(op, panel, x, count, scratch, turn, turns)
-        for row in range(count):
-            y, out = floats(scratch + 4 * row * PANEL), row_of(op.out, start + row, column)
-            if op.scale.at:
-                for i in range(width):
-                    y[i] *= scale[i]
-            if op.bias.at:
-                for i in range(width):
-                    y[i] += bias[i]
-            emit(y, out, width, op.add)
+    for row in range(count):
+        y = floats(sums + 4 * row * PANEL)
+        if op.scale.at:
+            for i in range(width):
+                y[i] *= scale[i]
+        if op.bias.at:
+            for i in range(width):
+                y[i] += bias[i]
+        emit(y, row_of(op.out, first + row, column), width, op.add)
 
 
 @kernel
-def _sum_floats(op: Any, panel: int, x: int, count: int, y: int, turn: int, turns: int) -> None:
-    inputs, kind = op.x.width, op.weight.kind
-    weights = op.weight.at + panel * op.weight.stride * SIZES[kind]
-    run = RUN if kind == FP32 else inputs
+def _sum_floats(op: Any, weights: int, x: int, count: int, y: int) -> None:
+    inputs = op.x.width
+    run = RUN if op.weight.size == 4 else inputs
     for done in range(0, inputs, run):
-        part, length = weights + done * PANEL * SIZES[kind], min(run, inputs - done)
-        sums = y + 4 * TILE * PANEL if done else y
-        tile(kind, count, part, length, x + 4 * done, op.x.stride, sums, PANEL, turn, turns)
+        part, length = weights + done * PANEL * op.weight.size, min(run, inputs - done)
+        sums = y + 4 * count * PANEL if done else y
+        following = part + lookahead(count, length * PANEL * op.weight.size)
+        invoke(op.tile, (count, part, length, x + 4 * done, op.x.stride, sums, PANEL, following))
         if done:
             emit(floats(sums), floats(y), count * PANEL, done)
 
 
-@kernel
-def _sum_integers(op: Any, panel: int, x: int, count: int, y: int, turn: int, turns: int) -> None:
-    sums, weights = floats(y), op.weight.at + 4 * panel * op.weight.stride
-    for i in range(count * PANEL):
-        sums[i] = 0
-    integer_tile(op.format, count, weights, op.x.width // QUANTIZED, x, op.x.stride, y, turn, turns)
-
-
-@kernel
-def quantize(op: Any, row: int, scratch: int) -> None:
-    x, out = op.x.at + 4 * row * op.x.stride, op.out.at + 4 * row * op.out.stride
+def quantize(op: Any, task: Task) -> None:
+    """It writes the first group of every row, then the second, and so on."""
+    x, out = address_of(op.x, task.number), op.out.at + 4 * QUANTIZED * task.number
     whole, rest = divmod(op.x.width, GROUP)
     for group in range(whole):
         source = integers(op.order.at)[group] if op.order.at else group
-        quantize_group(x + 4 * GROUP * source, out + 4 * QUANTIZED * group)
+        quantize_group(x + 4 * GROUP * source, out)
+        out += 4 * QUANTIZED * task.total
     if rest:
-        last, padded = row_of(op.x, row, whole * GROUP), floats(scratch)
+        last, padded = row_of(op.x, task.number, whole * GROUP), floats(task.scratch)
         for i in range(GROUP):
             padded[i] = last[i] if i < rest else 0
-        quantize_group(scratch, out + 4 * QUANTIZED * whole)
+        quantize_group(task.scratch, out)

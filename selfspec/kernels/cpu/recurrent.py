@@ -8,12 +8,12 @@ from numpy import float32
 from selfspec.kernels.cpu.dense import sigmoid
 from selfspec.kernels.cpu.primitives import floats, integers, kernel, row_of
 from selfspec.kernels.cpu.sweep import sweep
-from selfspec.kernels.cpu.tree import trace
+from selfspec.kernels.cpu.tree import Task, trace
 from selfspec.kernels.rows import MAX_ROWS
 
 
-@kernel
-def convolve(op: Any, rows: Any, row: int) -> None:
+def convolve(op: Any, task: Task) -> None:
+    rows, row = task.rows, task.number
     out, bias, width = row_of(op.out, row, 0), floats(op.bias.at), op.x.width
     for i in range(width):
         out[i] = bias[i] if op.bias.at else 0
@@ -26,9 +26,8 @@ def convolve(op: Any, rows: Any, row: int) -> None:
         source = integers(rows.parents)[source] if source >= 0 else source - 1
 
 
-@kernel
-def keep_window(op: Any, rows: Any, scratch: int) -> None:
-    path, kept = integers(scratch), op.state.height
+def keep_window(op: Any, task: Task) -> None:
+    rows, path, kept = task.rows, integers(task.scratch), op.state.height
     length = trace(rows, rows.count - 1, path)
     for place in range(kept):
         old, out = place + length, row_of(op.state, place, 0)
@@ -51,10 +50,10 @@ def _step(op: Any, head: int, row: int, source: int, target: int, q: int, out: i
     sweep(source, target, height, width, k, v, q, out, decay, gain, op.beta.at)
 
 
-@kernel
-def scan(op: Any, rows: Any, head: int, scratch: int) -> None:
+def scan(op: Any, task: Task) -> None:
     """One head's rows, through one working copy of its state."""
-    path, working = integers(scratch), scratch + 8 * MAX_ROWS
+    rows, head = task.rows, task.number
+    path, working = integers(task.scratch), task.scratch + 8 * MAX_ROWS
     committed = op.state.at + 4 * head * op.state.stride
     height, width = op.k.width * op.group // op.heads, op.v.width // op.heads
     for i in range(rows.count):
@@ -73,9 +72,9 @@ def scan(op: Any, rows: Any, head: int, scratch: int) -> None:
                 y[j] += skip * v[j]
 
 
-@kernel
-def keep_scan(op: Any, rows: Any, head: int, scratch: int) -> None:
-    path, state = integers(scratch), op.state.at + 4 * head * op.state.stride
-    unread = scratch + 8 * MAX_ROWS  # Nobody wants this read-out, so any query will do.
+def keep_scan(op: Any, task: Task) -> None:
+    rows, head = task.rows, task.number
+    path, state = integers(task.scratch), op.state.at + 4 * head * op.state.stride
+    unread = task.scratch + 8 * MAX_ROWS  # Nobody wants this read-out, so any query will do.
     for place in range(trace(rows, rows.count - 1, path)):
         _step(op, head, path[place], state, state, op.k.at, unread)

@@ -1,4 +1,4 @@
-"""`Rows` as the kernels see it."""
+"""`Rows`, and a task on them, as the kernels see them."""
 
 from typing import Any, NamedTuple
 
@@ -18,6 +18,15 @@ class RawRows(NamedTuple):
 
 
 FIELDS = len(RawRows._fields)
+
+
+class Task(NamedTuple):
+    """One thread's piece of an op, for one text or for them all."""
+
+    number: int
+    total: int  # How many there are.
+    scratch: int  # The address of the thread's workspace.
+    rows: RawRows
 
 
 @kernel
@@ -43,3 +52,14 @@ def trace(rows: Any, row: int, path: Any) -> int:
     for i in range(length - 1, -1, -1):
         path[i], row = row, integers(rows.parents)[row]
     return length
+
+
+@kernel
+def retrace(rows: Any, row: int, path: Any, length: int) -> int:
+    """As `trace`, but quick if the `length` rows that `path` has end at `row` or at its parent."""
+    if length and path[length - 1] == row:
+        return length
+    if length and path[length - 1] == integers(rows.parents)[row]:
+        path[length] = row
+        return length + 1
+    return int(trace(rows, row, path))

@@ -1,0 +1,104 @@
+"""Compiles *routines*, each by itself and when it is first needed, and keeps them on disk.
+
+Numba optimises a kernel again inside every kernel that calls it, which for a large one takes
+seconds each time. So routines call each other by address, with `primitives.invoke`.
+"""
+
+import hashlib
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import njit, types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+
+from selfspec.kernels.cpu.llvm import instruction
+from selfspec.kernels.cpu.machine import CPU, FEATURES
+from selfspec.kernels.cpu.primitives import OPTIONS
+
+_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_TARGET = numba.__version__, sys.version_info[:2], CPU, sorted(FEATURES)
+_VERSION = hashlib.sha256(_SOURCE + repr(_TARGET).encode()).hexdigest()[:12]
+log = logging.getLogger(__name__)
+
+
+def routine(function: Callable[..., None], *arguments: Any) -> int:
+    """The address of its code, which Numba never frees. `arguments` are Numba's types."""
+    compiled: Any = CFunc(function, (arguments, types.void), {}, OPTIONS)
+    _keep_on_disk(compiled, function)
+    compiled.compile()
+    return int(compiled.address)
+
+
+def inner_loop(emit: Callable[..., None], *known: int) -> int:
+    """The routine that `emit(*known, builder, *values)` writes. It takes one tuple of integers."""
+    count = len(inspect.signature(emit).parameters) - len(known) - 1
+    body = instruction(types.void(*[types.int64] * count))(partial(emit, *known))
+
+    def function(values: tuple[int, ...]) -> None:
+        body(*values)
+
+    function.__qualname__ = "_".join(map(str, [emit.__name__, *known]))
+    return routine(function, types.UniTuple(types.int64, count))
+
+
+def entry_point(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiled code that Python calls."""
+    _keep_on_disk(compiled := njit(**options, nogil=True)(function), function)
+    return compiled
+
+
+def is_missing(compiled: Any) -> bool:
+    """Whether an entry point could be on disk, and is not."""
+    kept = compiled._cache
+    return isinstance(kept, _Cache) and not any(
+        Path(kept.cache_path).glob(f"*{compiled.py_func.__qualname__}*.nbc")
+    )
+
+
+@cache
+def announce() -> None:
+    log.info("Compiling the CPU kernels that this model needs; this happens once.")
+
+
+def _keep_on_disk(compiled: Any, function: Callable[..., Any]) -> None:
+    """In place of Numba's `cache=True`, which would watch only the function's own file."""
+    if not function.__qualname__.endswith(_VERSION):
+        function.__qualname__ += f"_{_VERSION}"  # The files are named after it.
+    with suppress(RuntimeError):  # There is no folder that Numba may write to.
+        compiled._cache = _Cache(function)
+
+
+class _Cache(FunctionCache):
+    """Trouble with its files costs a compilation, and no more."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            found = super().load_overload(signature, context)
+        except MemoryError:
+            raise
+        except Exception:  # A damaged file can raise anything.
+            log.warning("The compiled kernels in %s are damaged; compiling again.", self.cache_path)
+            with suppress(OSError):
+                self.flush()
+            return None
+        if found is None:
+            announce()
+        return found
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError as error:
+            log.warning("Cannot keep the compiled kernels in %s: %s", self.cache_path, error)
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """Numba's has a hash of the closure too, which differs from process to process."""
+        return signature, codegen.magic_tuple()
