@@ -103,7 +103,7 @@ binding.initialize_all_asmprinters()
 binding.get_process_triple = binding.targets.get_default_triple = lambda: triple
 
 from selfspec.kernels.cpu import interpreter, routines as r
-from selfspec.kernels.quantized import FORMATS
+from selfspec.kernels.quantized import FORMATS, GGUF_FORMATS
 from selfspec.kernels.rounded import BITS
 
 interpreter.prepare()
@@ -112,6 +112,7 @@ for kind in r.PERFORMERS:
 for variants, loops in (
     (r.KINDS.values(), (r.tile.float_tile, r.tile.unpack_floats, r.pack_floats)),
     ([x.number for x in FORMATS], (r.integer_tile, r.unpack_integers)),
+    ([x.number for x in GGUF_FORMATS.values()], [r.pack_blocks]),
     (BITS, [r.round_group]),
 ):
     for loop, variant in itertools.product(loops, variants):

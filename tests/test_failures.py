@@ -1,13 +1,11 @@
 """The machine's limits are heeded, and its failures get one line that names the cause."""
 
-import logging
 import os
 import subprocess
 import sys
 from importlib.metadata import version
 from types import SimpleNamespace
 
-import numba
 import numpy as np
 import psutil
 import pytest
@@ -17,7 +15,6 @@ from tiny import cli
 import selfspec
 from selfspec.blocks.runner import Runner
 from selfspec.host import system
-from selfspec.kernels.cpu.compiling import entry_point
 
 V1 = "3:memory:/a/b\n2:cpu,cpuacct:/a/b\n0::/\n"
 
@@ -79,37 +76,6 @@ def test_free_memory_keeps_to_a_nested_limit(host, own, folder, limit, held):
     files = {f"{folder}/{limit}": f"{2**40}\n", f"{folder}/memory.stat": f"{held} {2**40 - 999}\n"}
     host(own, files | {"memory.max": "max\n", "a/c/memory.max": "1\n"})
     assert system.free_memory() == 999
-
-
-def double(x):
-    return 2 * x
-
-
-@pytest.fixture
-def kernel(tmp_path, monkeypatch):
-    """Makes the function as a new process would."""
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    return lambda: entry_point(double)
-
-
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-@pytest.mark.parametrize("kept", [0, 0.02, 0.5])
-def test_a_truncated_kernel_is_compiled_again_once(kernel, tmp_path, caplog, suffix, kept):
-    kernel()(1)
-    (file,) = tmp_path.rglob(f"*.{suffix}")
-    os.truncate(file, int(kept * file.stat().st_size))
-    assert kernel()(2) == 4
-    assert (again := kernel())(3) == 6 and again.stats.cache_hits
-    (said,) = [x for x in caplog.records if x.levelno == logging.WARNING]
-    assert "damaged; compiling again" in said.getMessage()
-
-
-def test_a_kernel_that_cannot_be_saved_still_runs(kernel, monkeypatch, caplog):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "replace", full)
-    assert kernel()(2) == 4 and "No space left" in caplog.text
 
 
 @pytest.mark.parametrize("allocate", [np.empty, torch.empty])

@@ -67,9 +67,11 @@ def run(args: Namespace) -> None:
 
         return serve(partial(_app, args, settings), settings)
     _require("ray")
+    from selfspec.kernels.cpu import precompile
     from selfspec.serving.replicas import serve_replicas
 
     flags.open_checkpoint(args, options)  # A fault is clearer here than in a replica's log.
+    precompile.finish()  # Or every replica would compile the same kernels.
     args.threads = args.threads or max(default_threads() // args.replicas, 1)
     serve_replicas(partial(_app, args, settings), settings, args.replicas, args.threads)
 

@@ -62,9 +62,9 @@ def open_checkpoint(
 ) -> NamedSource:
     location, device = model_location(name), precision.device(str(device))
     if device_map is None and _means_cpu(device):
+        precompile.begin()
         if found := prepared.find(location, precision):
             return found
-        precompile.begin()
     from selfspec.loading.preparing import Unprepared
 
     return Unprepared(name, device, device_map, precision)

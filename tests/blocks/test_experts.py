@@ -11,6 +11,9 @@ from selfspec.blocks.runner import Runner
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.layer_skip import without
 from selfspec.errors import SelfspecError
+from selfspec.kernels import ops
+from selfspec.kernels.cpu.backend import CpuBackend
+from selfspec.kernels.rows import Rows, chain
 from selfspec.planning.costs import Costs
 
 TOKENS = tiny.tokens(30)
@@ -84,3 +87,13 @@ def test_scores_that_are_nan_harm_no_other_text():
     runner.run(trees := [Tree.chain(runner.new_state(), x) for x in ([258] * 9, TOKENS)])
     spoiled, sound = runner.logits([tree.rows() for tree in trees])
     assert np.isnan(spoiled).all() and np.array_equal(sound, tiny.logits(runner.model, TOKENS))
+
+
+def test_scores_that_are_nan_take_no_expert_twice():
+    """A product has room for each row once."""
+    backend = CpuBackend()
+    scores, groups = backend.vector(np.full((5, 8), np.nan, np.float32)), backend.indices(8, 3)
+    order, shares = backend.indices(5, 3), backend.zeros(5, 3)
+    pick = ops.Pick(scores, order, shares, groups, backend.zeros(8), False)
+    backend.compile([pick])([Rows(0, chain(5))])
+    assert sorted(groups[:, 2]) == [0] * 5 + [5] * 3

@@ -100,6 +100,8 @@ def test_other_dot_products_give_the_hosts_bits(monkeypatch, dot):
     matrices = [rounded(backend, weight, bits) for bits in BITS]
     for kind in "Q4_0", "Q5_0", "Q8_0", "Q6_K":  # Their sums begin at a start.
         blocks = converter.random_blocks(kind, PANEL, 256).view(GGUF_FORMATS[kind].block)
+        codes = blocks["words"][..., :48]  # Q6_K's scales come after them.
+        codes[0], codes[1] = (0x80808080, 0x7F7F7F7F) if kind == "Q8_0" else (0, 0xFFFFFFFF)
         matrices.append(backend.pack([Quantized(blocks, GGUF_FORMATS[kind])]))
     x = np.concatenate([normal(4, 256, seed=1), np.full((1, 256), -1, np.float32)])
     cases = [(matrix, backend.multiply(matrix, x)) for matrix in matrices]

@@ -37,5 +37,6 @@ def quantize_group(b: Any, source: Any, target: Any) -> None:
     total = b.sitofp(b.add(*map(b.add, *sums)), F32)
     results = [b.trunc(codes, ir.VectorType(I8, GROUP)), scale, b.fmul(scale, total)]
     results += (start(b, format, span, sums) for format, span in _CENTRED)
-    for at, value in zip((0, *range(4 * SCALE, 4 * QUANTIZED, 4)), results, strict=False):
+    places = 0, *range(4 * SCALE, 4 * QUANTIZED, 4)
+    for at, value in zip(places[: len(results)], results, strict=True):
         b.store(value, b.inttoptr(b.add(target, I64(at)), value.type.as_pointer()), align=4)

@@ -173,7 +173,7 @@ def _attend_head(op: Any, rows: Any, head: int, start: int, count: int, scratch:
     for slot in range(low, high, PANEL):
         keys, ahead = _key(op, head, slot), _after_keys(op, head, slot, low, high)
         invoke(
-            op.tile, (count, keys, key_width, queries, key_width, scores + 4 * slot, stride, ahead)
+            op.loop, (count, keys, key_width, queries, key_width, scores + 4 * slot, stride, ahead)
         )
     length = 0
     for j in range(count):
@@ -182,7 +182,7 @@ def _attend_head(op: Any, rows: Any, head: int, start: int, count: int, scratch:
     for column in range(0, value_width, PANEL):
         values = _value(op, head, low, column)
         ahead = _after_values(op, head, column, low, high, count)
-        invoke(op.tile, (count, values, high - low, scores + 4 * low, stride, sums, PANEL, ahead))
+        invoke(op.loop, (count, values, high - low, scores + 4 * low, stride, sums, PANEL, ahead))
         for j in range(count):
             row, member = divmod(start + j, op.group)
             out = row_of(op.out, row, (head * op.group + member) * value_width + column)

@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import logging
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -20,12 +21,13 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
 from selfspec.kernels.cpu.llvm import instruction
-from selfspec.kernels.cpu.machine import CPU, FEATURES
+from selfspec.kernels.cpu.machine import CPU, FEATURES, PANEL
 from selfspec.kernels.cpu.primitives import OPTIONS
 
 _SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-_TARGET = numba.__version__, sys.version_info[:2], CPU, sorted(FEATURES)
+_TARGET = numba.__version__, sys.version_info[:2], CPU, sorted(FEATURES), PANEL
 _VERSION = hashlib.sha256(_SOURCE + repr(_TARGET).encode()).hexdigest()[:12]
+KEPT_SECONDS = 30 * 86400  # Of another version, which another processor may still be using.
 log = logging.getLogger(__name__)
 
 
@@ -55,12 +57,31 @@ def entry_point(function: Callable[..., Any], **options: Any) -> Any:
     return compiled
 
 
-def is_missing(compiled: Any) -> bool:
-    """Whether an entry point could be on disk, and is not."""
-    kept = compiled._cache
-    return isinstance(kept, _Cache) and not any(
-        Path(kept.cache_path).glob(f"*{compiled.py_func.__qualname__}*.nbc")
-    )
+def folder() -> Path | None:
+    """Where Numba keeps compiled code, if it has a folder that it may write to."""
+    try:
+        return Path(_Cache(folder).cache_path)
+    except RuntimeError:
+        return None
+
+
+def is_kept(function: Callable[..., Any]) -> bool:
+    return any(_files(f"*.{_name(function)}-*.nbc"))
+
+
+def remove_old_versions() -> None:
+    for path in _files("*.nb[ci]*"):
+        with suppress(OSError):
+            if _VERSION not in path.name and path.stat().st_mtime < time.time() - KEPT_SECONDS:
+                path.unlink()
+
+
+def _files(pattern: str) -> list[Path]:
+    return list(kept.glob(pattern)) if (kept := folder()) else []
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return f"{function.__qualname__.removesuffix(f'_{_VERSION}')}_{_VERSION}"
 
 
 @cache
@@ -68,10 +89,14 @@ def announce() -> None:
     log.info("Compiling the CPU kernels that this model needs; this happens once.")
 
 
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
 def _keep_on_disk(compiled: Any, function: Callable[..., Any]) -> None:
     """In place of Numba's `cache=True`, which would watch only the function's own file."""
-    if not function.__qualname__.endswith(_VERSION):
-        function.__qualname__ += f"_{_VERSION}"  # The files are named after it.
+    function.__qualname__ = _name(function)  # The files are named after it.
     with suppress(RuntimeError):  # There is no folder that Numba may write to.
         compiled._cache = _Cache(function)
 
@@ -85,7 +110,7 @@ class _Cache(FunctionCache):
         except MemoryError:
             raise
         except Exception:  # A damaged file can raise anything.
-            log.warning("The compiled kernels in %s are damaged; compiling again.", self.cache_path)
+            _warn_once(f"The compiled kernels in {self.cache_path} are damaged; compiling again.")
             with suppress(OSError):
                 self.flush()
             return None
@@ -97,7 +122,7 @@ class _Cache(FunctionCache):
         try:
             super().save_overload(signature, compiled)
         except OSError as error:
-            log.warning("Cannot keep the compiled kernels in %s: %s", self.cache_path, error)
+            _warn_once(f"Cannot keep the compiled kernels in {self.cache_path}: {error.strerror}")
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         """Numba's has a hash of the closure too, which differs from process to process."""

@@ -6,7 +6,7 @@ from typing import Any
 from numpy import float32
 
 from selfspec.description import Activation
-from selfspec.kernels.cpu.primitives import emit, exp, floats, kernel, reduction, row_of
+from selfspec.kernels.cpu.primitives import exp, floats, kernel, put, reduction, row_of
 from selfspec.kernels.cpu.tree import Task, depth
 
 SILU, SIGMOID, RELU, GELU, GELU_TANH = map(int, list(Activation)[1:])
@@ -37,8 +37,8 @@ def norm(op: Any, task: Task) -> None:
         for i in range(width):
             y[i] = (x[i] - mean) * factor * weight[i]
         if op.bias.at:
-            emit(row_of(op.bias, 0, start), y, width, op.bias.at)
-        emit(y, row_of(op.out, row, start), width, op.add)
+            put(row_of(op.bias, 0, start), y, width, True)
+        put(y, row_of(op.out, row, start), width, op.add)
 
 
 def scale(op: Any, task: Task) -> None:
@@ -86,7 +86,7 @@ def activate(op: Any, task: Task) -> None:
         times = row_of(op.times, row, 0)
         for i in range(op.out.width):
             y[i] *= times[i]
-    emit(y, row_of(op.out, row, 0), op.out.width, op.add)
+    put(y, row_of(op.out, row, 0), op.out.width, op.add)
 
 
 def angles(op: Any, task: Task) -> None:

@@ -1,7 +1,7 @@
 """Ops and batches as records that compiled code can read.
 
 A record has the fields of every kind of op. Those that its op lacks are zero, and may be read.
-`perform`, `tile` and `unpack` are the addresses of its `routines`.
+`perform`, `loop` and `unpack` are the addresses of its `routines`.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ VIEWS = sum(kind is VIEW for kind in _FIELDS.values())  # They come first in a r
 RECORD = np.dtype(
     [
         *sorted(_FIELDS.items(), key=lambda field: field[1] is not VIEW),
-        *((name, np.int64) for name in ("code", "per_text", "perform", "tile", "unpack")),
+        *((name, np.int64) for name in ("code", "per_text", "perform", "loop", "unpack")),
     ],
     align=True,
 )

@@ -10,7 +10,7 @@ from typing import Any
 from numpy import float32, inf
 
 from selfspec.kernels.cpu.dense import total
-from selfspec.kernels.cpu.primitives import emit, exp, floats, integers, kernel, larger, row_of
+from selfspec.kernels.cpu.primitives import exp, floats, integers, kernel, larger, put, row_of
 from selfspec.kernels.cpu.tree import Task
 
 
@@ -41,8 +41,8 @@ def _choose(op: Any, row: int, chosen: Any) -> None:
     everyone = total(x, op.x.width)
     for rank in range(op.order.width):
         best = 0
-        for i in range(op.x.width):
-            best = i if x[i] > x[best] else best
+        for i in range(op.x.width):  # Even among NaNs, it must not take an expert twice.
+            best = i if x[i] > x[best] or x[best] < 0 else best
         chosen[rank], shares[rank], x[best] = best, x[best], -1
     divisor = total(shares, op.order.width) if op.normalise else everyone
     for rank in range(op.order.width):
@@ -79,7 +79,7 @@ def scatter(op: Any, task: Task) -> None:
     row = task.number
     for rank in range(op.order.width):
         place = integers(op.order.at)[row * op.order.width + rank]
-        emit(row_of(op.x, row, 0), row_of(op.out, place, 0), op.x.width, op.add)
+        put(row_of(op.x, row, 0), row_of(op.out, place, 0), op.x.width, False)
 
 
 def combine(op: Any, task: Task) -> None:

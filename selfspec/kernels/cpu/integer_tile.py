@@ -37,7 +37,7 @@ LIGHT_ROWS = 1 if EARLY_ZEN and dots.has_vnni() else 0  # Up to these, a loop is
 AHEAD = 8192  # Bytes between a load and the prefetch that goes with it, or two blocks if more.
 
 
-class _Product(NamedTuple):
+class _Arguments(NamedTuple):
     rows: Any
     panel: Any
     groups: Any
@@ -51,7 +51,7 @@ def integer_tile(
 ) -> None:
     """y[:rows, :PANEL] = x @ panel. `quantize` wrote x, whose groups are `x_stride` bytes apart."""
     panel, x = b.inttoptr(panel, I8.as_pointer()), b.inttoptr(x, I8.as_pointer())
-    given = _Product(rows, panel, groups, x, x_stride, b.inttoptr(y, FLOATS.as_pointer()))
+    given = _Arguments(rows, panel, groups, x, x_stride, b.inttoptr(y, FLOATS.as_pointer()))
     align_stack(b)
     with cgutils.for_range(b, b.mul(rows, I64(2))) as loop:
         b.store(FLOATS(0.0), b.gep(given.y, [loop.index]), align=4)
@@ -64,7 +64,7 @@ def integer_tile(
                 _several_tiles(b, FORMATS[number - 1], first, given)
 
 
-def _one_tile(b: Any, format: Format, rows: int, given: _Product) -> None:
+def _one_tile(b: Any, format: Format, rows: int, given: _Arguments) -> None:
     """A light loop leaves prefetching to the processor, and shows it each line in order."""
     for group in _groups(b, format, given):
         lines = [b.gep(group.share, [I64(64 * i)]) for i in range(group.lines)]
@@ -75,7 +75,7 @@ def _one_tile(b: Any, format: Format, rows: int, given: _Product) -> None:
         group.add(rows, I64(0), given.y, lines)
 
 
-def _several_tiles(b: Any, format: Format, first: int, given: _Product) -> None:
+def _several_tiles(b: Any, format: Format, first: int, given: _Arguments) -> None:
     """One of the `first` rows, and whole ones of the others. Each prefetches its rows' part."""
 
     def add(group: _Group, rows: int, row: Any) -> None:
@@ -92,7 +92,7 @@ def _several_tiles(b: Any, format: Format, first: int, given: _Product) -> None:
             add(group, INTEGER_TILE, row)
 
 
-def _groups(b: Any, format: Format, given: _Product) -> Iterator["_Group"]:
+def _groups(b: Any, format: Format, given: _Arguments) -> Iterator["_Group"]:
     """Yields a group, inside the loop over them all."""
     with cgutils.for_range(b, b.udiv(given.groups, I64(format.groups))) as blocks:
         block = Block(

@@ -15,6 +15,7 @@ from selfspec.kernels import ops
 from selfspec.kernels.cpu import attention, products
 from selfspec.kernels.cpu.compiling import entry_point
 from selfspec.kernels.cpu.encoding import BUFFER, CODES, RECORD, SLOT, VIEW, VIEWS
+from selfspec.kernels.cpu.integer_tile import AHEAD
 from selfspec.kernels.cpu.primitives import (
     acquire,
     address_of,
@@ -31,7 +32,6 @@ MATMUL, ATTEND = CODES[ops.MatMul], CODES[ops.Attend]
 BY_PANEL = CODES[ops.Pack], CODES[ops.Round]
 IN_ONE_TASK = CODES[ops.KeepWindow], CODES[ops.KeepRows], CODES[ops.Pick]
 LINE = 64  # Each counter has a cache line to itself.
-FIRST_BYTES = 8192  # As far as a tile prefetches.
 RECORD_BYTES, VIEW_BYTES = RECORD.itemsize, VIEW.itemsize
 
 
@@ -69,7 +69,7 @@ def _bind(shared: int, own: int, rows: Any) -> None:
 def _fetch_weights(op: Any, me: int, threads: int) -> None:
     """Keeps the memory busy while a thread waits: it fetches the first that it will read."""
     if op.weight.at:
-        fetch(address_of(op.weight, op.weight.height * me // threads), FIRST_BYTES)
+        fetch(address_of(op.weight, op.weight.height * me // threads), AHEAD)
 
 
 @kernel

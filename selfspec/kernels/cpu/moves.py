@@ -5,7 +5,7 @@ from typing import Any
 from numpy import float32
 
 from selfspec.kernels.cpu.machine import PANEL
-from selfspec.kernels.cpu.primitives import address_of, emit, floats, integers, invoke, row_of
+from selfspec.kernels.cpu.primitives import address_of, floats, integers, invoke, put, row_of
 from selfspec.kernels.cpu.tree import Task, depth, trace
 from selfspec.kernels.rounded import GROUP
 
@@ -26,17 +26,17 @@ def embed(op: Any, task: Task) -> None:
 
 def pack(op: Any, task: Task) -> None:
     rows = address_of(op.weight, task.number * PANEL)
-    invoke(op.tile, (rows, op.weight.width, address_of(op.out, task.number)))
+    invoke(op.loop, (rows, op.weight.width, address_of(op.out, task.number)))
 
 
 def write(op: Any, task: Task) -> None:
     slot = task.rows.base + task.rows.first + task.number
-    emit(row_of(op.x, task.number, 0), row_of(op.out, slot, 0), op.x.width, op.add)
+    put(row_of(op.x, task.number, 0), row_of(op.out, slot, 0), op.x.width, False)
 
 
 def copy(op: Any, task: Task) -> None:
     slot = task.rows.first + task.number
-    emit(row_of(op.x, task.number, 0), row_of(op.out, slot, 0), op.x.width, op.add)
+    put(row_of(op.x, task.number, 0), row_of(op.out, slot, 0), op.x.width, False)
 
 
 def read(op: Any, task: Task) -> None:
@@ -52,4 +52,4 @@ def keep_rows(op: Any, task: Task) -> None:
     for place in range(trace(rows, rows.count - 1, path)):
         if path[place] != place:
             old, new = row_of(op.x, rows.base + path[place], 0), row_of(op.x, rows.base + place, 0)
-            emit(old, new, op.x.width, op.add)
+            put(old, new, op.x.width, False)

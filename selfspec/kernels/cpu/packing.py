@@ -53,7 +53,7 @@ def whole_panels(parts: Sequence[np.ndarray], dtype: np.dtype) -> Iterator[np.nd
     for x in _steps(parts):
         if x.dtype != dtype:
             x = narrow(x) if dtype == BF16 else widen(x)
-        x = np.concatenate([left, x]) if len(left) else np.ascontiguousarray(x)
+        x = np.ascontiguousarray(np.concatenate([left, x]) if len(left) else x)
         whole, left = np.split(x, [len(x) // PANEL * PANEL])
         yield whole
     if len(left):

@@ -87,7 +87,7 @@ def fetch(address: int, size: int) -> None:
 
 
 @instruction(types.void(*[types.CPointer(types.float32)] * 2, types.int64, types.int64))
-def emit(b: Any, y: Any, out: Any, width: Any, add: Any) -> None:
+def put(b: Any, y: Any, out: Any, width: Any, add: Any) -> None:
     """Copies or adds `y` to `out`. Numba's own loop would take a panel's few floats one by one."""
     whole = b.and_(width, I64(-LANES))
     for start, stop, lanes in (I64(0), whole, LANES), (whole, width, 1):

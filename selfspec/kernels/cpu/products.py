@@ -7,11 +7,11 @@ from selfspec.kernels.cpu.experts import count_groups, read_group
 from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.cpu.primitives import (
     address_of,
-    emit,
     floats,
     integers,
     invoke,
     kernel,
+    put,
     row_of,
 )
 from selfspec.kernels.cpu.tile import lookahead
@@ -43,7 +43,7 @@ def matmul(op: Any, task: Task) -> None:
     weights, sums = address_of(op.weight, panel), task.scratch
     if op.format:
         x, stride = op.x.at + 4 * QUANTIZED * first, 4 * QUANTIZED * task.rows.count * op.each
-        invoke(op.tile, (count, weights, op.x.width // QUANTIZED, x, stride, sums))
+        invoke(op.loop, (count, weights, op.x.width // QUANTIZED, x, stride, sums))
     else:
         _sum_floats(op, weights, address_of(op.x, first), count, sums)
     width = min(PANEL, op.out.width - column)
@@ -56,7 +56,7 @@ def matmul(op: Any, task: Task) -> None:
         if op.bias.at:
             for i in range(width):
                 y[i] += bias[i]
-        emit(y, row_of(op.out, first + row, column), width, op.add)
+        put(y, row_of(op.out, first + row, column), width, op.add)
 
 
 @kernel
@@ -67,9 +67,9 @@ def _sum_floats(op: Any, weights: int, x: int, count: int, y: int) -> None:
         part, length = weights + done * PANEL * op.weight.size, min(run, inputs - done)
         sums = y + 4 * count * PANEL if done else y
         following = part + lookahead(count, length * PANEL * op.weight.size)
-        invoke(op.tile, (count, part, length, x + 4 * done, op.x.stride, sums, PANEL, following))
+        invoke(op.loop, (count, part, length, x + 4 * done, op.x.stride, sums, PANEL, following))
         if done:
-            emit(floats(sums), floats(y), count * PANEL, done)
+            put(floats(sums), floats(y), count * PANEL, True)
 
 
 def quantize(op: Any, task: Task) -> None:

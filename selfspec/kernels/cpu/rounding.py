@@ -136,5 +136,5 @@ def round_panel(op: Any, task: Task) -> None:
             for i in range(count * PANEL):
                 weights[i] *= factors[i // PANEL]
         importance = op.importance.at + 4 * start if op.importance.at else 0
-        invoke(op.tile, (task.scratch, count, importance, target))
+        invoke(op.loop, (task.scratch, count, importance, target))
         target += 4 * op.out.width

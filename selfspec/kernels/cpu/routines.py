@@ -61,13 +61,13 @@ def link(op: ops.Op) -> dict[str, int]:
     kind: type = type(op)
     found = {"perform": performer(kind)}
     if isinstance(op, ops.Attend):
-        found["tile"] = loop(tile.float_tile, tile.FP16 if op.half else tile.FP32)
+        found["loop"] = loop(tile.float_tile, tile.FP16 if op.half else tile.FP32)
     if isinstance(op, ops.MatMul):
-        found["tile"] = _for_weight(op, tile.float_tile, integer_tile)
+        found["loop"] = _for_weight(op, tile.float_tile, integer_tile)
     if isinstance(op, ops.Pack):
-        found["tile"] = _for_weight(op, pack_floats, pack_blocks)
+        found["loop"] = _for_weight(op, pack_floats, pack_blocks)
     if isinstance(op, ops.Round):
-        found["tile"] = loop(round_group, op.bits)
+        found["loop"] = loop(round_group, op.bits)
     if isinstance(op, ops.Round | ops.Embed):
         found["unpack"] = _for_weight(op, tile.unpack_floats, unpack_integers)
     return found
