@@ -92,7 +92,8 @@ def test_measuring_agreement(tmp_path):
 def test_measuring_starts_and_prefixes(tmp_path):
     model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=2048)
     rows = measure("start", "--model", model, "--turns", 1)
-    assert int(rows["selfspec"][2]) < int(rows["selfspec, first load"][2])
+    for first in "selfspec, a new model", "selfspec, a new install":
+        assert int(rows["selfspec"][2]) < int(rows[first][2])
     assert list(measure("prefix", "--model", model))[1:] == ["first (cold)", "second", "third"]
 
 
