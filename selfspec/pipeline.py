@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfspec.drafting.heads.head_file import HeadFile
+from selfspec.drafting.recall.library import Library
 from selfspec.drafting.source import Context
 from selfspec.engine import streams
 from selfspec.engine.engine import Engine
-from selfspec.engine.generation import NO_EXTRAS, Extras, Generation
+from selfspec.engine.generation import NO_EXTRAS, OWNER, Extras, Generation, Tenant
 from selfspec.engine.results import Chunk, Result, result_of
 from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
@@ -41,8 +42,11 @@ class Pipeline:
     """What stands behind a `Decoder`. For another head or other defaults, make another."""
 
     def __init__(
-        self, target: Target, tokenizer: Any = None, defaults: Options = PLAIN, head: Head = None
-    ) -> None:
+        self, target: Target, tokenizer: Any = None, defaults: Options = PLAIN, head: Head = None,
+        recalls: bool = True,
+    ) -> None:  # fmt: skip
+        """Unless it `recalls`, a text's drafts owe nothing to any other text."""
+        self.library = Library.find(target.facts) if recalls else None
         self.target, self.model, self.defaults, self.head = target, target.model, defaults, head
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
@@ -131,7 +135,7 @@ class Pipeline:
         constraint = self._constraint(options, ends, extras)
         context = Context(list(ids), self._rule(options, extras.bias), ends)
         context.constraint = constraint and constraint.copy()
-        planner = self._planner(draft, context, options)
+        planner = self._planner(draft, context, options, extras.tenant)
         text = TextStream(tokenizer, stop, ids if continues else ())
         scoring = None
         if asked.processors != Processors():
@@ -158,15 +162,22 @@ class Pipeline:
             from selfspec.sampling.grammars import rule_of
 
             grammar = f"start: {rule_of(options)}"
-        return self.grammars.constraint(grammar, ends, extras.tenant) if grammar else None
+        return self.grammars.constraint(grammar, ends, extras.tenant.name) if grammar else None
 
     def _rule(self, options: Options, bias: Bias | None = None) -> Rule:
         sampling = self.sampling(options, bias)
         return make_rule(options.rule, sampling, options.seed, self.model.vocabulary)
 
-    def _planner(self, draft: Draft, context: Context, options: Options) -> Planner:
+    def _planner(
+        self, draft: Draft, context: Context, options: Options, tenant: Tenant = OWNER
+    ) -> Planner:
         # Under this rule the text depends on the drafts, so a seeded run must heed neither the
-        # clock nor the rest of its batch.
+        # clock nor any other text.
         repeats = isinstance(context.rule, Rejection) and options.seed is not None
         costs = self._new_costs(fixed=True) if repeats else self.costs
+        context.tenant = tenant.name
+        if self.library and not repeats:
+            context.library = self.library
+            if tenant.recalls:
+                context.store = self.engine.store
         return new_planner(draft, context, options.num_draft_tokens, costs)

@@ -4,11 +4,7 @@ from collections.abc import Collection, Iterator
 
 import llama_cpp
 import numpy as np
-
-from selfspec.drafting.lookup import Lookup
-from selfspec.drafting.source import Context as Text
-from selfspec.sampling.rules import Rule
-from selfspec.sampling.sampling import Sampling
+from lookup import Lookup
 
 BATCH = 512
 TOP_K = 10  # llama.cpp judges a draft model's confidence among this many tokens.
@@ -60,7 +56,7 @@ class Loop:
     ) -> Iterator[int]:  # fmt: skip
         """A pass checks up to `guesses`, while their match or probability is high enough."""
         text, limit, draft = prompt.copy(), len(prompt) + most, list[int]()
-        lookup = Lookup(Text(text, Rule(Sampling()))) if guesses and not self.drafter else None
+        lookup = Lookup(text) if guesses and not self.drafter else None
         if self.drafter:
             self.drafter.logits(text)  # Now, so that it does not count as decoding.
         while True:

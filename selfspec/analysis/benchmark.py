@@ -27,6 +27,7 @@ def built_in_prompts() -> list[Entry]:
 
 def ours(pipeline: Pipeline, **options: Any) -> Contender:
     def run(entry: Entry) -> Trial:
+        pipeline.engine.store.clear()  # Or it would recall this very reply from another turn.
         chunks = list(pipeline.stream(entry.prompt, **options | entry.options))
         return Trial(entry.task, result_of(chunks), [chunk.origin for chunk in chunks])
 

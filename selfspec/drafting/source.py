@@ -1,19 +1,22 @@
 """What a planner asks of a source of guesses. Each source serves one text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.recall.library import EMPTY, Library
+from selfspec.drafting.recall.store import Store
 from selfspec.drafting.tree import DraftTree, Node, Path
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.rules import Candidate, Rule
 
 # Likely next tokens, each with a rough probability. Only what is certain has 1.
 Estimates = dict[int, float]
+STATE_COLUMNS = 512
 
 
 @dataclass
@@ -24,6 +27,9 @@ class Context:
     rule: Rule
     ends: Collection[int] = ()
     constraint: Constraint | None = None  # A copy of the text's own.
+    tenant: str = ""  # What outlives the text is shared with no other tenant.
+    store: Store = field(default_factory=Store)  # What recall learns goes here.
+    library: Library = EMPTY  # What it knows beforehand.
 
     def ends_with(self, path: Path) -> bool:
         if path and path[-1] in self.ends:
@@ -42,6 +48,17 @@ class Context:
         return self.constraint.mask(logits, ids, path) if self.constraint else logits
 
 
+class Verified(NamedTuple):
+    """Rows that the target has run: a whole prompt, or a round's tree."""
+
+    start: int  # The position of the first.
+    tokens: list[int]
+    parents: Sequence[int]
+    last: int  # The row at which the text left them.
+    final: np.ndarray  # The first `STATE_COLUMNS` of each one's final state.
+    logits: np.ndarray  # Those of every row of a tree, but only of a prompt's last.
+
+
 class Source(ABC):
     """One that reads no weights, and so is asked about every node."""
 
@@ -53,6 +70,9 @@ class Source(ABC):
     @abstractmethod
     def propose(self, path: Path) -> Estimates:
         """Guesses at the token that follows the text and then `path`."""
+
+    def observe(self, verified: Verified) -> None:  # noqa: B027
+        """Hears of a pass, once the text has gone as far as that takes it."""
 
 
 class Guesses(NamedTuple):

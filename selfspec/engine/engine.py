@@ -11,6 +11,7 @@ import numpy as np
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.recall.store import Store
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.scheduler import Scheduler
 from selfspec.engine.sequence import Sequence
@@ -24,6 +25,7 @@ class Engine:
 
     def __init__(self, model: Model) -> None:
         self.model, self.scheduler, self._turns = model, Scheduler(model), Turns()
+        self.store = Store()  # Recall's, for the texts that may outlive their requests.
         self._batch: list[Sequence] = []  # While a step runs.
         self._process = 0  # The one that began that step.
 
@@ -73,10 +75,11 @@ class Engine:
                 self.scheduler.retire()
 
     def forget(self) -> None:
-        """Makes the next request read its whole prompt."""
+        """Makes the next request read its whole prompt, and recall no earlier text."""
         with self.model.lock:
             self.scheduler.retire()
             self.scheduler.prefixes.clear()
+            self.store.clear()
 
     def _abandon(self, error: BaseException) -> None:
         """A step that was cut short leaves the states of its batch in doubt."""
@@ -87,6 +90,8 @@ class Engine:
 
 def _commit(sequences: list[Sequence]) -> None:
     """Keeps the path that each text took through its last tree, which its owner has now left."""
+    for sequence in sequences:
+        sequence.teach()
     for runner, group in _by(lambda x: x.runner, [x for x in sequences if x.tree]):
         runner.commit([(sequence.tree, sequence.node.row) for sequence in group])
 

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,16 @@ from selfspec.sampling.scoring import Scoring
 from selfspec.text.stream import TextStream
 
 
+class Tenant(NamedTuple):
+    """Whose a request is. What outlives the request is shared with no other tenant."""
+
+    name: str
+    recalls: bool  # Whether its texts may be drafted from each other, which shows in their timing.
+
+
+OWNER = Tenant("", recalls=True)  # Of a `Decoder`, or of a command.
+
+
 @dataclass(frozen=True)
 class Extras:
     """What a client of the server can ask for, beyond the library's options."""
@@ -31,7 +42,7 @@ class Extras:
     ignore_eos: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
-    tenant: str = ""  # Whose it is. What outlives a request is shared with no other tenant.
+    tenant: Tenant = OWNER
 
 
 NO_EXTRAS = Extras()
@@ -60,7 +71,7 @@ class Generation(Sequence):
         self._rule, self._ends, self._text = context.rule, context.ends, text
         self._pieces: list[str] = []
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
-        self._scoring, self.tenant = scoring, extras.tenant
+        self._scoring = scoring
         if not self.scores_prompt:
             self._finish_if_empty()
 

@@ -40,6 +40,7 @@ class Scheduler:
         for sequence in [x for x in self.running if x.finished]:
             self.running.remove(sequence)
             if not sequence.error:
+                sequence.teach()
                 self.prefixes.keep(sequence)
             sequence.leave()
 

@@ -8,10 +8,11 @@ import numpy as np
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter
+from selfspec.drafting.source import STATE_COLUMNS, Verified
 from selfspec.drafting.tree import DraftTree, Node
 from selfspec.engine.stats import Stats
 from selfspec.errors import SelfspecError
-from selfspec.kernels.rows import Rows
+from selfspec.kernels.rows import Rows, chain
 from selfspec.planning.drafts import Draft
 from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import Candidate
@@ -41,14 +42,14 @@ class Sequence:
 
         self.decoding = False  # Until its prompt has been read.
         self.scores_prompt = False  # Whether it wants logits after every token of that.
-        self.tenant = ""  # It reuses only the prefixes of texts that have the same one.
+        self.tenant = planner.context.tenant
         self.cached = 0  # Tokens of that which it did not have to read.
         self.snapshots_due: list[int] = []  # Places in the prompt, in order.
         self.draft_states: dict[Drafter, Any] = {}
         self.tree: DraftTree | None = None  # Verified, and not yet committed.
         self.node = Node(0)  # How far the text has followed it.
         self.logits: np.ndarray | None = None  # The target's, for the next token.
-        self._tree_logits = np.empty(0)
+        self._tree_logits = np.empty(0)  # Or those of the prompt's last row.
 
     @property
     def wants_pass(self) -> bool:
@@ -98,7 +99,7 @@ class Sequence:
         if logits is None or self.state.length < len(self.tokens):
             return
         self.draft_states = {x: x.start(self.state, self.tokens) for x in self.draft.drafters}
-        self.decoding, self.logits = True, logits[-1]
+        self.decoding, self._tree_logits, self.logits = True, logits[-1:], logits[-1]
 
     def verified(self, tree: DraftTree, logits: np.ndarray) -> None:
         """Hears the logits after each node of its round's tree."""
@@ -111,6 +112,22 @@ class Sequence:
 
     def advance(self) -> None:
         """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
+
+    def teach(self) -> None:
+        """Shows the sources its last pass. That must not be committed yet, if it was a round."""
+        if not self.planner.free or not self.decoding:
+            return
+        length, tree = self.state.length, self.tree
+        if tree:
+            start, tokens, last = length, tree.tokens, self.node.row or 0
+        else:
+            start, tokens, last = 0, self.tokens[:length], length - 1
+        parents = tree.parents if tree else chain(length)
+        final = self.runner.final(Rows(start, parents, memory=self.state.memory))
+        columns = self.runner.model.backend.host(final[:, :STATE_COLUMNS])
+        verified = Verified(start, tokens, parents, last, columns, self._tree_logits)
+        for source in self.planner.free:
+            source.observe(verified)
 
     def final_state(self) -> np.ndarray:
         """The LM head's input that gave `logits`."""

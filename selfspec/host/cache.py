@@ -61,6 +61,7 @@ KINDS: dict[str, Finder] = {
     "checked": _file(HASH, r"\Z"),
     "heads": _head,
     "links": _note(HASH, "fingerprints"),
+    "recall": _file(rf"{HASH}\.safetensors", r'.{8}\{"__metadata__":.*"starts":'),
     "skips": _note(rf"{HASH}(-\dbit)?", "model"),
     "runs": _run,
     "matched": _file(r".*-[0-9a-f]{8}-\d+", r'.{8}\{"done":\{"dtype":"I64"'),

@@ -17,7 +17,7 @@ from selfspec.drafting.function import UserFunction
 from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.heads import Heads
-from selfspec.drafting.lookup import Lookup
+from selfspec.drafting.recall.recall import Recall
 from selfspec.drafting.skips.skips import Skips
 from selfspec.drafting.source import Context, Source
 from selfspec.errors import counted
@@ -27,7 +27,7 @@ from selfspec.text.prompts import PromptFormat
 
 MOST_CUTS = 16  # Runners that are kept compiled. A search over skip sets makes many.
 NewSource = Callable[[Context], Source]
-FREE_SOURCES: dict[str, NewSource] = {"lookup": Lookup}  # `auto` uses them all, in this order.
+FREE_SOURCES: dict[str, NewSource] = {"lookup": Recall}  # `auto` uses them all, in this order.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A planner fills each round's tree. Here are the two simple ones; see also `tree_planner`."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ class Planner:
 
     costs: Costs | None = None  # If it wants to hear how long this round's runs take.
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, free: Sequence[Source] = ()) -> None:
+        self.context, self.free = context, free
 
     def plan(self, tree: DraftTree) -> Plan:
         """Gives rows to the guesses that the next pass should verify."""
@@ -46,8 +46,8 @@ class ChainPlanner(Planner):
     def __init__(
         self, context: Context, free: list[Source], drafter: Drafter | None, length: int
     ) -> None:
-        super().__init__(context)
-        self.free, self.drafter, self.length = free, drafter, length
+        super().__init__(context, free)
+        self.drafter, self.length = drafter, length
 
     def plan(self, tree: DraftTree) -> Plan:
         context, node = self.context, tree.root

@@ -24,8 +24,8 @@ class TreePlanner(Planner):
     def __init__(
         self, context: Context, free: list[Source], stepping: list[SteppingSource], budget: Budget
     ) -> None:
-        super().__init__(context)
-        self.free, self.stepping, self.budget = free, stepping, budget
+        super().__init__(context, free)
+        self.stepping, self.budget = stepping, budget
         self.calibrator = Calibrator()
 
     def plan(self, tree: DraftTree) -> Plan:

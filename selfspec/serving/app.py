@@ -11,6 +11,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
+from selfspec.engine.generation import Tenant
 from selfspec.errors import SelfspecError
 from selfspec.pipeline import Pipeline
 from selfspec.serving import body
@@ -61,7 +62,7 @@ class Service:
 
     async def _generate(
         self, request: Request, kind: type[Asked],
-        prepare: Callable[[Pipeline, Asked, str], list[Choice]],
+        prepare: Callable[[Pipeline, Asked, Tenant], list[Choice]],
     ) -> Response:  # fmt: skip
         arrived = time.perf_counter()
         asked = body.parse(await body.receive(request), kind)

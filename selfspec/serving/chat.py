@@ -5,7 +5,7 @@ import uuid
 from functools import partial
 from itertools import takewhile
 
-from selfspec.engine.generation import Extras, Generation
+from selfspec.engine.generation import Extras, Generation, Tenant
 from selfspec.engine.results import Chunk
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
@@ -20,7 +20,7 @@ from selfspec.serving.tools import encode_with_tools
 from selfspec.text.messages import as_messages, with_system
 
 
-def chat_choices(pipeline: Pipeline, asked: ChatRequest, tenant: str) -> list[Choice]:
+def chat_choices(pipeline: Pipeline, asked: ChatRequest, tenant: Tenant) -> list[Choice]:
     if asked.top_logprobs and not asked.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
     prompts = pipeline.prompts
@@ -31,7 +31,7 @@ def chat_choices(pipeline: Pipeline, asked: ChatRequest, tenant: str) -> list[Ch
     )  # fmt: skip
     messages = _messages(asked, options.system)
     ids, tools = encode_with_tools(prompts, asked, messages, options)
-    grammar, reasoning = grammar_after(pipeline, ids, options, tools, tenant)
+    grammar, reasoning = grammar_after(pipeline, ids, options, tools, tenant.name)
     parser = partial(ReplyParser, reasoning, tools, constrained=bool(grammar))
     extras = Extras(grammar=grammar, top_logprobs=asked.top_logprobs, tenant=tenant)
     continues = prompts.continues(messages, options)

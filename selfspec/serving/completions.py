@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import accumulate
 
-from selfspec.engine.generation import Extras, Generation
+from selfspec.engine.generation import Extras, Generation, Tenant
 from selfspec.engine.results import Chunk
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
@@ -13,7 +13,9 @@ from selfspec.serving.protocol import CompletionRequest, Json
 from selfspec.text.stream import TextStream
 
 
-def completion_choices(pipeline: Pipeline, asked: CompletionRequest, tenant: str) -> list[Choice]:
+def completion_choices(
+    pipeline: Pipeline, asked: CompletionRequest, tenant: Tenant
+) -> list[Choice]:
     scored = asked.logprobs is not None
     options = options_for(asked, replace(pipeline.defaults, system=None), raw=True, logprobs=scored)
     extras = Extras(

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from selfspec.engine.generation import Tenant
 from selfspec.serving.errors import ApiError
 from selfspec.serving.settings import (
     LONGEST_STOP,
@@ -190,10 +191,11 @@ class GenerationRequest(Part):
     def choices(self) -> int:
         return self.n
 
-    def tenant(self, key: int | None) -> str:
+    def tenant(self, key: int | None) -> Tenant:
         """`key` is the number of its API key."""
         parts = key, self.cache_salt, self.user, self.safety_identifier
-        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+        named = key is not None or bool(self.cache_salt or self.user)
+        return Tenant(hashlib.sha256(msgspec.json.encode(parts)).hexdigest(), recalls=named)
 
 
 class ChatSettings(GenerationRequest):

@@ -16,7 +16,7 @@ from typing import Any
 from selfspec.host.progress import progress_bar
 from selfspec.host.system import default_threads
 from selfspec.kernels import ops
-from selfspec.kernels.cpu import compiling, interpreter
+from selfspec.kernels.cpu import compiling, interpreter, votes
 from selfspec.kernels.cpu.routines import PERFORMERS, performer
 
 MOST_HELPERS = 4  # Each takes a second to start, so more would gain nothing.
@@ -27,6 +27,7 @@ USUAL_OPS += [ops.Angles]
 # Each is a function, and what compiles it.
 JOBS: list[tuple[Callable[..., None], Callable[[], object]]] = [
     (interpreter.interpret.py_func, interpreter.prepare),
+    (votes.vote.py_func, votes.prepare),
     *((PERFORMERS[kind], partial(performer, kind)) for kind in USUAL_OPS),
 ]
 log = logging.getLogger(__name__)

@@ -1,33 +1,25 @@
-"""Guesses that the text goes on as it did the last time it ended this way."""
+"""Prompt lookup, for a peer: the text should go on as it did the last time it ended this way."""
 
 from collections import defaultdict
 
-from selfspec.drafting.source import Context, Estimates, Source
-from selfspec.drafting.tree import Path
-
 LONGEST = 16  # A match this long is as good as any longer one.
 RECENT = 128  # Occurrences of a token that are considered, which bounds the work.
-EVEN_MATCH = 2.2  # A guess is as likely as not after a match of this many tokens.
 
+Path = tuple[int, ...]  # Tokens that are guessed to follow the text.
 Matches = dict[int, int]  # Earlier position -> how many tokens before it match the text's end.
 
 
-class Lookup(Source):
-    name = "lookup"
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+class Lookup:
+    def __init__(self, tokens: list[int]) -> None:
+        """`tokens` is the text's own list, which will grow."""
+        self.tokens = tokens
         self._places: defaultdict[int, list[int]] = defaultdict(list)
         self._indexed = 0
         self._matches: dict[Path, Matches] = {(): {}}
 
-    def propose(self, path: Path) -> Estimates:
-        guesses = self.guesses(path)
-        return {x: share * longest / (longest + EVEN_MATCH) for x, longest, share in guesses}
-
     def guesses(self, path: Path) -> list[tuple[int, int, float]]:
         """The two best next tokens, each with its longest match and its share of the votes."""
-        tokens, length = self.context.tokens, len(self.context.tokens)
+        tokens, length = self.tokens, len(self.tokens)
         if self._indexed < length:
             self._index()
         votes: dict[int, float] = {}
@@ -43,7 +35,7 @@ class Lookup(Source):
         return [(token, longest[token], votes[token] / total) for token in best]
 
     def _index(self) -> None:
-        tokens, matches = self.context.tokens, self._matches[()]
+        tokens, matches = self.tokens, self._matches[()]
         for index in range(self._indexed, len(tokens)):
             recent = index >= len(tokens) - LONGEST
             matches = self._extended(matches, tokens[index]) if recent else {}

@@ -1,0 +1,1 @@
+"""Recall: lookup over all that the model has read and written, ranked by its own states."""

@@ -1,0 +1,56 @@
+"""The entries that recall guesses from. They stay in memory, and each has one tenant."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from selfspec.kernels.cpu.votes import ENTRY
+
+MOST_BYTES = 40 << 20  # For all tenants together.
+MOST_ENTRIES = 512  # Of one token and tenant. So a guess is quick, however full the store is.
+OVERHEAD = 320  # What Python takes for a token's entries, beside the entries.
+NO_ENTRIES = np.zeros(0, ENTRY)
+
+
+class Store:
+    """When it is full, it forgets the tokens that have gone longest without being seen.
+
+    Only the engine's step may use it, since a token's entries cannot grow while they are read.
+    """
+
+    def __init__(self) -> None:
+        self._entries = OrderedDict[tuple[str, int], bytearray]()  # The oldest come first.
+        self.count = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.count * ENTRY.itemsize + len(self._entries) * OVERHEAD
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.count = 0
+
+    def entries(self, tenant: str, token: int) -> np.ndarray:
+        held = self._entries.get((tenant, token))
+        return np.frombuffer(held, ENTRY) if held else NO_ENTRIES
+
+    def holds(self, tenant: str, token: int, entry: np.void) -> bool:
+        """Whether it has an entry of the same states."""
+        keys = entry["before"].tobytes() + entry["after"].tobytes()
+        return keys in self._entries.get((tenant, token), b"")
+
+    def add(self, tenant: str, tokens: Sequence[int], entries: np.ndarray) -> None:
+        content, size = entries.tobytes(), ENTRY.itemsize
+        for index, token in enumerate(tokens):
+            held = self._entries.pop((tenant, token), None) or bytearray()
+            if len(held) == MOST_ENTRIES * size:
+                # The oldest that was rejected makes way, or else the oldest of all.
+                start = size * int(np.frombuffer(held, ENTRY)["rejected"].argmax())
+                del held[start : start + size]
+                self.count -= 1
+            held += content[index * size : (index + 1) * size]
+            self._entries[tenant, token] = held
+            self.count += 1
+        while self.bytes > MOST_BYTES:
+            self.count -= len(self._entries.popitem(last=False)[1]) // size
