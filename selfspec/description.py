@@ -214,3 +214,16 @@ class Description(Data, frozen=True):
         yield from (self.embedding, self.lm_head)
         for _, block in self.branches():
             yield from block.linears()
+
+
+class PredictionLayer(Data, frozen=True):
+    """A layer for multi-token prediction, which a checkpoint may hold beside its model.
+
+    It guesses a token's final state from x = [the token's embedding | the previous final state],
+    as norm(stages(fuse(input_norm(x)))).
+    """
+
+    input_norm: Norm
+    fuse: Linear
+    stages: tuple[Stage, ...]  # Attention, and then the MLP or experts.
+    norm: Norm

@@ -12,7 +12,7 @@ from typing import Any
 from selfspec.errors import SelfspecError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DRAFTS = ("auto", "none", "early-exit", "layer-skip", "component", "lookup", "low-bit")
+DRAFTS = ("auto", "none", "early-exit", "layer-skip", "component", "lookup", "low-bit", "mtp")
 DRAFT_BITS = ("auto", "4", "8", "none")
 RULES = ("rejection", "coupled")
 MOST_DRAFT_TOKENS = 64

@@ -6,9 +6,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from selfspec.adapters.checks import Unsupported
 from selfspec.adapters.parts import Parts
-from selfspec.description import Description
+from selfspec.description import Description, PredictionLayer
 from selfspec.errors import SelfspecError
 
 _MODULES = [import_module(x.name) for x in pkgutil.iter_modules(__path__, f"{__name__}.")]
@@ -63,3 +65,13 @@ def describe(module: Any) -> Description:
         module.get_decoder(), Parts(module)
     )
     return described
+
+
+def describe_prediction(module: Any) -> tuple[PredictionLayer, dict[str, tuple[int, ...]]] | None:
+    """The prediction layer that this model would have, and its tensors' shapes by name."""
+    body = module.get_decoder()
+    if not (make := getattr(ADAPTERS[body.config.model_type], "prediction_layer", None)):
+        return None
+    with torch.device("meta"):
+        outline, layer = make(body)
+    return layer, {name: tuple(x.shape) for name, x in outline.named_parameters()}

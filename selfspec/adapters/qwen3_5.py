@@ -1,12 +1,23 @@
 """Qwen3.5: gated DeltaNet layers interleaved with gated attention layers, with experts or not."""
 
+from copy import deepcopy
 from typing import Any
 
 from msgspec.structs import replace
+from torch import nn
 
 from selfspec.adapters.checks import check_usual
 from selfspec.adapters.parts import Parts, cut
-from selfspec.description import Attention, Block, DeltaNet, Description, Linear, Rope, Stage
+from selfspec.description import (
+    Attention,
+    Block,
+    DeltaNet,
+    Description,
+    Linear,
+    PredictionLayer,
+    Rope,
+    Stage,
+)
 
 MODEL_TYPES = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
 check = check_usual
@@ -14,16 +25,38 @@ check = check_usual
 
 def describe(body: Any, parts: Parts) -> Description:
     rope = parts.rope(body.rotary_emb)
+    layers = (_stages(layer, rope, body.config.hidden_act, parts) for layer in body.layers)
+    return parts.model(layers, parts.norm(body.norm, offset=1))
 
-    def stages(layer: Any) -> list[Stage]:
-        mixer = (
-            _attention(layer.self_attn, rope, parts)
-            if hasattr(layer, "self_attn")
-            else _deltanet(layer.linear_attn, parts)
-        )
-        return parts.layer(layer, mixer, *_mlps(layer.mlp, body.config.hidden_act, parts), offset=1)
 
-    return parts.model(map(stages, body.layers), parts.norm(body.norm, offset=1))
+def prediction_layer(body: Any) -> tuple[Any, PredictionLayer]:
+    """transformers drops this layer, so we make its modules, under the checkpoint's names."""
+    config, width = deepcopy(body.config), body.config.hidden_size
+    config.layer_types = ["full_attention"] * config.num_hidden_layers
+    mtp = nn.ModuleDict({"fc": nn.Linear(2 * width, width, bias=False)})
+    for name in "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm":
+        mtp[name] = type(body.norm)(width, config.rms_norm_eps)
+    layer = type(body.layers[0])(config, 0)
+    mtp["layers"] = nn.ModuleList([layer])
+    outline: Any = nn.ModuleDict({"mtp": mtp})
+    outline.config = config
+
+    parts = Parts(outline)
+    return outline, PredictionLayer(
+        parts.norm(mtp["pre_fc_norm_embedding"], mtp["pre_fc_norm_hidden"], offset=1),
+        parts.linear(mtp["fc"]),
+        tuple(_stages(layer, parts.rope(body.rotary_emb), config.hidden_act, parts)),
+        parts.norm(mtp["norm"], offset=1),
+    )
+
+
+def _stages(layer: Any, rope: Rope, act: str, parts: Parts) -> list[Stage]:
+    mixer = (
+        _attention(layer.self_attn, rope, parts)
+        if hasattr(layer, "self_attn")
+        else _deltanet(layer.linear_attn, parts)
+    )
+    return parts.layer(layer, mixer, *_mlps(layer.mlp, act, parts), offset=1)
 
 
 def _mlps(module: Any, act: str, parts: Parts) -> list[Block]:

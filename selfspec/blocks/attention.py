@@ -51,33 +51,41 @@ class Attention(Block):
         keys, values = self.backend.cache_from(arrays["keys"], arrays["values"], start)
         return {"keys": keys, "values": values}
 
-    def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
-        wide, narrow = self.out.inputs, self.key_heads * self.head_width
-        own = 0 if self.source else narrow
-        projected = self.backend.scratch("projected", self.project.outputs)
-        mixed = self.backend.scratch("mixed", wide)
-        q, k, v, gate = split(projected, wide, own, own)
-        cache, slides = self._cache(), bool(self.window)
-
+    def remember(self, x: Buffer) -> list[ops.Op]:
+        """The first half of `forward`, which is all that a position needs to be attended to."""
+        projected, q, k, v, _ = self._projected()
         steps: list[ops.Op] = [self.project.matmul(x, projected)]
         if self.norm:
             normed = projected[:, : len(self.norm.weight)]
             steps.append(self.norm.op(normed, normed))
         if self.rope:
-            steps.append(ops.Rotate(projected[:, : wide + own], self.rope.angles, self.head_width))
+            turned = projected[:, : q.shape[1] + k.shape[1]]
+            steps.append(ops.Rotate(turned, self.rope.angles, self.head_width))
         if not self.source:
-            steps.append(ops.Store(k, v, *cache, slides))
+            steps.append(ops.Store(k, v, *self._cache(), bool(self.window)))
+        return steps
+
+    def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
+        _, q, _, _, gate = self._projected()
+        mixed = self.backend.scratch("mixed", self.out.inputs)
+        group = self.out.inputs // (self.key_heads * self.head_width)
         attend = ops.Attend(
-            q, mixed, *cache, wide // narrow, self.factor, self.window, slides=slides,
+            q, mixed, *self._cache(), group, self.factor, self.window, slides=bool(self.window),
             growth=self.growth, period=self.period, half=self.half_cache,
         )  # fmt: skip
-        steps.append(attend)
+        steps = [*self.remember(x), attend]
         if gate.shape[1]:
             steps.append(ops.Activate(gate, mixed, Activation.SIGMOID, mixed))
         return [*steps, self.out.matmul(mixed, residual, add=True)]
 
     def commit(self) -> list[ops.Op]:
         return [] if self.source else [ops.KeepCache(*self._cache(), bool(self.window))]
+
+    def _projected(self) -> list[Buffer]:
+        """The output of `project`, and then its queries, keys, values and gate."""
+        projected = self.backend.scratch("projected", self.project.outputs)
+        own = 0 if self.source else self.key_heads * self.head_width
+        return [projected, *split(projected, self.out.inputs, own, own)]
 
     def _cache(self) -> tuple[Slot, Slot, int]:
         owner = self.source or self.name

@@ -14,13 +14,13 @@ from selfspec.blocks.convolution import ShortConvolution
 from selfspec.blocks.experts import Experts
 from selfspec.blocks.layer_embedding import LayerEmbedding
 from selfspec.blocks.mlp import Mlp
-from selfspec.blocks.model import Branch, Embedding, Model
+from selfspec.blocks.model import Branch, Embedding, Model, PredictionLayer
 from selfspec.blocks.recurrent import DeltaNet, Mamba2, Recurrent
 from selfspec.blocks.weights import Weights, quantize, sliced
 from selfspec.errors import SelfspecError
 from selfspec.kernels.backend import ALIGNMENT, Backend, Matrix
 from selfspec.kernels.rows import Array
-from selfspec.precision import FULL, Precision
+from selfspec.precision import FULL, Precision, Rounding
 
 Common = tuple[str, Backend, Matrix, Matrix]  # The fields of every block.
 
@@ -43,8 +43,9 @@ def layer_by_layer(
     description: spec.Description, weights: Weights, precision: Precision = FULL
 ) -> Iterator[Model]:
     """For each layer, a model that has that one alone."""
-    builder = _Builder(description, weights, precision)
+    builder = _Builder(weights, precision.roundings(description), precision.half_cache)
     # These are the largest matrices, so they are read while memory is still empty.
+    builder.tokens = builder.embedding(description.embedding, description.embedding_scale)
     embedding, tied = builder.tokens, description.lm_head == description.embedding
     lm_head = embedding if tied else builder.embedding(description.lm_head)
     lm_head = replace(lm_head, factor=description.logit_scale, cap=description.logit_cap)
@@ -55,6 +56,25 @@ def layer_by_layer(
         scale = description.layer_scales[layer] if description.layer_scales else 1.0
         route = tuple(x for stage in enumerate(stages) for x in builder.stage(layer, scale, *stage))
         yield Model(embedding, positions, route, norm, lm_head, *limits)
+
+
+def build_prediction(
+    layer: spec.PredictionLayer, weights: Weights, bits: int | None, half_cache: bool
+) -> PredictionLayer:
+    """Matrices that have more than `bits` are rounded."""
+    roundings = {}
+    if bits:
+        roundings[layer.fuse] = Rounding(bits, layer.input_norm)
+        for norm, block, _ in (x for stage in layer.stages for x in stage.branches()):
+            roundings |= {block.project: Rounding(bits, norm), block.out: Rounding(bits)}
+    builder = _Builder(weights, roundings, half_cache)
+    backend = builder.backend(layer.fuse)
+    return PredictionLayer(
+        builder.norm(layer.input_norm, backend),
+        builder.matrix(layer.fuse),
+        tuple(x for stage in enumerate(layer.stages) for x in builder.stage(0, 1.0, *stage)),
+        builder.norm(layer.norm, backend),
+    )
 
 
 def _aligned(weight: Array, experts: int) -> list[Array]:
@@ -77,14 +97,14 @@ def _check_together(*backends: Backend) -> None:
 
 
 class _Builder:
+    tokens: Embedding  # The model's, which some blocks read.
+
     def __init__(
-        self, description: spec.Description, weights: Weights, precision: Precision
+        self, weights: Weights, roundings: dict[spec.Linear, Rounding], half_cache: bool
     ) -> None:
-        self.weights, self.half_cache = weights, precision.half_cache
-        self.roundings = precision.roundings(description)
+        self.weights, self.roundings, self.half_cache = weights, roundings, half_cache
         self.rope = cache(_rope)  # Layers on one device share theirs.
         self.attentions: dict[int, tuple[str, Backend]] = {}  # Their names, by layer.
-        self.tokens = self.embedding(description.embedding, description.embedding_scale)
 
     def backend(self, linear: spec.Linear) -> Backend:
         return self.weights.backend(linear.slices[0].weight)

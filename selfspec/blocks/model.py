@@ -44,6 +44,16 @@ class Branch:
 Route = tuple[Branch, ...]  # The branches that a pass runs, in order.
 
 
+@dataclass(frozen=True, eq=False)
+class PredictionLayer:
+    """See `description.PredictionLayer`. Only drafts run it."""
+
+    input_norm: Norm
+    fuse: Matrix
+    route: Route
+    norm: Norm
+
+
 class Sparsity(NamedTuple):
     share: float = 0.0  # Of the weights that one row reads, those of experts.
     density: float = 1.0  # The share of the experts that it takes.

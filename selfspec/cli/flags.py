@@ -198,6 +198,7 @@ def start(args: Namespace, checkpoint: "NamedSource", chosen: Options) -> "Pipel
         chosen = chosen.but(**for_draft(chosen, named[0]))
     pipeline = Pipeline.open(checkpoint, chosen, args.head, args.threads)
     exits = chosen.draft in ("auto", "early-exit") and chosen.skip is None
+    exits = exits and not pipeline.drafts.choose(chosen).spec.mtp
     if exits and args.head is None and not pipeline.drafts.heads.at(chosen.exit_layer):
         command = f"selfspec finetune --model {shlex.quote(args.model)}"
         command += f" --quantize {args.quantize}" if args.quantize else ""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 COLOURS = {"accepted": "green", "recovered": "red", "bonus": "blue"}
 RUNG_STYLES = {
     "lookup": "underline", "early-exit": "", "layer-skip": "italic", "low-bit": "bold",
-    "grammar": "dim",
+    "grammar": "dim", "mtp": "reverse",
 }  # fmt: skip
 # What a terminal would obey: control characters, but for tabs and line feeds.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -1,11 +1,11 @@
-"""Drafts through a few of the model's layers, the exit head and the model's own LM head.
+"""Drafts through a head and the model's own LM head, after any layers below the head's exit.
 
 It scores the head's frequent tokens and those of the text. Deeper in a draft, the head's own
 prediction stands in for the previous final state, until verification overwrites it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.heads.exit_head import ExitHead
+from selfspec.drafting.heads.head import Head
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Matrix
 from selfspec.kernels.rows import MAX_ROWS, Rows, calls, chain
+
+SEEN = ops.Slot("seen")  # The model's hidden states, from the head's first position on.
 
 
 @dataclass
@@ -32,27 +34,27 @@ class HeadState:
 
 
 class HeadDrafter(Drafter):
-    name = "early-exit"
-
-    def __init__(self, runner: Runner, head: ExitHead) -> None:
-        self.runner, self.head = runner, head
+    def __init__(self, runner: Runner, head: Head) -> None:
+        self.runner, self.head, self.name = runner, head, head.name
         model, hidden, backend = runner.model, runner.hidden, head.backend
         lower = sum(branch.block.bytes for branch in runner.lower)
         self.cost = (lower + head.bytes) / model.bytes(model.route)
 
-        x, cut = backend.scratch("head inputs", 3 * model.width), 2 * model.width
+        x, cut = backend.scratch("head inputs", head.columns + model.width), head.columns
         self.outputs = y = backend.scratch("head outputs", model.width)
         self.logits = backend.scratch("head logits", len(head.ids))
-        reads = [
-            ops.Read(hidden.all.columns(0, cut), x[:, :cut]),
-            ops.Read(hidden.final, x[:, cut:], late=True),
-        ]
-        results = ops.Write(y, hidden.final), head.scorer.matmul(y, self.logits)
-        self._remember = backend.compile([*reads, *head.remember(x, y), *head.commit()])
-        self._predict = backend.compile([*reads, *head.forward(x, y), *results])
+        final = replace(hidden.final, name=SEEN.name)
+        own = ops.Read(SEEN.columns(0, cut), x[:, :cut])
+        parent = ops.Read(final, x[:, cut:], late=True)
+        # Seen from a head that starts at position 1, the model's states are one late already.
+        previous = ops.Read(hidden.final, x[:, cut:]) if head.first else parent
+        results = ops.Write(y, final), head.scorer.matmul(y, self.logits)
+        self._remember = backend.compile([own, previous, *head.remember(x, y), *head.commit()])
+        self._predict = backend.compile([own, parent, *head.forward(x, y), *results])
 
     def start(self, state: State, tokens: list[int]) -> HeadState:
         text = HeadState(tokens, state, State([self.head]), self.head.ids, {})
+        text.own.length = self.head.first
         self._catch_up([text])
         return text
 
@@ -94,7 +96,8 @@ class HeadDrafter(Drafter):
         text.own.reserve(max(text.target.length, rows.base + len(rows.parents)))
         if memory.get(name) is not text.target.memory[name]:  # They move as they grow.
             memory[name] = text.target.memory[name]
-        rows.memory = memory
+            memory[SEEN.name] = memory[name][self.head.first :]
+        rows.memory, rows.base = memory, rows.base - self.head.first
         return rows
 
     def _scores(self, text: HeadState, rows: slice) -> Scores:

@@ -30,7 +30,7 @@ from selfspec.loading import weights
 from selfspec.loading.hub import explain
 from selfspec.loading.lora import LoraAdapter
 from selfspec.loading.repository import Repository
-from selfspec.loading.stored_weights import Place
+from selfspec.loading.stored_weights import Place, Shapes
 from selfspec.text.prompts import PromptFormat
 
 # What version 1 of a `.resume` file has a hash of.
@@ -118,6 +118,9 @@ class Checkpoint:
             with reading("adapter", self.name):
                 self._lora.apply(module, self.places, widen=dtype is None)
         return module.eval()
+
+    def prediction_tensors(self, shapes: Shapes) -> dict[str, Place]:
+        return weights.prediction_tensors(self.weights[1], shapes)
 
     def settings_digest(self) -> str:
         paths = (self._base.folder / name for name in HASHED)

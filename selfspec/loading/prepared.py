@@ -22,7 +22,7 @@ from selfspec.loading.code_version import code_version, skips_check
 from selfspec.loading.light_tokenizer import LightTokenizer, SavedTokenizer, full_tokenizer
 from selfspec.loading.stamps import stamp
 from selfspec.loading.stored_weights import Place, StoredWeights
-from selfspec.loading.target import Facts, Target, load_target
+from selfspec.loading.target import Facts, StoredPrediction, Target, load_target
 from selfspec.precision import FULL, Precision
 from selfspec.text.prompts import PromptFormat
 
@@ -44,6 +44,7 @@ class Manifest(Data, frozen=True):
     tokenizer: SavedTokenizer | None  # None if only transformers gives the right ids.
     vocabulary: int
     settings_digest: str
+    prediction: StoredPrediction | None = None
 
 
 class _File(Data, frozen=True):
@@ -73,7 +74,8 @@ class Prepared:
     def load(self, threads: int | None = None) -> Target:
         weights = StoredWeights(self.manifest.places, CpuBackend(threads))
         description, facts = self.manifest.description, replace(self.manifest.facts, name=self.name)
-        return load_target(description, weights, facts, self.precision)
+        target = load_target(description, weights, facts, self.precision)
+        return target.with_prediction(self.manifest.prediction)
 
 
 def find(name: str, precision: Precision = FULL) -> Prepared | None:

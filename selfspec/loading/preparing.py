@@ -24,6 +24,7 @@ from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.gguf.location import parts
 from selfspec.loading.identity import fingerprints, loose_fingerprint
 from selfspec.loading.module_weights import ModuleWeights, text_parameters
+from selfspec.loading.prediction import find_prediction
 from selfspec.loading.stored_weights import StoredWeights
 from selfspec.loading.target import Facts, Target, load_target
 from selfspec.loading.tokenizer_export import export
@@ -80,7 +81,9 @@ class Unprepared:
         checkpoint, watched = self.checkpoint, self.checkpoint.watched()
         stamp, module = stamps.stamp(watched), self._module()
         description, own = describe(module), ModuleWeights(module, threads)
-        facts = replace(_facts(module, description, checkpoint.warnings), form=checkpoint.form)
+        prediction, warnings = find_prediction(module, checkpoint.prediction_tensors)
+        facts = _facts(module, description, checkpoint.warnings + warnings)
+        facts = replace(facts, form=checkpoint.form)
         stored = checkpoint.places
         # The files can stand in for the model unless transformers has rearranged their tensors.
         direct = self.device_map is None and stored.keys() == own.tensors.keys()
@@ -112,9 +115,10 @@ class Unprepared:
                 tokenizer=export(self.prompts.tokenizer),
                 vocabulary=self.prompts.vocabulary,
                 settings_digest=self.settings_digest(),
+                prediction=prediction,
             )
             prepared.save(self.name, manifest)
-        return target
+        return target.with_prediction(prediction)
 
     def _module(self) -> Any:
         if self.device_map == {"": torch.device("mps")}:  # Loading straight onto it can hang.

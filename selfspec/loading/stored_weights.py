@@ -12,10 +12,13 @@ from selfspec.blocks.weights import Weights
 from selfspec.errors import SelfspecError, first_line
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.bf16 import BF16, widen
+from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
 from selfspec.kernels.rounded import GROUP
 
 DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": BF16}
+STEP = 1024  # Outputs to dequantise at once. The `gguf` package holds its result twice.
+Shapes = dict[str, tuple[int, ...]]  # Of tensors, by name.
 
 
 class Stored(Enum):
@@ -83,6 +86,17 @@ class Place(NamedTuple):
             return Quantized(blocks, format, self.swap.order(inputs).argsort()[::GROUP] // GROUP)
         return Quantized(self.swap.undo(blocks) if self.swap else blocks, format)
 
+    def dequantized(self, rows: Any = ...) -> np.ndarray:
+        """By the `gguf` package, and not by our kernels, which are checked against it."""
+        import gguf
+
+        blocks = self.read_blocks().blocks[rows].view(np.uint8)
+        x = np.empty((*blocks.shape[:-1], self.shape[1]), np.float32)
+        source, target = np.atleast_2d(blocks, x)
+        for part in (slice(i, i + STEP) for i in range(0, len(source), STEP)):
+            target[part] = gguf.dequantize(source[part], gguf.GGMLQuantizationType[self.dtype])
+        return x[..., self.swap.order(self.shape[1])] if self.swap and self.swap.axis else x
+
     def _mapped(self, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
         """On its own: what has been read of a mapping counts as our memory."""
         try:
@@ -134,4 +148,6 @@ class StoredWeights(Weights):
 
     def read(self, name: str) -> np.ndarray | Quantized:
         place = self._places[name]
-        return place.read_blocks() if self.is_quantized(name) else place.read()
+        if not self.is_quantized(name):
+            return place.read()
+        return place.read_blocks() if isinstance(self._backend, CpuBackend) else place.dequantized()

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from selfspec.blocks.build import build
-from selfspec.blocks.model import Model
+from selfspec import description as spec
+from selfspec.blocks.build import build, build_prediction
+from selfspec.blocks.model import Model, PredictionLayer
 from selfspec.blocks.weights import Weights
 from selfspec.description import Data, Description
 from selfspec.errors import SelfspecError
 from selfspec.host.progress import progress_bar
+from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.loading.generation_config import Decoding
+from selfspec.loading.stored_weights import Place, StoredWeights
 from selfspec.precision import FULL, Precision
 
 
@@ -40,16 +43,33 @@ class Facts(Data, frozen=True):
         )
 
 
+class StoredPrediction(Data, frozen=True):
+    layer: spec.PredictionLayer
+    places: dict[str, Place]
+
+
 @dataclass(frozen=True)
 class Target:
     model: Model
     facts: Facts
     borrowed: bool = False  # Whether a program gave us the model in memory.
     precision: Precision = FULL
+    prediction: PredictionLayer | None = None
 
     @property
     def fingerprint(self) -> str:
         return self.facts.fingerprints[0]
+
+    def with_prediction(self, stored: StoredPrediction | None) -> "Target":
+        """On a CPU the layer is rounded, to no more bits than the model has."""
+        if not stored:
+            return self
+        model, bits = self.model, None
+        if isinstance(model.backend, CpuBackend):
+            bits = 8 if model.bits >= 8 else 4
+        weights = StoredWeights(stored.places, model.backend)
+        layer = build_prediction(stored.layer, weights, bits, self.precision.half_cache)
+        return Target(model, self.facts, self.borrowed, self.precision, layer)
 
 
 def load_target(

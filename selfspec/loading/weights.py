@@ -13,9 +13,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from selfspec.kernels.torch.backend import as_tensor
 from selfspec.loading.module_weights import text_parameters
-from selfspec.loading.stored_weights import Place, places_in
+from selfspec.loading.stored_weights import Place, Shapes, places_in
 
 DTYPES = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def renamer(module: Any) -> Callable[[str], tuple[str, int]]:
@@ -46,6 +47,20 @@ def places(module: Any, files: list[str]) -> dict[str, Place]:
         ordered = [place for _, place in sorted(pieces[alias], key=itemgetter(0))]
         if x in names and (whole := _joined(ordered, tuple(x.shape))):
             found.setdefault(names[x], whole)
+    return found
+
+
+def prediction_tensors(files: list[str], shapes: Shapes) -> dict[str, Place]:
+    """All the tensors under `mtp`. Experts that are stored one by one are joined, to `shapes`."""
+    stored = (item for path in files for item in places_in(path).items())
+    found, pieces = {key: x for key, x in stored if key.startswith("mtp.")}, defaultdict(list)
+    for expert in sorted(
+        filter(None, map(EXPERT.fullmatch, found)), key=lambda x: (int(x[2]), x[3])
+    ):
+        name = f"{expert[1]}.down_proj" if expert[3] == "down" else f"{expert[1]}.gate_up_proj"
+        pieces[name].append(found.pop(expert[0]))
+    for name, places in pieces.items():
+        found[name] = (name in shapes and _joined(places, shapes[name])) or places[0]
     return found
 
 

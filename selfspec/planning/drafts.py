@@ -17,10 +17,11 @@ from selfspec.drafting.function import UserFunction
 from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.heads import Heads
+from selfspec.drafting.heads.prediction_head import PredictionHead
 from selfspec.drafting.recall.recall import Recall
 from selfspec.drafting.skips.skips import Skips
 from selfspec.drafting.source import Context, Source
-from selfspec.errors import counted
+from selfspec.errors import SelfspecError, counted
 from selfspec.loading.target import Target
 from selfspec.options import DRAFTS, Options, draft_name
 from selfspec.text.prompts import PromptFormat
@@ -41,6 +42,7 @@ class DraftSpec:
     route: Route = ()  # What it keeps, unless that is everything.
     copy: RoundedCopy | None = None  # If the drafters' layers are rounded.
     ladder: bool = False  # Whether the copy is a drafter of its own, above any early exit.
+    mtp: bool = False  # Whether the checkpoint's prediction layer drafts.
 
     @property
     def words(self) -> str:
@@ -50,6 +52,8 @@ class DraftSpec:
             drafters = [f"{self.skipped or 'the model'} at {self.copy.bits} bits"]
         if self.exit_layer:
             drafters.append("the exit head" if self.head else f"an exit at layer {self.exit_layer}")
+        if self.mtp:
+            drafters.append("the prediction layer")
         return " and ".join(filter(None, [", ".join(drafters), *self.free]))
 
 
@@ -73,12 +77,15 @@ class Drafts:
     ) -> None:
         """With no `head`, heads that fit are looked for. "none" goes without."""
         self.model, self._name = target.model, target.facts.name
-        self.heads = Heads(target, head)
+        self.heads, self._prediction = Heads(target, head), target.prediction
         # Sequences share passes and prefixes only if they have the very same runner or drafter.
         self._runner = lru_cache(MOST_CUTS)(partial(Runner, target.model))
         self._head_drafter = lru_cache(MOST_CUTS)(HeadDrafter)
+        self._prediction_head = lru_cache(1)(partial(PredictionHead, target.model))
         self._layer_skip = lru_cache(MOST_CUTS)(layer_skip.LayerSkip)
-        self.copies = Copies(target.model, target.borrowed, bool(self.heads.default))
+        self.copies = Copies(
+            target.model, target.borrowed, bool(self.heads.default or self._prediction)
+        )
         self.skips = Skips(target, prompts)
 
     def names(self, draft_bits: int | str | None = None) -> list[str]:
@@ -86,6 +93,7 @@ class Drafts:
         hybrid = any(branch.kind == "recurrent" for branch in self.model.route)
         copied = self.copies.affordable and draft_bits != "none"
         applies = {"none": False, "component": hybrid, "low-bit": copied}
+        applies["mtp"] = self._prediction is not None
         return [name for name in DRAFTS if applies.get(name, True)]
 
     def choose(self, options: Options) -> Draft:
@@ -100,6 +108,13 @@ class Drafts:
         free = {name: x for name, x in FREE_SOURCES.items() if draft in ("auto", name)}
         if draft == "none" or draft in FREE_SOURCES:
             return DraftSpec(free)
+        if draft == "mtp":
+            if not self._prediction:
+                raise SelfspecError(
+                    "draft mtp needs a prediction layer, as in Qwen3.5's files, and this model "
+                    "was loaded without one"
+                )
+            return DraftSpec(free, mtp=True)
         copy = self.copies.choose(options)
         layer, head = self._exit(options)
         route, skipped = self._skipping(options, copy)
@@ -109,7 +124,10 @@ class Drafts:
             if not (copy and options.adaptive and route[: len(lower)] == lower):
                 layer, head = 0, None
         ladder = copy is not None and (options.adaptive or not layer)
-        return DraftSpec(free, layer, head, skipped, route, copy, ladder)
+        # The prediction layer takes the place of an early exit: below the copy, or by itself.
+        vacant = draft == "auto" and not layer and (options.adaptive if copy else not route)
+        mtp = vacant and self._prediction is not None
+        return DraftSpec(free, layer, head, skipped, route, copy, ladder, mtp)
 
     def _exit(self, options: Options) -> tuple[int, ExitHead | None]:
         """The layer and head of an exit that is asked for, or that could pay under `auto`."""
@@ -156,6 +174,8 @@ class Drafts:
             drafters.append(self._head_drafter(drafting, spec.head))
         elif spec.exit_layer:
             drafters.append(self._layer_skip(drafting, (), copy, "early-exit"))
+        elif spec.mtp:
+            drafters.append(self._head_drafter(drafting, self._prediction_head(self._prediction)))
         if not spec.exit_layer and (copy or not spec.route) and (head := self.heads.default):
             lower = model.below(head.exit_layer)  # Any cut would do, and this one shares prefixes.
         return Draft(self._runner(lower), spec, tuple(drafters))

@@ -26,7 +26,7 @@ CITED = {
 }
 USUAL = (
     "low-bit", "component", "early-exit+head", "layer-skip", "component-no-mlp", "layer-skip auto",
-    "early-exit", "lookup", "auto", "auto+low-bit",
+    "early-exit", "lookup", "auto", "auto+low-bit", "mtp",
 )  # fmt: skip
 COSTS = {
     "draft_cost": "time to draft a token, in passes",

@@ -76,7 +76,7 @@ class Settings:
                 check_name("draft", draft, COMPARED)
             if names.count(name) > 1:
                 raise SelfspecError(f"two drafts are called {name}; give each its own __name__")
-            if self.protocol == "paper" and (callable(draft) or draft in ("auto", "lookup")):
+            if self.protocol == "paper" and (callable(draft) or draft in ("auto", "lookup", "mtp")):
                 raise SelfspecError(f"draft {name} has no part in protocol paper; use running")
 
     def as_dict(self) -> dict[str, Any]:

@@ -60,6 +60,8 @@ def variants(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) 
     for name, head in heads.items():
         options = Options(draft="early-exit", exit_layer=head.exit_layer)
         found.append(Variant(f"early-exit+head {name}", options, name))
+    if not found and "mtp" in settings.drafts:
+        raise SelfspecError("draft mtp needs a prediction layer, and this model has none")
     if not found:
         raise SelfspecError("draft component needs a hybrid model, and this one is dense")
     return found
@@ -81,6 +83,8 @@ def _usual(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
         if not only_lookup or "auto" in settings.drafts:
             yield Variant("auto", Options(), None)
         yield Variant("lookup", Options(draft="lookup"))
+        if "mtp" in drafts.names():
+            yield Variant("mtp", Options(draft="mtp"))
         if head and head.exit_layer in (settings.exit_layers or [head.exit_layer]):
             options = Options(draft="early-exit", exit_layer=head.exit_layer)
             yield Variant("early-exit+head", options, None)

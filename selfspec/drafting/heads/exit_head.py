@@ -7,28 +7,28 @@ and predicts the final state.
 import numpy as np
 
 from selfspec.blocks.attention import Rope
-from selfspec.blocks.block import Arrays, Norm, Stateful, split
+from selfspec.blocks.block import Arrays, Norm, split
 from selfspec.blocks.mlp import Mlp
 from selfspec.blocks.model import Model
 from selfspec.description import Activation
+from selfspec.drafting.heads.head import Head
 from selfspec.drafting.heads.head_file import EPS, TAPS, HeadFile
 from selfspec.kernels import ops
 from selfspec.kernels.ops import Buffer
 from selfspec.kernels.rows import MAX_ROWS
 
-# Of the head, and of its share of the LM head. It must be cheap beside a quantised target too.
-FINE_BITS, COARSE_BITS = (8, 8), (4, 6)
 
-
-class ExitHead(Stateful):
+class ExitHead(Head):
     def __init__(self, model: Model, file: HeadFile) -> None:
-        super().__init__("head", backend := model.backend)
         self.exit_layer, self.shape, self.folder = file.exit_layer, file.shape, file.folder
-        bits, scorer_bits = COARSE_BITS if model.bits < 16 else FINE_BITS
+        backend, bits = model.backend, 4 if model.bits < 16 else 8
         self.fuse, self.project, self.out, up, down = matrices = [
             backend.pack_draft(file.tensors[name], bits)
             for name in ("fuse", "project", "attention_out", "up", "down")
         ]
+        ids = file.tensors["vocabulary"].astype(np.int64)
+        super().__init__("early-exit", model, ids, (x.packed.nbytes for x in matrices))
+        self.columns = 2 * model.width
         self.mlp = Mlp("head.mlp", backend, up, down, Activation.SILU)
         self.small = {
             name: backend.vector(x)
@@ -43,10 +43,6 @@ class ExitHead(Stateful):
             backend.vector(self.shape.frequencies), 1.0, backend.buffer(self.shape.head_width)
         )
         self.ones = backend.vector(np.ones(self.shape.recall_width))
-        self.ids = file.tensors["vocabulary"].astype(np.int64)
-        self.known = set(self.ids.tolist())
-        self.scorer = backend.pack_draft(model.lm_head[self.ids.tolist()], scorer_bits)
-        self.bytes = sum(matrix.packed.nbytes for matrix in (*matrices, self.scorer))
 
     def cache(self, capacity: int) -> Arrays:
         s = self.shape
@@ -61,7 +57,6 @@ class ExitHead(Stateful):
         return {"cue": self.backend.buffer(self.shape.recall_width, rows)}
 
     def remember(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
-        """The first half of `forward`, which is all that a position needs to be attended to."""
         s, w, scratch, slot = self.shape, self.small, self.backend.scratch, self.slot
         normed, value = scratch("normed", s.width), scratch("value", s.width)
         projected, key = scratch("projected", self.project.outputs), scratch("cue", s.recall_width)
@@ -84,7 +79,6 @@ class ExitHead(Stateful):
         ]
 
     def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
-        """Ops that leave the predicted final state in `residual`."""
         s, w, scratch, slot = self.shape, self.small, self.backend.scratch, self.slot
         q, *_, gate = split(scratch("projected", self.project.outputs), *s.projected[:-1])
         normed, value = scratch("normed", s.width), scratch("value", s.width)

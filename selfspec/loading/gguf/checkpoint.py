@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -22,11 +20,9 @@ from selfspec.loading.gguf import tensors, vocabulary
 from selfspec.loading.gguf.families import configuration
 from selfspec.loading.gguf.header import read_header
 from selfspec.loading.gguf.location import locate
-from selfspec.loading.stored_weights import Place
+from selfspec.loading.stored_weights import Place, Shapes
 from selfspec.loading.weights import restore_precision
 from selfspec.text.prompts import PromptFormat
-
-STEP = 1024  # Outputs to dequantise at once. The `gguf` package holds its result twice.
 
 
 class GgufCheckpoint:
@@ -39,6 +35,8 @@ class GgufCheckpoint:
         with reading("file", name):
             self.pinned = locate(name)
             self.header = header = read_header(self.pinned)
+        folder, first = os.path.split(header.files[0])
+        self._beside = os.path.join(folder, f"mtp-{first}")  # It may hold the prediction layer.
         try:
             with quiet(), torch.device("meta"):
                 self.config, unapplied = configuration(header)
@@ -88,11 +86,19 @@ class GgufCheckpoint:
             restore_constants(module)
         return module.eval()
 
+    def prediction_tensors(self, shapes: Shapes) -> dict[str, Place]:
+        found = tensors.prediction_tensors(self.header, self.config, shapes)
+        if found or not os.path.exists(self._beside):
+            return found
+        if found := tensors.prediction_tensors(read_header(self._beside), self.config, shapes):
+            return found
+        raise SelfspecError(f"{self._beside} has none for this model")
+
     def files(self) -> tuple[str, ...]:
         return tuple(self.header.files)
 
     def watched(self) -> tuple[str, ...]:
-        files = self.files()
+        files = *self.files(), self._beside
         return files if os.path.exists(self.name) else (*files, hub.ref(self.name, Path(files[0])))
 
     def settings_digest(self) -> str:
@@ -100,12 +106,4 @@ class GgufCheckpoint:
 
 
 def _dequantized(place: Place, rows: Any) -> torch.Tensor:
-    """By the `gguf` package, and not by our kernels, which are checked against it."""
-    blocks = place.read_blocks().blocks[rows].view(np.uint8)
-    x = np.empty((*blocks.shape[:-1], place.shape[1]), np.float32)
-    source, target = np.atleast_2d(blocks, x)
-    for part in (slice(i, i + STEP) for i in range(0, len(source), STEP)):
-        target[part] = gguf.dequantize(source[part], gguf.GGMLQuantizationType[place.dtype])
-    if place.swap and place.swap.axis:
-        x = x[..., place.swap.order(place.shape[1])]
-    return torch.from_numpy(x)
+    return torch.from_numpy(place.dequantized(rows))

@@ -11,6 +11,7 @@ from selfspec.loading import hub
 
 HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)(@.+|)")
 PART = re.compile(r"(-\d{5}-of-(\d{5}))?\.gguf$")
+EXTRA = re.compile("mmproj|(^|/)mtp-", re.IGNORECASE)  # An image encoder, or a prediction layer.
 
 
 def is_gguf(name: str) -> bool:
@@ -42,8 +43,8 @@ def locate(name: str) -> str:
 
 
 def _choose(name: str, label: str, files: Iterable[str]) -> list[str]:
-    """The model whose name ends in `label`. An `mmproj` file is the image encoder of one."""
-    models = {PART.sub("", x): x for x in files if PART.search(x) and "mmproj" not in x.lower()}
+    """The model whose name ends in `label`."""
+    models = {PART.sub("", x): x for x in files if PART.search(x) and not EXTRA.search(x)}
     ending = re.compile(rf"(^|[-./_]){re.escape(PART.sub('', label))}$", re.IGNORECASE)
     matches = sorted(filter(ending.search, models))
     if len(matches) != 1:

@@ -12,7 +12,7 @@ from selfspec.errors import SelfspecError
 from selfspec.kernels.quantized import GGUF_FORMATS
 from selfspec.kernels.rounded import GROUP
 from selfspec.loading.gguf.header import Header, size
-from selfspec.loading.stored_weights import Place, Stored, Swap
+from selfspec.loading.stored_weights import Place, Shapes, Stored, Swap
 
 TYPES = "F32", "F16", "BF16", *GGUF_FORMATS
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3's scaling: each frequency is divided by one.
@@ -23,20 +23,27 @@ JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
+# What a prediction layer has beside a usual layer's tensors.
+NEXTN = {
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
+}
 
 
 def places(header: Header, module: Any) -> dict[str, Place]:
     """`module` need hold no values. A tensor that it has no use for would change the output."""
-    if others := sorted({x.dtype for x in header.tensors.values()} - set(TYPES)):
-        raise Unsupported(f"the GGUF type {', '.join(others)}", ", ".join(TYPES))
     config, architecture = module.config, header.metadata["general.architecture"]
+    own = {key: x for key, x in header.tensors.items() if not _beyond(key, config)}
+    _check_types(own)
     names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config.num_hidden_layers)
     wanted = {
         names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias")) or name: name
         for name, _ in module.named_parameters()
     }
     shapes = {key: tuple(module.get_parameter(name).shape) for key, name in wanted.items()}
-    left, found = _parted(header.tensors, shapes), {}
+    left, found = _parted(own, shapes), {}
     for key, name in wanted.items():
         place = left.pop(key, None)
         if not place or not _fits(place.shape, shapes[key]):
@@ -45,9 +52,31 @@ def places(header: Header, module: Any) -> dict[str, Place]:
             shape=shapes[key], swap=_swap(name, config), stored=_stored(name, config)
         )
         _check_blocks(key, found[name])
-    if unused := [key for key in left if key != ROPE_FACTORS and not _beyond(key, config)]:
+    if unused := [key for key in left if key != ROPE_FACTORS]:
         raise SelfspecError(f"it has tensors that {architecture} does not, such as {unused[0]!a}")
     return found
+
+
+def prediction_tensors(header: Header, config: Any, shapes: Shapes) -> dict[str, Place]:
+    """Those of the blocks after the model's last. Any that `shapes` has get their names there."""
+    last = config.num_hidden_layers
+    names, ours = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, last + 1), {}
+    for name in shapes:
+        usual = name.replace("mtp.layers.0.", f"model.layers.{last}.")
+        ours[names.get_name(usual, (".weight", ".bias")) or f"blk.{last}.{NEXTN[name]}"] = name
+    beyond = {key: x for key, x in header.tensors.items() if _beyond(key, config)}
+    _check_types(beyond)
+    found = {}
+    for key, place in _parted(beyond, {key: shapes[name] for key, name in ours.items()}).items():
+        _check_blocks(key, place)
+        stored = Stored.PLUS_ONE if key.endswith("norm.weight") else Stored.AS_IS
+        found[ours.get(key, key)] = place._replace(stored=stored)
+    return found
+
+
+def _check_types(tensors: Mapping[str, Place]) -> None:
+    if others := sorted({x.dtype for x in tensors.values()} - set(TYPES)):
+        raise Unsupported(f"the GGUF type {', '.join(others)}", ", ".join(TYPES))
 
 
 def _parted(tensors: Mapping[str, Place], shapes: Mapping[str, Any]) -> dict[str, Place]:
