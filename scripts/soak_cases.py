@@ -185,10 +185,15 @@ def is_tiny(name: str) -> bool:
 
 
 def load(name: str, dtype: str, precision: Precision, threads: int | None, head: bool) -> Pipeline:
-    """A tiny model is built in `dtype`, with a random head. A checkpoint keeps its own of both."""
+    """A tiny model is built in `dtype`, with a random head and any prediction layer.
+
+    A checkpoint keeps its own of all three.
+    """
     if is_tiny(name):
         module = tiny.build(name.removeprefix("tiny:")).to(DTYPES[dtype])
         target = open_model(module, precision=precision).load(threads)
+        if name.startswith("tiny:qwen3_5"):
+            target = tiny.with_mtp(target, module)
         chosen = tiny.untrained_head(target) if head else "none"
         return Pipeline(target, tiny.tokenizer(end="</s>"), head=chosen)
     if is_gguf(name):  # It runs as it is stored, since most are quantised already.

@@ -102,6 +102,22 @@ def tensors(module, architecture):
     return found
 
 
+def nextn(stored, block):
+    """The tensors of a Qwen3.5's prediction layer, as those of that `block`."""
+    own = {
+        "fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm",
+        "norm": "shared_head_norm",
+    }  # fmt: skip
+    names, found = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, block + 1), {}
+    for name, x in stored.items():
+        if part := own.get(name.split(".")[1]):
+            key = f"blk.{block}.nextn.{part}.weight"
+        else:
+            key = names.get_name(name.replace("mtp.layers.0", f"model.layers.{block}"), [".weight"])
+        found[key] = x + key.endswith("norm.weight")
+    return found
+
+
 def random_blocks(kind, outputs, inputs, seed=0):
     """Bytes, with scales that keep a product near 1. The `gguf` package cannot make K-quants."""
     stored, generator = gguf.GGMLQuantizationType[kind], np.random.default_rng(seed)

@@ -32,6 +32,14 @@ def test_sound_code_shows_no_difference_though_drafts_are_accepted_and_rejected(
         assert 0 < int(accepted) < int(drafted) and int(varied) > 50
 
 
+def test_the_prediction_layer_is_soaked_too(soak, capsys, monkeypatch):
+    monkeypatch.setattr(import_module("soak_cases"), "DRAFTS", ["mtp"] * 9)
+    assert soak.main(["--model", "tiny:qwen3_5_text", "--tokens", "700"]) == 0
+    report = capsys.readouterr().out.replace(",", "")
+    drafted, accepted = re.search(r"^mtp tree +\d+ +(\d+) +(\d+)", report, re.MULTILINE).groups()
+    assert 0 < int(accepted) < int(drafted)
+
+
 def test_a_trace_left_by_rejected_rows_is_found_and_can_be_rerun(soak, capsys, monkeypatch):
     commit = Runner.commit
 

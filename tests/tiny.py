@@ -1,13 +1,16 @@
 """Tiny models of every family, with every parameter random, and a byte-level tokenizer."""
 
 import json
+import tempfile
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.modeling_layers import MtpLayer
 
 from selfspec.adapters import ADAPTERS, describe
 from selfspec.blocks import build as building
@@ -19,7 +22,9 @@ from selfspec.kernels.rows import MAX_ROWS
 from selfspec.kernels.torch.backend import TorchBackend
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.opening import open_model
+from selfspec.loading.prediction import find_prediction
 from selfspec.loading.reference import our_logits
+from selfspec.loading.weights import prediction_tensors
 from selfspec.pipeline import Pipeline
 from selfspec.training.network import HeadNetwork, choose_shape
 
@@ -76,6 +81,11 @@ FAMILIES["gemma4_text+experts"] = OWN["gemma4_text"] | dict(
     num_global_key_value_heads=1, hidden_size_per_layer_input=0,
 )  # fmt: skip
 HYBRIDS = ["falcon_h1", "qwen3_5_text", "granitemoehybrid", "lfm2"]
+# From the names in transformers' `MtpLayer` to those in Qwen3.5's checkpoints.
+MTP_NAMES = {
+    "eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden",
+    "post_norm": "norm", "mtp_block": "layers.0",
+}  # fmt: skip
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
@@ -158,6 +168,26 @@ def untrained_head(target, exit_layer=1):
     )
     tensors = network.export() | {"vocabulary": np.arange(0, target.model.vocabulary, 2)}
     return HeadFile("tiny", target.fingerprint, exit_layer, shape, tensors, {}, {})
+
+
+def mtp_layer(module):
+    """transformers' own, with random weights, for a Qwen3.5."""
+    body, index = module.model, LAYERS.index("full_attention")
+    return randomise(MtpLayer(module.config, type(body.layers[0]), type(body.norm), index), seed=1)
+
+
+def mtp_tensors(module):
+    """Those of `mtp_layer`, as a checkpoint has them."""
+    named = ((*name.split(".", 1), x) for name, x in mtp_layer(module).state_dict().items())
+    return {f"mtp.{MTP_NAMES[part]}.{rest}": x for part, rest, x in named}
+
+
+def with_mtp(target, module):
+    """Gives that layer to the target of a model in memory, which cannot bring its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(mtp_tensors(module), file := f"{folder}/mtp.safetensors")
+        stored, _ = find_prediction(module, partial(prediction_tensors, [file]))
+        return target.with_prediction(stored)
 
 
 def load(model, **arguments):
