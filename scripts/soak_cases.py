@@ -69,7 +69,9 @@ class Case:
         self.drafting = load(self.name, dtype, precision, threads, head)
         # By the clock, a small model would hardly draft. By the table, a case also repeats exactly.
         self.drafting.costs.fixed = repeats = self.random.random() < 0.85
-        self.setting = f"{threads=}, {head=}, {repeats=}"
+        if full_store := self.random.random() < 0.4:  # Recall then forgets in every round.
+            self.drafting.engine.store.most_bytes = 30_000
+        self.setting = f"{threads=}, {head=}, {repeats=}, {full_store=}"
 
         target = self.plain.target
         self.size = LARGE_CASE if target.facts.parameters > LARGE else SMALL_CASE

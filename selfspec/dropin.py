@@ -165,6 +165,12 @@ def pipeline_for(
     return pipeline
 
 
+def forget() -> None:
+    """For a benchmark: the next call recalls nothing of the earlier ones."""
+    for _, pipeline in _PIPELINES.values():
+        pipeline.engine.store.clear()
+
+
 @lru_cache(4)
 def _tokenizer(name: str) -> Any:
     """`generate` withholds the caller's own."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfspec.drafting.heads.head_file import HeadFile
-from selfspec.drafting.recall.library import Library
+from selfspec.drafting.recalled.library import EMPTY, Library
 from selfspec.drafting.source import Context
 from selfspec.engine import streams
 from selfspec.engine.engine import Engine
@@ -46,7 +46,7 @@ class Pipeline:
         recalls: bool = True,
     ) -> None:  # fmt: skip
         """Unless it `recalls`, a text's drafts owe nothing to any other text."""
-        self.library = Library.find(target.facts) if recalls else None
+        self._recalls, self.library = recalls, Library.find(target.facts) if recalls else EMPTY
         self.target, self.model, self.defaults, self.head = target, target.model, defaults, head
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
@@ -176,7 +176,7 @@ class Pipeline:
         repeats = isinstance(context.rule, Rejection) and options.seed is not None
         costs = self._new_costs(fixed=True) if repeats else self.costs
         context.tenant = tenant.name
-        if self.library and not repeats:
+        if self._recalls and not repeats:
             context.library = self.library
             if tenant.recalls:
                 context.store = self.engine.store

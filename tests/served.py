@@ -64,7 +64,7 @@ class Server:
         return response.status, json.load(response)
 
     def metric(self, name, **labels):
-        text = self.send("/metrics").getresponse().read().decode()
+        text = self.send("/metrics", Authorization="Bearer a").getresponse().read().decode()
         samples = (x for family in text_string_to_metric_families(text) for x in family.samples)
         return sum(
             x.value

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from copy import deepcopy
 from functools import cache, partial
 
@@ -213,6 +214,20 @@ def pipeline(family="llama", head=False, **options):
 @cache
 def decoder(family="llama", head=False, **options):
     return Decoder(pipeline(family, head, **options))
+
+
+@torch.no_grad()
+def surprise(module, prompt, replies, temperature):
+    """Chi-square over whole replies of one length, in standard deviations."""
+    size, length = module.config.vocab_size, len(replies[0].token_ids)
+    endings = torch.cartesian_prod(*[torch.arange(size)] * length)
+    texts = torch.cat([torch.tensor(prompt).expand(len(endings), -1), endings], 1)
+    chances = (module(texts).logits[:, len(prompt) - 1 : -1] / temperature).softmax(-1)
+    expected = len(replies) * chances.gather(2, endings[..., None]).prod(1).flatten().numpy()
+    counts = Counter(tuple(x.token_ids) for x in replies)
+    seen, usual = np.array([counts[tuple(x)] for x in endings.tolist()]), expected >= 5
+    seen, expected = (np.append(x[usual], x[~usual].sum()) for x in (seen, expected))
+    return (((seen - expected) ** 2 / expected).sum() - len(seen)) / (2 * len(seen)) ** 0.5
 
 
 def cli(capsys, *args):

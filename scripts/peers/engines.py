@@ -45,6 +45,7 @@ class Engine(ABC):
 
 class Selfspec(Engine):
     def __init__(self, terms: Terms, head: str | None = None) -> None:
+        from selfspec.drafting.recalled.library import EMPTY
         from selfspec.loading.opening import open_checkpoint
         from selfspec.options import Options
         from selfspec.pipeline import Pipeline
@@ -52,8 +53,10 @@ class Selfspec(Engine):
         source = open_checkpoint(terms.model, "cpu")
         greedy = Options(temperature=0, repetition_penalty=1)
         self.pipeline = Pipeline.open(source, greedy, head, terms.threads)
+        self.pipeline.library = EMPTY  # Recall starts each reply knowing nothing.
 
     def reply(self, prompt: list[int], most: int, **settings: Any) -> Reply:
+        self.pipeline.engine.store.clear()
         chunks = self.pipeline.stream(prompt, max_new_tokens=most, **settings)
         return _timed(token for chunk in chunks for token in chunk.token_ids)
 

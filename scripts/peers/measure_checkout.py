@@ -34,6 +34,7 @@ for prompt, draft, most in map(json.loads, sys.stdin):
     if draft not in decoders:
         decoders[draft] = selfspec.load(sys.argv[1], device="cpu", draft=draft, temperature=0)
         decoders[draft].generate([0], max_new_tokens=8)
+    decoders[draft]._pipeline.engine.forget()
     backend.interpret = timed
     first = next(chunks := decoders[draft].stream(prompt, max_new_tokens=most))
     calls.clear()

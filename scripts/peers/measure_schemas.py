@@ -38,6 +38,7 @@ def _speeds(args: Namespace) -> dict[str, list[float]]:
     decoder = selfspec.load(args.model, max_new_tokens=args.max_new_tokens, temperature=0.7)
 
     def run(prompt: str, schema: Any, seed: int) -> selfspec.Stats:
+        decoder._pipeline.engine.forget()  # Or it would recall the last turn's reply.
         return decoder.generate(prompt, json_schema=schema, seed=seed).stats
 
     run("Hello", {}, 0)

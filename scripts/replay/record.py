@@ -1,4 +1,4 @@
-"""Records replies, and what the exit head and the rounded copy make of each place in them."""
+"""Records replies, and what the target, its head and its rounded copy make of each place."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -8,13 +8,14 @@ from tqdm import tqdm
 
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Scores
+from selfspec.drafting.source import STATE_COLUMNS
 from selfspec.host.files import cache_folder, replacing
 from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options
 from selfspec.pipeline import Pipeline
 
 LENGTH, TEMPERATURE = 192, 0.7
-KEPT = 48  # Of a drafter's logits, the best.
+KEPT, KEPT_OF_TARGET = 48, 1024  # Of a row of logits, the best.
 HEAD_DEPTH, COPY_DEPTH = 6, 8
 
 
@@ -27,13 +28,16 @@ class Recording(NamedTuple):
     head_ids: np.ndarray
     copy_logits: np.ndarray  # [place in the reply, KEPT]
     copy_ids: np.ndarray
+    logits: np.ndarray  # [place in the text, KEPT_OF_TARGET]
+    ids: np.ndarray
+    final: np.ndarray  # [place in the text, STATE_COLUMNS]
 
 
 def recordings() -> list[Recording]:
     """Makes those that the cache folder lacks. Every third reply is sampled."""
     prompts = Path(__file__).with_name("prompts.txt").read_text("utf-8").splitlines()
     paths = [cache_folder() / "replay" / f"{number}.npz" for number in range(len(prompts))]
-    if missing := [number for number, path in enumerate(paths) if not path.exists()]:
+    if missing := [number for number, path in enumerate(paths) if not _is_current(path)]:
         pipeline = Pipeline.open(open_model(DEFAULT_MODEL, "cpu"))
         for number in tqdm(missing, "Recording"):
             temperature = TEMPERATURE if number % 3 == 0 else 0
@@ -41,6 +45,10 @@ def recordings() -> list[Recording]:
             with replacing(paths[number]) as scratch, scratch.open("wb") as file:
                 np.savez(file, **recording._asdict())
     return [Recording(**{name: x[()] for name, x in np.load(path).items()}) for path in paths]
+
+
+def _is_current(path: Path) -> bool:
+    return path.exists() and set(np.load(path)) == set(Recording._fields)
 
 
 def _record(pipeline: Pipeline, prompt: str, temperature: float, seed: int) -> Recording:
@@ -66,6 +74,9 @@ def _record(pipeline: Pipeline, prompt: str, temperature: float, seed: int) -> R
             copy_scores[:, place : place + COPY_DEPTH] = _best(copy.step([(None, chain)])[0])
         runner.run([tree := Tree(state, token)])
         runner.commit([(tree, 0)])
+    final = runner.hidden.final.of(state.memory)[: len(text)]
+    model = pipeline.model
+    scores = _best(Scores(model.lm_head.scores(final), np.arange(model.vocabulary)), KEPT_OF_TARGET)
     return Recording(
         np.array(text),
         len(ids),
@@ -75,11 +86,14 @@ def _record(pipeline: Pipeline, prompt: str, temperature: float, seed: int) -> R
         head_scores[1].astype(np.int32),
         copy_scores[0].astype(np.float32),
         copy_scores[1].astype(np.int32),
+        scores[0].astype(np.float32),
+        scores[1].astype(np.int32),
+        final[:, :STATE_COLUMNS].astype(np.float16),
     )
 
 
-def _best(scores: Scores) -> np.ndarray:
-    """[logits or ids, rows, KEPT]"""
+def _best(scores: Scores, kept: int = KEPT) -> np.ndarray:
+    """[logits or ids, rows, kept]"""
     logits = np.stack([scores.of_row(row) for row in range(len(scores.logits))])
-    best = np.argsort(-logits)[:, :KEPT]
+    best = np.argsort(-logits)[:, :kept]
     return np.stack([np.take_along_axis(logits, best, 1), scores.ids[best]])

@@ -7,6 +7,7 @@ Prints tokens for each plain pass's worth of time. The first run records the rep
 
 import sys
 from collections import deque
+from collections.abc import Iterator
 from collections.abc import Sequence as Many
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,11 +20,12 @@ from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.cli import output
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.source import Context
+from selfspec.drafting.source import STATE_COLUMNS, Context
+from selfspec.drafting.tree import DraftTree
 from selfspec.engine.engine import Engine
 from selfspec.engine.sequence import Sequence
 from selfspec.host.locks import Lock
-from selfspec.kernels.rows import Batch, path
+from selfspec.kernels.rows import Batch, Rows, path
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
 from selfspec.planning.drafts import FREE_SOURCES, Draft, DraftSpec
@@ -33,6 +35,7 @@ from selfspec.sampling.sampling import Sampling
 ROWS = 0.27, 0.12, 0.06  # What one more row adds to a pass over 4-bit weights.
 PASS_SECONDS = 1.0  # So long that planning, which this clock does not time, counts for nothing.
 VOCABULARY = 49152
+TAIL = 3.0  # Logits that were not recorded are taken to be this far below the last that was.
 HEAD_STEP, COPY_STEP = 0.12, 0.4  # Of a 4-bit pass, and of a 16-bit one.
 
 
@@ -42,6 +45,7 @@ class Case(NamedTuple):
     head: bool
     texts: int = 1
     astray: bool = False  # Whether the head is sure of the wrong tokens.
+    recalls: bool = False  # Whether a text recalls the earlier ones.
 
 
 CASES = [
@@ -49,6 +53,8 @@ CASES = [
     Case("4 bits, head", 4, True),
     Case("4 bits, useless head", 4, True, astray=True),
     Case("4 bits, head, 4 texts", 4, True, 4),
+    Case("4 bits, lookup, earlier texts", 4, False, recalls=True),
+    Case("4 bits, head, earlier texts", 4, True, recalls=True),
     Case("16 bits, copy", 16, False),
     Case("16 bits, copy and head", 16, True),
     Case("16 bits, copy and head, 4 texts", 16, True, 4),
@@ -62,7 +68,8 @@ class Machine:
     def __init__(self, case: Case, row: float) -> None:
         self.row, self.seconds = row, 0.0
         self.four_bit_pass = 1.0 if case.bits == 4 else COPY_STEP
-        self.texts: dict[State, Recording] = {}
+        self.running: dict[Sequence, Recording] = {}
+        self.trees: dict[int, Tree] = {}  # The latest that has run, by the id of its memory.
         self.copied: dict[Tree, int] = {}  # How many of its rows the copy has run.
         self.model: Any = SimpleNamespace(
             lock=Lock(),
@@ -72,7 +79,7 @@ class Machine:
             longest_short=0,
             check=lambda *_: None,
             is_long=lambda _: False,
-            backend=SimpleNamespace(free_bytes=lambda: 0),
+            backend=SimpleNamespace(free_bytes=lambda: 0, host=np.asarray),
         )
 
     def spend(self, reading: float, four_bit_passes: float, rows: int) -> None:
@@ -86,12 +93,38 @@ class Machine:
     def most_bytes(self, length: int) -> int:
         return 0
 
+    def text(self, state: State) -> Recording:
+        return next(x for owner, x in self.running.items() if getattr(owner, "state", 0) is state)
+
     def run(self, trees: Many[Tree]) -> None:
-        if rows := sum(len(tree) for tree in trees if tree.state in self.texts):
+        self.trees |= {id(tree.state.memory): tree for tree in trees}
+        if rows := sum(len(tree) for tree in trees if isinstance(tree, DraftTree)):
             self.spend(1, 1, rows)
 
     def logits(self, batch: Batch) -> list[np.ndarray]:
-        return [np.zeros((rows.count, 1)) for rows in batch]
+        found = [np.full((rows.count, VOCABULARY), np.nan, np.float32) for rows in batch]
+        for rows, logits in zip(batch, found, strict=True):
+            for row, text, place in self._recorded(rows):
+                logits[row] = text.logits[place, -1] - TAIL
+                logits[row, text.ids[place]] = text.logits[place]
+        return found
+
+    def final(self, rows: Rows) -> np.ndarray:
+        final = np.zeros((rows.count, STATE_COLUMNS))
+        for row, text, place in self._recorded(rows):
+            final[row] = text.final[place]
+        return final
+
+    def _recorded(self, rows: Rows) -> Iterator[tuple[int, Recording, int]]:
+        """The rows that follow the text. So recall learns nothing here from the wrong ones."""
+        tree = self.trees[id(rows.memory)]
+        text, places = self.text(tree.state), {-1: rows.base - 1}
+        tokens = tree.tokens if isinstance(tree, DraftTree) else text.tokens[rows.base :]
+        for row, parent in enumerate(rows.parents):
+            if parent in places and tokens[row] == text.tokens[places[parent] + 1]:
+                places[row] = places[parent] + 1
+                if row >= rows.first:
+                    yield row - rows.first, text, places[row]
 
     def commit(self, kept: Many[tuple[Tree, int]]) -> None:
         for tree, row in kept:
@@ -124,7 +157,7 @@ class Recorded(Drafter):
         return Scores(logits, (ids + 1) % VOCABULARY if self.astray else ids)
 
     def _row(self, tree: Tree, row: int) -> tuple[np.ndarray, np.ndarray]:
-        text, above = self.machine.texts[tree.state], path(tree.parents, row)[:-1]
+        text, above = self.machine.text(tree.state), path(tree.parents, row)[:-1]
         place = min(tree.state.length + len(above), len(text.tokens) - 1) - text.prompt_length
         if self.is_copy:
             return text.copy_logits[place], text.copy_ids[place]
@@ -148,12 +181,14 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
     def start(text: Recording) -> Sequence:
         rule = make_rule("coupled", Sampling(text.temperature), text.seed, VOCABULARY)
         context = Context(text.tokens[: text.prompt_length].tolist(), rule)
+        if case.recalls:
+            context.store = engine.store
         planner = new_planner(draft, context, None, costs)
         sequence = Sequence(draft, planner, len(text.tokens), case.texts)
         engine.add(sequence)
         return sequence
 
-    waiting, running, tokens = deque(texts), dict[Sequence, Recording](), 0
+    waiting, running, tokens = deque(texts), machine.running, 0
     with patch("selfspec.engine.engine.perf_counter", lambda: machine.seconds):
         while waiting or running:
             while waiting and len(running) < case.texts:
@@ -163,13 +198,13 @@ def replay(texts: Many[Recording], case: Case, row: float, drafts: bool = True) 
             for sequence, text in list(running.items()):
                 if sequence.error:
                     raise sequence.error
-                machine.texts[sequence.state] = text
                 while sequence.logits is not None and len(sequence.tokens) < len(text.tokens):
                     sequence.push(int(text.tokens[len(sequence.tokens)]))
                 if len(sequence.tokens) == len(text.tokens):
                     tokens += sequence.stats.num_decoded_tokens
                     sequence.cancel()
-                    del running[sequence], machine.texts[sequence.state]
+                    engine.scheduler.retire()
+                    del running[sequence]
     return tokens * PASS_SECONDS / machine.seconds
 
 

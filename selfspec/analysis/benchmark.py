@@ -1,10 +1,12 @@
 """Ways of decoding as contenders in a race, and what their trials add up to."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from selfspec.drafting.recalled.store import Store
 from selfspec.engine.results import Result, result_of
 from selfspec.engine.stats import Stats, total
 from selfspec.pipeline import Pipeline
@@ -25,9 +27,11 @@ def built_in_prompts() -> list[Entry]:
     return read_prompts(Path(__file__).with_name("prompts.jsonl"))
 
 
-def ours(pipeline: Pipeline, **options: Any) -> Contender:
+def ours(pipeline: Pipeline, held: Store | None = None, /, **options: Any) -> Contender:
+    """Each turn starts with only what recall `held`, or it would know the reply from another."""
+
     def run(entry: Entry) -> Trial:
-        pipeline.engine.store.clear()  # Or it would recall this very reply from another turn.
+        pipeline.engine.store = deepcopy(held) or Store()
         chunks = list(pipeline.stream(entry.prompt, **options | entry.options))
         return Trial(entry.task, result_of(chunks), [chunk.origin for chunk in chunks])
 

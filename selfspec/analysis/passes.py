@@ -38,7 +38,7 @@ def measure_passes(pipeline: Pipeline, positions: int) -> dict[str, Any]:
     jobs: dict[Any, Callable[[], Any]] = {
         rows: partial(verify, _tokens(rows, model.vocabulary)) for rows in ROWS
     }
-    for name in "early-exit", "layer-skip", "component":
+    for name in "early-exit", "mtp", "layer-skip", "component":
         if name in drafts.names() and (model.layers > 1 or name != "early-exit"):
             (drafter,) = drafts.choose(Options(draft=name)).drafters
             # One prefill serves every draft, since a state does not depend on the cut.

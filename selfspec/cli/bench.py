@@ -22,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print JSON Lines instead of tables")
     add("--limit", type=int, metavar="N", help="use only the first N prompts")
+    add("--after", metavar="FILE", help="answer these prompts first, for lookup to learn from")
     add("--no-transformers", action="store_true", help="leave transformers out")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--sweep", action="store_true", help="speed by draft length and exit layer")
@@ -55,6 +56,9 @@ def run(args: Namespace) -> None:
     entries = (
         read_prompts(args.prompts, args.limit, args.continue_final_message) if args.prompts else []
     )
+    earlier = read_prompts(args.after, None, args.continue_final_message) if args.after else []
+    if earlier and (args.sweep or args.passes is not None):
+        raise SelfspecError("--after does not go with --sweep or --passes")
     if args.sweep:
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise SelfspecError(f"the plot {args.plot} must be a .png, .svg or .pdf file")
@@ -68,7 +72,7 @@ def run(args: Namespace) -> None:
     if args.passes is None:
         limit = args.limit or (2 if args.sweep and not entries else None)
         entries = (entries or built_in_prompts())[:limit]
-    checkpoint = flags.open_checkpoint(args, options, entries)
+    checkpoint = flags.open_checkpoint(args, options, entries + earlier)
     for context in args.passes or ():
         check_number("passes", context, 1, checkpoint.prompts.max_positions - 20)
     pipeline = flags.start(args, checkpoint, options)
@@ -80,7 +84,18 @@ def run(args: Namespace) -> None:
     baseline = None if args.no_transformers else Baseline(args.model, pipeline.model.backend.device)
     if args.passes is not None:
         return _passes(args, pipeline, baseline)
+    _answer_first(pipeline, earlier, entries)
     return _race(args, options, pipeline, baseline, entries)
+
+
+def _answer_first(pipeline: "Pipeline", earlier: list[Entry], timed: list[Entry]) -> None:
+    from tqdm import tqdm
+
+    if any(x.prompt == y.prompt for x, y in product(earlier, timed)):
+        raise SelfspecError("--after has a prompt that is also timed, so its reply would be known")
+    pipeline.engine.forget()
+    for entry in tqdm(earlier, "Answering", disable=not earlier):
+        pipeline.generate(entry.prompt, **entry.options)
 
 
 def _about(args: Namespace) -> dict[str, str]:
@@ -92,30 +107,41 @@ def _race(
     args: Namespace, options: Options, pipeline: "Pipeline",
     baseline: "Baseline | None", entries: list[Entry],
 ) -> None:  # fmt: skip
-    from selfspec.analysis.benchmark import ours, summarise
+    from selfspec import dropin
+    from selfspec.analysis.benchmark import Trial, ours, summarise
     from selfspec.analysis.turns import race
-    from selfspec.dropin import speculate
 
-    rules = args.rules or [None]
+    rules, held = args.rules or [None], pipeline.engine.store
+    known = {"recalled_rows": held.count, "library_rows": len(pipeline.library.all)}
     contenders, plain = {}, {}
     for rule, name in product(rules, ["none", *(args.drafts or ["auto"])]):
         suffix = f" ({rule})" if len(rules) > 1 else ""
-        contenders[name + suffix] = ours(pipeline, rule=rule, **flags.for_draft(options, name))
+        contenders[name + suffix] = ours(
+            pipeline, held, rule=rule, **flags.for_draft(options, name)
+        )
         plain[name + suffix] = "none" + suffix
     first = next(iter(plain))
     if baseline:
         theirs = partial(baseline.run, options, pipeline.sampling(options))
         contenders[baseline.name] = theirs
+
+        def drop_in(entry: Entry) -> Trial:
+            dropin.forget()
+            return theirs(entry, custom_generate=partial(dropin.speculate, head=args.head))
+
         # It runs on transformers' floats, which need not be what a converted model's head fits.
         if not pipeline.target.facts.form:
-            drop_in = partial(speculate, head=args.head)
-            contenders["drop-in"] = partial(theirs, custom_generate=drop_in)
+            contenders["drop-in"] = drop_in
     trials = race(contenders, entries, progress=True)
     rows = {name: summarise(runs, trials[plain.get(name, first)]) for name, runs in trials.items()}
     if args.json:
         for name, row in rows.items():
-            output.json_line(_about(args) | {"draft": name} | row)
+            output.json_line(_about(args) | {"draft": name} | row | known)
         return
+    output.note(
+        "At each turn, lookup knew {recalled_rows:,} rows from earlier prompts, and "
+        "{library_rows:,} from texts that `finetune` had the model write.".format(**known)
+    )
     header = ("draft", "tokens/s", "speed-up", "tokens/round", "draft/verify/rest", "same as plain")
     output.table([header, *(_cells(name, row, name in plain) for name, row in rows.items())])
     if tasks := list(rows[first]["speedup_by_task"]):

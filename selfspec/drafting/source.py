@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.recall.library import EMPTY, Library
-from selfspec.drafting.recall.store import Store
+from selfspec.drafting.recalled.library import EMPTY, Library
+from selfspec.drafting.recalled.store import Store
 from selfspec.drafting.tree import DraftTree, Node, Path
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.rules import Candidate, Rule

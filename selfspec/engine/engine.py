@@ -11,7 +11,7 @@ import numpy as np
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.recall.store import Store
+from selfspec.drafting.recalled.store import Store
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.scheduler import Scheduler
 from selfspec.engine.sequence import Sequence

@@ -18,7 +18,7 @@ from selfspec.drafting.heads.exit_head import ExitHead
 from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.heads import Heads
 from selfspec.drafting.heads.prediction_head import PredictionHead
-from selfspec.drafting.recall.recall import Recall
+from selfspec.drafting.recall import Recall
 from selfspec.drafting.skips.skips import Skips
 from selfspec.drafting.source import Context, Source
 from selfspec.errors import SelfspecError, counted

@@ -1,7 +1,6 @@
 """A checkpoint's prediction layer is transformers' `MtpLayer`, and changes no output."""
 
 import re
-from collections import Counter
 
 import converter
 import numpy as np
@@ -254,7 +253,6 @@ def test_a_batch_gives_the_text_of_plain_decoding(saved, draft):
 @pytest.mark.parametrize("rule", ["rejection", "coupled"])
 @pytest.mark.parametrize("length", [2, None])
 def test_samples_in_batches_have_the_exact_distribution(rule, length):
-    """Chi-square over four new tokens, in standard deviations."""
     size, runs, prompt = 3, 1500, [0, 1, 2, 1]
     module = tiny.build(DENSE, vocab_size=size)
     pipeline = Pipeline(tiny.with_mtp(open_model(module).load(), module), head="none")
@@ -264,16 +262,7 @@ def test_samples_in_batches_have_the_exact_distribution(rule, length):
     replies = [result_of(x) for _, x in in_order(pipeline.engine, requests, lambda x: x, 8)]
     accepted = sum(x.stats.accepted_by_rung.get("mtp", 0) for x in replies)
     assert runs / 5 < accepted < 0.9 * sum(x.stats.num_draft_tokens for x in replies)
-
-    endings = torch.cartesian_prod(*[torch.arange(size)] * 4)
-    texts = torch.cat([torch.tensor(prompt).expand(len(endings), -1), endings], 1)
-    with torch.no_grad():
-        chances = (module(texts).logits[:, len(prompt) - 1 : -1] / 1.5).softmax(-1)
-    expected = runs * chances.gather(2, endings[..., None]).prod(1).flatten().numpy()
-    counts = Counter(tuple(x.token_ids) for x in replies)
-    seen, usual = np.array([counts[tuple(x)] for x in endings.tolist()]), expected >= 5
-    seen, expected = (np.append(x[usual], x[~usual].sum()) for x in (seen, expected))
-    assert (((seen - expected) ** 2 / expected).sum() - len(seen)) / (2 * len(seen)) ** 0.5 < 3.5
+    assert tiny.surprise(module, prompt, replies, 1.5) < 3.5
 
 
 def test_the_command_line_names_it_and_does_not_ask_for_a_head(saved, capsys):

@@ -5,12 +5,11 @@ import pytest
 
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.lookup import Lookup
 from selfspec.drafting.source import Context, Source
 from selfspec.drafting.tree import DraftTree
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
-from selfspec.planning.drafts import FREE_SOURCES, Draft, DraftSpec
+from selfspec.planning.drafts import Draft, DraftSpec
 from selfspec.planning.planner import resume
 from selfspec.planning.tree_planner import MOST_ROWS
 from selfspec.sampling.rules import Rule
@@ -30,8 +29,19 @@ class Counting(Drafter):
         return [Scores(-4.0 * abs(self.ids - wanted[:, None]), self.ids)]
 
 
+class Repeating(Source):
+    """Guesses that it counts upward from any number that it has been past before."""
+
+    name = "lookup"
+
+    def propose(self, path):
+        text = self.context.tokens
+        wanted = [*text, *path][-1] + 1
+        return {wanted: 0.8} if wanted in text else {}
+
+
 def planner_of(text, costs, *drafters):
-    draft = Draft(None, DraftSpec(FREE_SOURCES), drafters)
+    draft = Draft(None, DraftSpec({"lookup": Repeating}), drafters)
     return new_planner(draft, Context(text, Rule(Sampling())), None, costs)
 
 
@@ -131,11 +141,3 @@ def test_drafts_shrink_as_the_batch_fills():
         return len(one_round(planner_of([*range(30), *range(5)], Costs()), batch_rows))
 
     assert rows(1) > rows(3) > rows(64) == 1
-
-
-def test_lookup_prefers_the_longest_match_and_follows_it():
-    lookup = Lookup(Context([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], Rule(Sampling())))
-    estimates = lookup.propose(())
-    assert list(estimates) == [4, 5] and estimates[4] > 0.5 > estimates[5]
-    assert lookup.guesses((4,)) == [(9, 4, 1.0)]
-    assert lookup.guesses((77,)) == []

@@ -21,6 +21,7 @@ from transformers import (
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.function import UserFunction
+from selfspec.drafting.recalled.store import Store
 from selfspec.drafting.source import Context
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
@@ -47,13 +48,18 @@ class Bigrams:
     model = SimpleNamespace(
         lock=Lock(), max_positions=99, stored_bytes=0, check=lambda *_: None,
         chunk=96, longest_short=0, is_long=lambda _: False,
+        backend=SimpleNamespace(host=np.asarray),
     )  # fmt: skip
 
     def new_state(self, length=0):
         return State([])
 
     def run(self, trees):
-        pass
+        for tree in trees:
+            self.tokens = PROMPT if tree.state.length < len(PROMPT) else tree.tokens
+
+    def final(self, rows):
+        return TARGET.numpy()[self.tokens]
 
     def logits(self, batch):
         return [TARGET.numpy()[rows.tokens[rows.first :]] for rows in batch]
@@ -95,6 +101,7 @@ PLANS = {  # A draft, and the length of its chains.
     "tree": (drafting(TableDrafter()), None),
     "ladder": (ladder(GOOD), None),
     "poor ladder": (ladder(POOR), None),
+    "recall": (drafting(), None),
     "function": (drafting(free={"function": partial(UserFunction, function, SIZE)}), None),
 }
 
@@ -134,8 +141,10 @@ def exact(sampling, logits, history):
 def surprise(sampling, rule, plan):
     """Chi-square over the triples after the first token, in standard deviations."""
     seen, accepted, climbed, (draft, length) = Counter(), 0, 0, PLANS[plan]
+    store = Store()  # Each text recalls the earlier ones, which soon fill every token's entries.
     for seed in range(RUNS):
-        planner = new_planner(draft, Context(PROMPT.copy(), rule(seed)), length, Costs(fixed=True))
+        context = Context(PROMPT.copy(), rule(seed), store=store)
+        planner = new_planner(draft, context, length, Costs(fixed=True))
         request = Generation(draft, planner, Options(max_new_tokens=4), TextStream(None, ()))
         *_, last = stream(Engine(Bigrams.model), request)
         seen[tuple(last.result.token_ids[1:])] += 1

@@ -64,3 +64,29 @@ def test_the_command_takes_several_keys(folder, tmp_path, monkeypatch, flags):
     with served.command(tmp_path / "log", "--model", folder, *flags) as (_, server):
         assert [cached(server, key=key) for key in "abab"] == [0, 0, 256, 256]
         assert server.ask(COMPLETE, {"prompt": "a"}, Authorization="Bearer c")[0] == 401
+
+
+def drafted(server, key="a", **more):
+    """The guesses that a greedy reply had, and those that were right."""
+    names = [f"spec_decode_num_{x}_tokens_total" for x in ("draft", "accepted")]
+    before = [server.metric(name) for name in names]
+    body = {"prompt": PROMPT[:20], "max_tokens": 40, "temperature": 0, "ignore_eos": True, **more}
+    assert server.ask(COMPLETE, body, Authorization=f"Bearer {key}")[0] == 200
+    served.until(lambda: server.metric("num_requests_running") == 0)
+    return tuple(server.metric(name) - x for name, x in zip(names, before, strict=True))
+
+
+def test_a_reply_is_recalled_for_its_own_tenant_alone():
+    tenants = [{}, {"key": "b"}, {"cache_salt": "x"}, {"user": "x"}, {"user": "x", "key": "b"}]
+    with serving(settings={"api_keys": ("a", "b")}, num_draft_tokens=4) as server:
+        (alone,) = {drafted(server, **tenant) for tenant in tenants}
+        assert all(drafted(server, **tenant)[1] > alone[1] + 10 for tenant in tenants)
+
+
+def test_with_no_key_a_reply_is_recalled_only_under_a_salt_or_a_user():
+    nameless = [{}, {"user": ""}, {"safety_identifier": "x"}]
+    with serving(num_draft_tokens=4) as server:
+        (alone,) = {drafted(server, **tenant) for tenant in nameless * 2}
+        for tenant in {"cache_salt": "x"}, {"user": "x"}:
+            assert drafted(server, **tenant) == alone
+            assert drafted(server, **tenant)[1] > alone[1] + 10

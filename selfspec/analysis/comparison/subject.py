@@ -41,7 +41,8 @@ class Subject:
         """Raises if the settings do not suit the model."""
         self.target, self.settings, heads = target, settings, _fitting(heads, target)
         self._rule = settings.rule or "rejection"
-        new = partial(Pipeline, target, tokenizer, Options(draft_bits="none").but(**UNTRIMMED))
+        defaults = Options(draft_bits="none").but(**UNTRIMMED)
+        new = partial(Pipeline, target, tokenizer, defaults, recalls=False)
         self.usual = new(usual_head)
         self._pipelines = {None: self.usual, "none": new("none")}
         self._pipelines |= {name: new(head) for name, head in heads.items()}

@@ -45,10 +45,10 @@ NEGLIGIBLE = 7.0  # A vote whose logarithm is this far below the best is not cou
 TOPIC = 0.12  # The last logits still tell a little of the tokens after next.
 IN_TEXT = 2.5  # A token that the text has used is this much likelier.
 NONE_OF_THESE = 0.55
-LEAST_TRUST, MORE_TRUST = 0.2, 0.55  # In a borrowed key, by the likeness of the entry that lent it.
+LEAST_TRUST = 0.4  # In a borrowed key. It grows to 1 with the sameness of the lender.
 LEAST, SUREST = 0.03, 0.99  # A less likely guess is almost never worth a row.
 BLOCK = 64  # Logits that are looked over at once.
-_entry_point = partial(entry_point, **OPTIONS)
+_entry_point: Any = partial(entry_point, **OPTIONS)
 _MATCH_BONUS = MATCH_POWER * np.log(np.arange(1, 9))
 
 
@@ -75,20 +75,24 @@ def _log_vote(entry: Any, query: Any, history: int, bits: int) -> float:
 
 
 @kernel
-def _count(entry: Any, vote: float, trust: float, tally: Any, count: int, vocabulary: int) -> int:
-    """Adds an entry's vote to the first `count` of `tally`, and returns how many there are now."""
+def _count(entry: Any, vote: float, sameness: float, tally: Any, count: int, size: int) -> int:
+    """Adds an entry's vote to the first `count` of `tally`, and returns how many there are now.
+
+    With the very same state, a `sameness` of 1, only the token that came next has a chance.
+    """
     for rank in range(NEXT):
-        token, part, place = entry.next[rank], vote * entry.shares[rank], 0
+        token, place = entry.next[rank], 0
+        part = vote * entry.shares[rank] * (1 - sameness if rank else 1 + sameness)
         while place < count and tally[place].token != token:
             place += 1
-        if place == len(tally) or not (part > 0 and 0 <= token < vocabulary):
+        if place == len(tally) or not (part > 0 and 0 <= token < size):
             continue
         guess = tally[place]
         if place == count:
             guess.token, guess.estimate, guess.strongest, count = token, 0, 0, count + 1
         guess.estimate += part
         if part > guess.strongest:
-            guess.strongest, guess.trust = part, trust
+            guess.strongest, guess.trust = part, LEAST_TRUST + (1 - LEAST_TRUST) * sameness
             for word in range(KEY_WORDS):
                 guess.before[word] = entry.after[word]
     return count
@@ -127,8 +131,8 @@ def vote(
             entry = entries[index]
             weight = _log_vote(entry, query, history, bits)
             if weight > best - NEGLIGIBLE:
-                trust = LEAST_TRUST + MORE_TRUST * _similarity(entry, query, bits)
-                count = _count(entry, math.exp(weight), trust, tally, count, len(logits))
+                sameness = max(_similarity(entry, query, bits), 0.0) ** 3
+                count = _count(entry, math.exp(weight), sameness, tally, count, len(logits))
     total = NONE_OF_THESE
     for guess in tally[:count]:
         topic = math.exp(TOPIC * (logits[guess.token] - best_logit))

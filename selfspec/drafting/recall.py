@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did where the model had the same token and a like state.
+"""Recall: lookup over all that the model has read and written, ranked by its own states.
 
 Each earlier place of the token votes for what came next there. The strongest voter for a guess
 lends it the state that it had, so a chain of guesses needs no pass and no LM head.
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from selfspec.drafting.recall.entries import KEY_BITS, extended, new_entries
+from selfspec.drafting.recalled.entries import KEY_BITS, extended, new_entries
 from selfspec.drafting.source import Context, Estimates, Source, Verified
 from selfspec.drafting.tree import Path
 from selfspec.kernels.cpu.votes import GUESS, note_likeliest, prepare, vote

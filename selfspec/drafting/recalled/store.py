@@ -21,7 +21,7 @@ class Store:
 
     def __init__(self) -> None:
         self._entries = OrderedDict[tuple[str, int], bytearray]()  # The oldest come first.
-        self.count = 0
+        self.count, self.most_bytes = 0, MOST_BYTES
 
     @property
     def bytes(self) -> int:
@@ -52,5 +52,5 @@ class Store:
             held += content[index * size : (index + 1) * size]
             self._entries[tenant, token] = held
             self.count += 1
-        while self.bytes > MOST_BYTES:
+        while self.bytes > self.most_bytes:
             self.count -= len(self._entries.popitem(last=False)[1]) // size

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from selfspec.drafting.heads.head_search import keys_for
-from selfspec.drafting.recall.store import MOST_ENTRIES, NO_ENTRIES
+from selfspec.drafting.recalled.store import MOST_ENTRIES, NO_ENTRIES
 from selfspec.errors import first_line
 from selfspec.host.files import cache_folder, replacing
 from selfspec.kernels.cpu.votes import ENTRY
