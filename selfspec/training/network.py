@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfspec.drafting.heads.head_file import EPS, TAPS, HeadShape
+from selfspec.training.precision import as_operand
 
 SHARE = 0.04  # Of the model's parameters, at most.
 EXEMPT = 50_000_000  # Smaller models may have a larger share.
@@ -34,7 +35,8 @@ def choose_shape(width: int, parameters: int) -> HeadShape:
 
 
 def normalise(x: Tensor) -> Tensor:
-    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt()
+    length: Tensor = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
+    return x * (length.square() / x.shape[-1] + EPS).rsqrt()
 
 
 class HeadNetwork(nn.Module):
@@ -93,16 +95,20 @@ class HeadNetwork(nn.Module):
     def forward(self, token: Tensor, early: Tensor, previous: Tensor, wanted: Tensor) -> Tensor:
         """From [texts, positions, width] each, to the final states where `wanted` is true."""
         w, (mean, deviation) = self.w, self.moments
-        inputs = (normalise(torch.stack([token, early, previous], -2)) - mean[:3]) / deviation[:3]
-        x = F.linear(inputs.flatten(-2), w["fuse"]).float()
+        inputs = [
+            normalise(x).sub_(mean[i]).div_(deviation[i])
+            for i, x in enumerate((token, early, previous))
+        ]
+        x = F.linear(torch.cat([as_operand(x) for x in inputs], -1), w["fuse"]).float()
         projected = F.linear(normalise(x) * w["mix_gain"], w["project"])
         q, k, v, cue, gate = projected.split(self.shape.projected, -1)
-        value = inputs[..., 0, :] * w["recall_token"] + inputs[..., 2, :] * w["recall_state"]
+        value = torch.addcmul(inputs[0] * w["recall_token"], inputs[2], w["recall_state"])
         x = (x + gate.sigmoid() * self._recall(cue, value))[wanted]
         x = x + F.linear(self._near(q, k, v)[wanted], w["attention_out"])
         gate, up = F.linear(normalise(x) * w["mlp_gain"], w["up"]).chunk(2, -1)
         x = x + F.linear(F.silu(gate) * up, w["down"])
-        return (normalise(x) * w["output_gain"] + w["output_shift"]) * deviation[3] + mean[3]
+        shift = w["output_shift"] * deviation[3] + mean[3]
+        return torch.addcmul(shift, normalise(x), w["output_gain"] * deviation[3])
 
     def _near(self, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(-1, (self.shape.heads, -1)).transpose(1, 2) for x in qkv)

@@ -10,7 +10,7 @@ from torch import Tensor
 from selfspec.training.precision import product_dtype
 
 BETAS = 0.9, 0.97
-REFRESH = 20  # Steps between updates of a basis.
+FIRST_REFRESHES, REFRESH = (1, 3, 9, 20), 50  # The steps at which a basis is updated.
 
 
 class Soap:
@@ -60,8 +60,8 @@ class Soap:
     def _basis(self, key: str, gradient: Tensor, step: int) -> Tensor:
         spread, basis = self.tensors[key + "spread"], self.tensors[key + "basis"]
         if step % 4 == 1 or step < 10:
-            spread.addmm_(gradient.T, gradient, beta=0.9)
-        if step in (1, 3, 9) or step % REFRESH == 0:
+            spread.mul_(0.9).add_(_times(gradient.T, gradient))
+        if step in FIRST_REFRESHES or step % REFRESH == 0:
             new = torch.linalg.eigh(spread.cpu() if spread.is_mps else spread).eigenvectors
             new = new.to(basis.device)
             change = basis.T @ new

@@ -27,7 +27,7 @@ from selfspec.training.recipe import Recipe
 from selfspec.training.store import Store
 
 BATCH_TOKENS = 1728
-RATE = 0.06  # The peak learning rate, times the square root of the width.
+RATE = 0.04  # The peak learning rate, times the square root of the width.
 GENTLER = 0.5  # Scales that for a head that has been trained before.
 DECAY = 0.5
 OWN = 0.35  # The share of positions that see the head's own prediction, once it is half trained.
