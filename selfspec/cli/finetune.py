@@ -5,14 +5,13 @@ import dataclasses
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from selfspec.cli import flags, output
 from selfspec.host.files import user_path
-from selfspec.options import Options, check_number
+from selfspec.options import check_number
 from selfspec.precision import Precision
-from selfspec.prompt_file import Entry, read_prompts
+from selfspec.prompt_file import read_prompts
 from selfspec.training.recipe import Recipe
 
 
@@ -20,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=user_path, metavar="DIR", help="the head's folder (default: in the cache)")
     add("--overwrite", action="store_true", help="replace a finished head")
-    add("--start-from", metavar="PATH_OR_HUB_ID", help="go on training a copy of this head")
+    add("--start-from", metavar="PATH_OR_HUB_ID", help="go on from this head, or a base model's")
     add("--data", metavar="FILE", help="your own prompts or text, in the formats of --prompts")
     add("--raw", action="store_true", help="use no chat template: the model continues text")
     add("--json", action="store_true", help="print the outcome as one JSON line")
@@ -60,10 +59,9 @@ def run(args: Namespace) -> None:
     _keep_freed_memory()
 
     from selfspec.analysis import plots
-    from selfspec.analysis.benchmark import built_in_prompts, ours
-    from selfspec.analysis.turns import race
+    from selfspec.analysis.head_speed import speedups, verdict
     from selfspec.drafting.heads.head_file import HeadFile
-    from selfspec.intervals import ratio
+    from selfspec.training.card import write_card
     from selfspec.training.finetune import finetune
 
     flags.use_threads(args)
@@ -84,18 +82,14 @@ def run(args: Namespace) -> None:
         found = ". It guesses no better than the head in use, so to use it, name it with --head"
     output.note(f"Saved the head in {folder}{found}.")
 
-    encode = partial(pipeline.prompts.encode_ending, options=Options(raw=recipe.raw))
-    entries = [Entry(encode(entry.prompt)) for entry in built_in_prompts()[:6]]
-    drafts = "lookup", "early-exit", "auto"
-    greedy = partial(ours, pipeline, max_new_tokens=48, temperature=0)
-    trials = race({name: greedy(draft=name) for name in ("none", *drafts)}, entries, True)
-    # Greedy texts are all alike, so a ratio of seconds is a speed-up.
-    seconds = {name: [x.result.stats.decode_seconds for x in trials[name]] for name in trials}
-    speeds = {name: ratio(zip(seconds["none"], seconds[name], strict=True)) for name in drafts}
     report = {"model": args.model, "head": str(folder), **metrics}
-    report["speedup"] = {name: value or 0.0 for name, (value, _) in speeds.items()}
-    report["speedup_ci"] = {name: interval for name, (_, interval) in speeds.items()}
+    report |= speedups(pipeline, recipe.raw)
+    said = verdict(report["gain"], report["gain_ci"])
+    write_card(
+        folder, head, args.model, args.quantize, said.replace("this machine", "its maker's machine")
+    )
     (output.json_line if args.json else _print)(report)
+    output.note(said)
 
 
 def _print(report: dict[str, Any]) -> None:

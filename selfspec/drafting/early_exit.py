@@ -5,7 +5,7 @@ prediction stands in for the previous final state, until verification overwrites
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class HeadState:
     ids: np.ndarray  # The head's frequent tokens, then the text's rare ones.
     rare: dict[int, np.ndarray]  # Their rows of the LM head.
     rare_scorer: Matrix | None = None
+    waiting: set[int] = field(default_factory=set)  # Rare tokens that it does not score yet.
 
 
 class HeadDrafter(Drafter):
@@ -85,7 +86,10 @@ class HeadDrafter(Drafter):
                 text.own.length += count
 
     def _admit(self, text: HeadState, tokens: list[int]) -> None:
-        if new := sorted(set(tokens) - self.head.known - text.rare.keys()):
+        """A long text's new tokens wait for a few more, since all are packed again."""
+        text.waiting |= set(tokens) - self.head.known - text.rare.keys()
+        if len(text.waiting) > len(text.rare) // 16:
+            new, text.waiting = sorted(text.waiting), set()
             rare = text.rare | dict(zip(new, self.runner.model.lm_head[new], strict=True))
             scorer = self.head.backend.pack([np.stack(list(rare.values()))], lasting=False)
             text.rare, text.rare_scorer, text.ids = rare, scorer, np.concatenate([text.ids, new])

@@ -17,7 +17,7 @@ from selfspec.host.files import cache_folder
 HASH = "[0-9a-f]{32}"
 SCRATCH = rf"\.{HASH}(\.\w+)?"  # What `files.replacing` leaves if it is killed.
 VERSIONED = r'\{\s*"format_version": ?\d+,\s*'  # How each of our JSON files begins.
-HEAD_FILES = r"head\.json|head\.safetensors|loss\.png"
+HEAD_FILES = r"head\.json|head\.safetensors|loss\.png|README\.md"
 RUN_FILES = r"run\.json|((text|exit\d+)-\d{5,}|trainer-exit\d+[\w-]*)\.safetensors"
 Finder = Callable[[Path], list[Path]]  # Our files and folders at one entry, the innermost first.
 

@@ -160,7 +160,7 @@ class Drafts:
 
     def _build(self, spec: DraftSpec) -> Draft:
         model, copy = self.model, spec.copy
-        lower = model.below(spec.exit_layer)
+        lower = model.below(spec.head.layers if spec.head else spec.exit_layer)
         if spec.route and not copy:
             lower = layer_skip.shared_part(model, spec.route)
         drafting = self._runner(copy.route(lower) if copy else lower)
@@ -177,5 +177,5 @@ class Drafts:
         elif spec.mtp:
             drafters.append(self._head_drafter(drafting, self._prediction_head(self._prediction)))
         if not spec.exit_layer and (copy or not spec.route) and (head := self.heads.default):
-            lower = model.below(head.exit_layer)  # Any cut would do, and this one shares prefixes.
+            lower = model.below(head.layers)  # Any cut would do, and this one shares prefixes.
         return Draft(self._runner(lower), spec, tuple(drafters))

@@ -1,27 +1,31 @@
 """A whole fine-tuning run: write texts, train the head, save it."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
 from tqdm import tqdm
 
 from selfspec.drafting.heads import head_file
 from selfspec.drafting.heads.head_file import HeadFile
+from selfspec.drafting.heads.head_search import keys_for
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
 from selfspec.host.files import cache_folder, check_writable, make_private
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
+from selfspec.loading.target import Target
 from selfspec.pipeline import Pipeline
 from selfspec.precision import FULL, Precision
 from selfspec.text.prompts import Prompt
 from selfspec.training.network import choose_shape
 from selfspec.training.objective import Objective, token_mass
+from selfspec.training.recallable import save_library
 from selfspec.training.recipe import Recipe
 from selfspec.training.run import Run
 from selfspec.training.succession import install
@@ -29,6 +33,7 @@ from selfspec.training.trainer import Trainer
 from selfspec.training.writer import UNDRAFTED
 
 WORKING = 0.93  # The share of the budget for writing and training; the rest is for measuring.
+log = logging.getLogger(__name__)
 
 
 def finetune(
@@ -46,8 +51,6 @@ def finetune(
     if start and (start.exit_layer != recipe.exit_layer or not recipe.exit_state):
         wanted = f"--exit-layer {start.exit_layer}, and no --no-exit-state"
         raise SelfspecError(f"to start from that head, use {wanted}")
-    if start and not start.recipe.get("exit_state", True):
-        raise SelfspecError("a head trained with --no-exit-state cannot be started from")
     if out:
         _check_destination(out, overwrite)
     place = choose_device(precision.device(device))
@@ -57,13 +60,15 @@ def finetune(
     place = place if place.index is not None else accelerator.device
     source = open_checkpoint(model, place, precision=precision)
     check_exit_layer(recipe.exit_layer, source.layers)
-    pipeline = Pipeline.open(source, UNDRAFTED, start or "none", threads)  # Checks that it fits.
+    pipeline = Pipeline.open(source, UNDRAFTED, "none", threads)
     target = pipeline.target
+    if start:
+        _check_start(start, target)
     label = Path(source.name).name.replace(":", "-")  # Windows forbids the : of `repo:Q8_0`.
     name = f"{label}-{target.fingerprint[:8]}{recipe.suffix}"
     name += f"-exit{recipe.exit_layer}" if recipe.exit_layer > 1 else ""
     # A head can give away some of what it was trained on.
-    private = not out and bool(data or (start and _had_own_prompts(start.recipe)))
+    private = not out and bool(data or (start and start.private))
     out = out or cache_folder() / "heads" / name
     _check_destination(out, overwrite)
     if private:
@@ -73,14 +78,22 @@ def finetune(
     if run.wants_text:
         run.write_texts()
     began = monotonic()
-    for path in tqdm(run.store.shapes, "Reading the exit layer", disable=run.silent):
-        run.store.add_exit(target.model, path)
+    if run.self_written and accelerator.is_main_process:
+        save_library(run.store, target.facts)
+    if not run.blind:
+        for path in tqdm(run.store.shapes, "Reading the exit layer", disable=run.silent):
+            run.store.add_exit(target.model, path)
 
     mass = accelerator.reduce(token_mass(run.store, target.model.vocabulary).to(place), "sum")
     if start:  # Its tokens stay, unless the new texts have more use for others.
         mass[start.tensors["vocabulary"].tolist()] += 1
-    objective = Objective(target.model, mass.cpu(), recipe.exit_state)
-    shape = start.shape if start else choose_shape(target.model.width, target.facts.parameters)
+    objective = Objective(target.model, mass.cpu())
+    tokens = int(accelerator.reduce(torch.tensor(run.store.tokens, device=place), "sum"))
+    shape = (
+        start.shape if start else choose_shape(target.model.width, target.facts.parameters, tokens)
+    )
+    if width := broadcast_object_list([run.saved_mlp_width()])[0]:
+        shape = replace(shape, mlp_width=width)
     trainer = Trainer(accelerator, objective, run.store, shape, recipe)
     if start:
         trainer.start_from(start.tensors)
@@ -88,11 +101,10 @@ def finetune(
     left = WORKING * budget - run.seconds - (monotonic() - began)
     trainer.train(max(left, budget / 5), run.checkpoint)
 
-    tokens = int(accelerator.reduce(torch.tensor(run.store.tokens, device=place), "sum"))
     facts = {"tokens": tokens, "own_prompts": len(data), "processes": accelerator.num_processes}
     facts |= {"started_from": start.recipe} if start else {}
     tensors = trainer.network.export() | {"vocabulary": objective.vocabulary.numpy()}
-    if not recipe.exit_state:
+    if run.blind:
         for name in "input_gain", "input_shift":
             tensors[name][shape.width : 2 * shape.width] = 0
     about = f"{source.name} with {precision.words}" if precision.words else source.name
@@ -109,9 +121,16 @@ def finetune(
     return Pipeline(target, pipeline.prompts.tokenizer, head=out), head, out
 
 
-def _had_own_prompts(recipe: dict[str, Any]) -> bool:
-    earlier = recipe.get("started_from")
-    return bool(recipe.get("own_prompts") or (earlier and _had_own_prompts(earlier)))
+def _check_start(start: HeadFile, target: Target) -> None:
+    """The head of a base model is a good start for its fine-tunes, which have its shape."""
+    model, ids = target.model, start.tensors["vocabulary"]
+    if start.shape.width != model.width or not 0 <= ids.min() <= ids.max() < model.vocabulary:
+        raise SelfspecError(
+            f"that head was trained for another model ({start.model}), whose width or vocabulary "
+            "is not this one's"
+        )
+    if not start.fits(keys_for(target.facts)):
+        log.info("That head is for %s. It will help if this model is a relative.", start.model)
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:

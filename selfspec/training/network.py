@@ -9,6 +9,7 @@ One transformer layer, with two kinds of attention side by side:
 """
 
 import math
+from functools import reduce
 
 import numpy as np
 import torch
@@ -16,13 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfspec.drafting.heads.head_file import EPS, TAPS, HeadShape
-from selfspec.training.precision import as_operand
 
 SHARE = 0.04  # Of the model's parameters, at most.
 EXEMPT = 50_000_000  # Smaller models may have a larger share.
+TOKENS_PER_UNIT = 400  # Of its MLP. With few tokens, a wider one only makes the steps slower.
 
 
-def choose_shape(width: int, parameters: int) -> HeadShape:
+def choose_shape(width: int, parameters: int, tokens: float = math.inf) -> HeadShape:
+    """For a head that will learn from so many `tokens`."""
     head_width = 64 if width >= 256 else 16
 
     def shape(mlp_width: int) -> HeadShape:
@@ -31,6 +33,7 @@ def choose_shape(width: int, parameters: int) -> HeadShape:
 
     room = SHARE * parameters - sum(map(math.prod, shape(0).tensors.values())) - 16384
     most = 2 * width if parameters < EXEMPT else min(2 * width, int(room / (3 * width)))
+    most = int(min(most, max(width / 2, tokens / TOKENS_PER_UNIT)))
     return shape(max(32, most // 32 * 32))
 
 
@@ -84,7 +87,8 @@ class HeadNetwork(nn.Module):
         """The inverse of `export`."""
         w = {name: torch.tensor(x).to(self.moments) for name, x in tensors.items()}
         mean, deviation = self.moments
-        deviation[:3] = 1 / w["input_gain"].view(3, -1)
+        gain = w["input_gain"].view(3, -1)
+        deviation[:3] = 1 / gain.where(gain != 0, 1)  # A blind head has none for the exit layer.
         mean[:3] = -w["input_shift"].view(3, -1) * deviation[:3]
         w["sharpness"], w["sink"] = w["sharpness"] / 10, w["sink"] / 10
         w["output_gain"] = w["output_gain"] / deviation[3]
@@ -92,14 +96,18 @@ class HeadNetwork(nn.Module):
         for name, x in self.w.items():
             x.copy_(w[name])
 
-    def forward(self, token: Tensor, early: Tensor, previous: Tensor, wanted: Tensor) -> Tensor:
+    def forward(
+        self, token: Tensor, early: Tensor | None, previous: Tensor, wanted: Tensor
+    ) -> Tensor:
         """From [texts, positions, width] each, to the final states where `wanted` is true."""
         w, (mean, deviation) = self.w, self.moments
-        inputs = [
-            normalise(x).sub_(mean[i]).div_(deviation[i])
+        inputs = {
+            i: normalise(x).sub_(mean[i]).div_(deviation[i])
             for i, x in enumerate((token, early, previous))
-        ]
-        x = F.linear(torch.cat([as_operand(x) for x in inputs], -1), w["fuse"]).float()
+            if x is not None
+        }
+        fuse = w["fuse"].chunk(3, 1)
+        x = reduce(torch.add, (F.linear(x, fuse[i]).float() for i, x in inputs.items()))
         projected = F.linear(normalise(x) * w["mix_gain"], w["project"])
         q, k, v, cue, gate = projected.split(self.shape.projected, -1)
         value = torch.addcmul(inputs[0] * w["recall_token"], inputs[2], w["recall_state"])

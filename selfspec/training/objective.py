@@ -31,26 +31,27 @@ def token_mass(store: Store, size: int) -> Tensor:
 
 
 class Objective:
-    def __init__(self, model: Model, mass: Tensor, exit_state: bool = True) -> None:
-        self.model, self.exit_state = model, exit_state
+    def __init__(self, model: Model, mass: Tensor) -> None:
+        self.model = model
         self.device = torch.device(model.backend.device)
         self.vocabulary = mass.topk(min(VOCABULARY, len(mass))).indices
         self.place = torch.full((len(mass),), -1)
         self.place[self.vocabulary] = torch.arange(len(self.vocabulary))
         self.frequent = self._look_up(model.lm_head, self.vocabulary)
 
-    def inputs(self, texts: Texts) -> tuple[Tensor, Tensor, Tensor]:
-        """Embeddings, exit states and final states."""
+    def inputs(self, texts: Texts) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Embeddings, exit states unless the head is blind, and final states."""
         ids, order = texts["tokens"].unique(return_inverse=True)
         token = self._look_up(self.model.embedding, ids)[order]
-        early, final = (texts[name].to(self.device, torch.float32) for name in ("early", "final"))
-        return token, early if self.exit_state else torch.zeros_like(early), final
+        early = texts["early"].to(self.device, torch.float32) if "early" in texts else None
+        return token, early, texts["final"].to(self.device, torch.float32)
 
     def moments(self, batches: Iterable[Texts]) -> Tensor:
         """The first two raw moments of what `HeadNetwork` standardises."""
         sums = []
         for texts in batches:
             token, early, final = self.inputs(texts)
+            early = torch.zeros_like(final) if early is None else early
             x = torch.stack([*map(normalise, (token, early, final)), final]).flatten(1, 2)
             sums.append(torch.stack([x.mean(1), x.square().mean(1)]))
         return torch.stack(sums).mean(0)

@@ -42,6 +42,8 @@ class Soap:
             assert x.grad is not None
             parts = zip(self._parts(name, x), self._parts(name, x.grad), strict=True)
             for index, (part, gradient) in enumerate(parts):
+                if name == "fuse" and not gradient.any():
+                    continue  # A blind head does not get this input.
                 key, rotates = f"{name}.{index}.", self._rotates(name, x)
                 mean, square = self.tensors[key + "mean"], self.tensors[key + "square"]
                 if rotates:

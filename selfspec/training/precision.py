@@ -17,9 +17,3 @@ def fast_products(device: torch.device) -> torch.autocast:
     """Casts are not cached: one made under `no_grad` would cut a weight off from its gradient."""
     enabled = product_dtype(device) == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
-
-
-def as_operand(x: torch.Tensor) -> torch.Tensor:
-    """Rounds now what a product would round anyway, so that there is less to copy before that."""
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x

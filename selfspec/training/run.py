@@ -5,9 +5,11 @@ import json
 import logging
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from selfspec.drafting.heads.head_file import HeadFile
@@ -23,10 +25,10 @@ from selfspec.text.prompts import Prompt
 from selfspec.training.recipe import Recipe
 from selfspec.training.scripts import ScriptMaker
 from selfspec.training.store import Store
-from selfspec.training.writer import ScriptedSampler, write
+from selfspec.training.writer import UNDRAFTED, ScriptedSampler, write
 
 FORMAT_VERSION = 1
-WRITING = 0.55  # Its share of the budget.
+WRITING = 0.45  # Its share of the budget. Twice the training gains more than twice the text.
 log = logging.getLogger(__name__)
 
 
@@ -48,11 +50,18 @@ class Run:
         self.note = folder / "run.json"
         noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
         self.seconds: float = noted.get("writing_seconds", 0.0)
-        self.store = Store(folder, recipe.exit_layer)
-        kind = recipe.suffix
-        if start:  # Only a run from the same head may resume this one.
-            kind += "-" + hashlib.sha256(start.tensors["fuse"].tobytes()).hexdigest()[:8]
-        self.checkpoint = folder / f"trainer-exit{recipe.exit_layer}{kind}.safetensors"
+        self.self_written: bool = noted.get("self_written", False) if noted else not data
+        # Only a run from the same head may resume this one.
+        origin = hashlib.sha256(start.tensors["fuse"].tobytes()).hexdigest()[:8] if start else ""
+        seeing, blind = (
+            folder / f"trainer-exit{recipe.exit_layer}{kind}{origin and '-'}{origin}.safetensors"
+            for kind in ("", "-blind")
+        )
+        # The first layer adds next to nothing, and beside a quantised target it is dear to run.
+        spared = pipeline.model.bits < 16 and recipe.exit_layer == 1 and not seeing.exists()
+        self.blind = start.blind if start else spared or not recipe.exit_state
+        self.checkpoint = blind if self.blind else seeing
+        self.store = Store(folder, 0 if self.blind else recipe.exit_layer)
         minutes, tokens = noted.get("minutes", 0), noted.get("tokens", 0)
         larger = recipe.minutes > minutes or recipe.tokens > tokens
         self.wants_text = larger or not self.checkpoint.exists()
@@ -65,7 +74,9 @@ class Run:
         scripts = ScriptMaker(prompts, self.data, recipe.raw)
         length, wanted = min(recipe.length, prompts.max_positions), recipe.tokens / self.processes
         deadline = monotonic() + WRITING * 60 * recipe.minutes - self.seconds
-        texts = min(max(24, int(4 * recipe.minutes)), recipe.batch_size)  # Until we know what fits.
+        each = self.pipeline.drafts.choose(UNDRAFTED).runner.most_bytes(length)
+        most = min(recipe.batch_size, max(2, self.pipeline.engine.scheduler.memory_limit // each))
+        texts = min(max(24, int(4 * recipe.minutes)), most)  # Until we know how many take how long.
         with tqdm(
             desc="Writing", unit=" tokens", initial=store.tokens, disable=self.silent, mininterval=2
         ) as bar:
@@ -87,10 +98,16 @@ class Run:
                 took = monotonic() - began
                 self.seconds += took
                 self._note()
-                texts = min(recipe.batch_size, int(texts * (deadline - monotonic()) / took))
+                texts = min(most, int(texts * (deadline - monotonic()) / took))
                 if texts < 2:
                     break
         self._note()
+
+    def saved_mlp_width(self) -> int:
+        """That of the head whose training is to be resumed, or 0."""
+        with suppress(OSError, SafetensorError), safe_open(self.checkpoint, "np") as file:
+            return int(file.get_slice("w.down").get_shape()[1])
+        return 0
 
     def finish(self) -> None:
         self.seconds = 0.0
@@ -99,5 +116,6 @@ class Run:
 
     def _note(self) -> None:
         budget = {"minutes": self.recipe.minutes, "tokens": self.recipe.tokens}
+        progress = {"writing_seconds": self.seconds, "self_written": self.self_written}
         version = {"format_version": FORMAT_VERSION}
-        write_json(self.note, version | budget | {"writing_seconds": self.seconds})
+        write_json(self.note, version | budget | progress)

@@ -23,7 +23,7 @@ Texts = dict[str, Tensor]  # Each is [texts, positions, ...].
 
 
 class Store:
-    """The first few texts of the first shard are held out."""
+    """The first few texts of the first shard are held out. An `exit_layer` of 0 means none."""
 
     def __init__(self, folder: Path, exit_layer: int) -> None:
         self.folder, self.exit_layer = folder, exit_layer
@@ -73,7 +73,7 @@ class Store:
 
     def read(self, path: Path, texts: list[int]) -> Texts:
         result = {}
-        for source in path, self._exit(path):
+        for source in (path, self._exit(path)) if self.exit_layer else (path,):
             with safe_open(source, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
                     result[name] = torch.stack([file.get_slice(name)[text] for text in texts])

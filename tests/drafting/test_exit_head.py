@@ -18,7 +18,10 @@ from selfspec.training.network import HeadNetwork, choose_shape
     ("backend", "rounded", "tolerance"),
     [("torch", False, 1e-4), ("numba", False, 1e-4), ("numba", True, 0.06)],
 )
-def test_drafts_match_the_training_network_at_every_depth(backend, rounded, tolerance, monkeypatch):
+@pytest.mark.parametrize("blind", [False, True])
+def test_drafts_match_the_training_network_at_every_depth(
+    backend, rounded, tolerance, blind, monkeypatch
+):
     model, shape = tiny.model("falcon_h1", backend), choose_shape(40, 1)
     if not rounded:
         monkeypatch.setattr(model.backend, "pack_draft", lambda x, _: model.backend.pack([x]))
@@ -26,7 +29,9 @@ def test_drafts_match_the_training_network_at_every_depth(backend, rounded, tole
     network = tiny.randomise(HeadNetwork(shape, moments)).requires_grad_(False)
     network.w["sink"].fill_(0.4)
     tensors = network.export() | {"vocabulary": np.arange(10, 259)}
-    runner, text = Runner(model, model.below(1)), tiny.tokens(130, below=20)
+    for name in ("input_gain", "input_shift") * blind:
+        tensors[name][40:80] = 0
+    runner, text = Runner(model, model.below(1 - blind)), tiny.tokens(130, below=20)
     states = torch.as_tensor(runner.hidden.all.of(runner.prefill(text).memory))
     token, early, final = states[:130].chunk(3, 1)
 
@@ -42,7 +47,7 @@ def test_drafts_match_the_training_network_at_every_depth(backend, rounded, tole
                 node = tree.add(node, text[position])
             (scores,) = drafter.step([(own, tree)])
             live, ids = scores.logits, scores.ids
-            inputs = (x[None] for x in (token, early, F.pad(seen, (0, 0, 1, -1))))
+            inputs = token[None], None if blind else early[None], F.pad(seen, (0, 0, 1, -1))[None]
             seen[position] = network(*inputs, torch.ones(1, 130, dtype=torch.bool))[position]
             expected = model.lm_head.scores(seen[position][None].numpy())[0, ids]
             assert np.linalg.norm(live[-1] - expected) < tolerance * np.linalg.norm(expected)

@@ -9,12 +9,15 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load, load_file
 from tiny import cli, records
 
+from selfspec.analysis.head_speed import verdict
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.heads import head_search
 from selfspec.options import Options
@@ -32,13 +35,14 @@ def test_every_layout_trains_on_the_models_true_states(capsys, tmp_path, fresh_c
     model = tiny.save(tmp_path / "model", family, chat=family != "gpt2")
     (report,) = records(cli(capsys, "finetune", "--model", model, *SMALL)[1])
     assert len(report["top4_by_depth"]) == 3 and report["speedup"]["auto"] > 0
-    assert sorted(os.listdir(report["head"])) == ["head.json", "head.safetensors", "loss.png"]
+    files = ["README.md", "head.json", "head.safetensors", "loss.png"]
+    assert sorted(os.listdir(report["head"])) == files
     shard = load_file(next(fresh_cache.rglob("text-00000*")))
     final = tiny.finals(tiny.load(model).model, shard["tokens"][5].tolist())
     torch.testing.assert_close(shard["final"][5].float(), final, atol=5e-3, rtol=2e-3)
     assert tiny.head_of(model)
     kinds = [item["kind"] for item in records(cli(capsys, "cache", "--json")[1])]
-    assert kinds == ["prepared", "checked", "heads", "heads", "links", "runs"]
+    assert kinds == ["prepared", "checked", "heads", "heads", "links", "recall", "runs"]
 
 
 def test_a_bf16_checkpoint_is_written_with_its_own_states(capsys, tmp_path, fresh_cache):
@@ -104,17 +108,92 @@ def test_a_run_can_start_from_a_finished_head(capsys, folder, tmp_path, fresh_ca
     args += "--start-from", tmp_path / "a", "--out", tmp_path / "b"
     code, _, error = cli(capsys, *args, "--exit-layer", 2)
     assert code == 2 and "--exit-layer 1" in error
-    other = tiny.save(tmp_path / "other", "gpt2", chat=False)
+    other = tiny.save(tmp_path / "other", hidden_size=64)
     code, _, error = cli(capsys, *args, "--model", other)
     assert code == 2 and "another model" in error
-    cli(capsys, "finetune", "--model", folder, *SMALL, "--no-exit-state", "--out", tmp_path / "c")
-    code, _, error = cli(capsys, *args, "--start-from", tmp_path / "c")
-    assert code == 2 and "--no-exit-state" in error
     (second,) = records(cli(capsys, *args)[1])
     assert second["loss_curve"][0] < 0.8 * first["loss_curve"][0]
     recipe = json.loads((tmp_path / "b" / "head.json").read_text())["recipe"]
     assert (recipe["epochs"], recipe["started_from"]["epochs"]) == (2, 20)
     assert (tmp_path / "a" / "head.safetensors").read_bytes() == weights
+
+
+def test_a_base_models_head_is_a_start_for_its_fine_tune(capsys, folder, tmp_path, fresh_cache):
+    cli(capsys, "finetune", "--model", folder, *SMALL, "--epochs", 20, "--out", tmp_path / "base")
+    module = tiny.build("llama")
+    for x in module.parameters():
+        x.data *= 1.02
+    module.save_pretrained(tuned := tmp_path / "tuned")
+    tiny.tokenizer().save_pretrained(tuned)
+    args = "finetune", "--model", tuned, *SMALL, "--overwrite"
+    (cold,) = records(cli(capsys, *args)[1])
+    (warm,) = records(cli(capsys, *args, "--start-from", tmp_path / "base")[1])
+    assert warm["loss_curve"][-1] < 0.9 * cold["loss_curve"][-1]
+    assert tiny.head_of(tuned).folder == Path(warm["head"])
+
+
+def test_a_quantised_models_head_runs_no_layer(capsys, folder, tmp_path, fresh_cache):
+    args = "finetune", "--model", folder, *SMALL, "--quantize", "int4"
+    (first,) = records(cli(capsys, *args, "--epochs", 20, "--out", tmp_path / "a")[1])
+    (second,) = records(cli(capsys, *args, "--start-from", tmp_path / "a")[1])
+    assert second["loss_curve"][0] < 0.8 * first["loss_curve"][0]
+    assert not list(fresh_cache.rglob("exit1-*"))
+    for head in first["head"], second["head"]:
+        pipeline = tiny.load(folder, quantize="int4", head=head)
+        assert pipeline.drafts.choose(Options()).drafter.runner.lower == ()
+        plain, drafted = (
+            pipeline.generate("Hi", draft=x, temperature=0, num_draft_tokens=2, max_new_tokens=60)
+            for x in ("none", "early-exit")
+        )
+        assert drafted.token_ids == plain.token_ids and drafted.stats.num_early_exit_tokens
+
+
+def test_recall_starts_from_self_written_texts_and_no_others(capsys, folder, tmp_path, fresh_cache):
+    (tmp_path / "own.txt").write_text("A secret.")
+    args = "finetune", "--model", folder, *SMALL, "--overwrite"
+    cli(capsys, *args, "--data", tmp_path / "own.txt")
+    assert not len(tiny.load(folder).library.all)
+
+    cli(capsys, *args)
+    notes = {json.loads(x.read_text())["self_written"]: x for x in fresh_cache.rglob("run.json")}
+    shard, library = (
+        load_file(notes[True].with_name("text-00000.safetensors")),
+        tiny.load(folder).library,
+    )
+    held = library.entries(int(shard["tokens"][3, 70]))
+    signs = np.packbits(shard["final"][3, 70].numpy() > 0).tobytes()
+    (entry,) = (x for x in held if x["after"].tobytes().startswith(signs))
+    assert entry["next"][1:].tolist() == shard["top_ids"][3, 70, :3].tolist()
+
+    cli(capsys, "cache", "remove", "recall")
+    unmarked = json.loads(notes[True].read_text())
+    del unmarked["self_written"]
+    notes[True].write_text(json.dumps(unmarked))
+    assert cli(capsys, *args)[0] == 0 and not len(tiny.load(folder).library.all)
+
+
+def test_a_card_says_what_the_head_is_and_spares_a_readme(capsys, folder, tmp_path, fresh_cache):
+    (tmp_path / "own.txt").write_text("A secret.")
+    args = "finetune", "--model", folder, *SMALL, "--overwrite", "--out", tmp_path / "head"
+    path = tmp_path / "head" / "README.md"
+    _, out, err = cli(capsys, *args)
+    card = ModelCard.load(path)
+    assert card.data.library_name == "selfspec" and "own openings" in card.text
+    assert f"--model {Path(folder).name} " in card.text and folder not in card.content
+    gain = f"{records(out)[0]['gain']:.2f} times as fast as with no head"
+    assert gain in card.text and gain in err.splitlines()[-1]
+    cli(capsys, *args, "--data", tmp_path / "own.txt")
+    assert "may give away" in path.read_text() and "secret" not in path.read_text()
+    path.write_text("My notes")
+    assert cli(capsys, *args)[0] == 0 and path.read_text() == "My notes"
+
+
+@pytest.mark.parametrize(
+    ("interval", "words"),
+    [((1.1, 1.3), "helps"), ((0.9, 1.3), "makes no clear"), ((0.8, 0.9), "does not help")],
+)
+def test_the_verdict_claims_no_more_than_the_interval_shows(interval, words):
+    assert verdict(1.0, interval).startswith(f"The head {words} ")
 
 
 def test_own_data_is_what_the_model_reads(capsys, folder, tmp_path, fresh_cache):

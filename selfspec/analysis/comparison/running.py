@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
-from selfspec.drafting.source import Context
+from selfspec.drafting.source import STATE_COLUMNS, Context, Verified
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.stats import Stats
+from selfspec.kernels.rows import Rows, chain
 from selfspec.planning.choice import new_planner
 from selfspec.planning.costs import Costs
 from selfspec.planning.drafts import Draft
@@ -52,13 +53,20 @@ def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
     rule = make_rule("rejection", Sampling(1.0), None, runner.model.vocabulary)
     planner, state = new_planner(draft, Context(text, rule), 1, Costs()), runner.prefill(prompt)
     own, hits, distance = drafter and drafter.start(state, text), 0, 0.0
+    read = prompt  # In the last pass, with no guesses.
+    logits = runner.logits([Rows(len(prompt) - 1, [-1], memory=state.memory)])[0]
     for token in reply[:-1]:
         text.append(token)
+        rows = Rows(state.length - len(read), chain(len(read)), memory=state.memory)
+        final = runner.model.backend.host(runner.final(rows)[:, :STATE_COLUMNS])
+        for source in planner.free:
+            source.observe(Verified(rows.base, read, rows.parents, len(read) - 1, final, logits))
         plan = planner.plan(tree := DraftTree(state, token, room=1, batch_rows=1))
         if resume(plan) and drafter:
             resume(plan, *drafter.step([(own, tree)]))
         runner.run([tree])
-        p = softmax(runner.logits([tree.rows(end=1)])[0][0])
+        read, logits = [token], runner.logits([tree.rows(end=1)])[0]
+        p = softmax(logits[0])
         runner.commit([(tree, 0)])
         q = np.zeros_like(p)
         for guess in (guesses := tree.root.candidates()):

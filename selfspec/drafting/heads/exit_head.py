@@ -17,26 +17,32 @@ from selfspec.kernels import ops
 from selfspec.kernels.ops import Buffer
 from selfspec.kernels.rows import MAX_ROWS
 
+SHORTER_LIST = 4096  # Beside a quantised target, a step scores only so many of its tokens.
+
 
 class ExitHead(Head):
     def __init__(self, model: Model, file: HeadFile) -> None:
         self.exit_layer, self.shape, self.folder = file.exit_layer, file.shape, file.folder
-        backend, bits = model.backend, 4 if model.bits < 16 else 8
+        backend, quantized, tensors = model.backend, model.bits < 16, file.tensors.copy()
+        self.layers, self.columns = file.exit_layer, 2 * model.width  # That run before it.
+        if file.blind:
+            self.layers, self.columns = 0, model.width
+            for name in "input_gain", "input_shift", "fuse":
+                tensors[name] = np.delete(tensors[name], slice(model.width, 2 * model.width), -1)
         self.fuse, self.project, self.out, up, down = matrices = [
-            backend.pack_draft(file.tensors[name], bits)
+            backend.pack_draft(tensors[name], 4 if quantized else 8)
             for name in ("fuse", "project", "attention_out", "up", "down")
         ]
-        ids = file.tensors["vocabulary"].astype(np.int64)
+        ids = tensors["vocabulary"][: SHORTER_LIST if quantized else None].astype(np.int64)
         super().__init__("early-exit", model, ids, (x.packed.nbytes for x in matrices))
-        self.columns = 2 * model.width
         self.mlp = Mlp("head.mlp", backend, up, down, Activation.SILU)
         self.small = {
             name: backend.vector(x)
-            for name, x in file.tensors.items()
+            for name, x in tensors.items()
             if len(x.shape) == 1 or "taps" in name
         }
         self.gains = [
-            backend.vector(np.tile(file.tensors[name], (MAX_ROWS, 1)))
+            backend.vector(np.tile(tensors[name], (MAX_ROWS, 1)))
             for name in ("recall_token", "recall_state")
         ]
         self.rope = Rope(
@@ -61,7 +67,7 @@ class ExitHead(Head):
         normed, value = scratch("normed", s.width), scratch("value", s.width)
         projected, key = scratch("projected", self.project.outputs), scratch("cue", s.recall_width)
         _, k, v, cue, _ = split(projected, *s.projected[:-1])
-        token, _, previous = split(x, s.width, s.width)
+        token, previous = x[:, : s.width], x[:, self.columns :]
         return [
             Norm(w["input_gain"], EPS, w["input_shift"], group=s.width).op(x, x),
             self.fuse.matmul(x, residual),

@@ -65,6 +65,19 @@ class HeadFile:
     loose_fingerprint: str | None = None  # The first release's heads have none.
     standby: bool = False  # Whether it guessed worse than the head in use, when it was trained.
 
+    @property
+    def blind(self) -> bool:
+        """Whether it ignores the exit layer's output, so that a draft need not run the layer."""
+        return not np.split(self.tensors["input_gain"], 3)[1].any()
+
+    @property
+    def private(self) -> bool:
+        """Whether it has learned from a user's own prompts, and so may give some of them away."""
+        recipe = self.recipe
+        while recipe and not recipe.get("own_prompts"):
+            recipe = recipe.get("started_from", {})
+        return bool(recipe)
+
     def fits(self, keys: Collection[str]) -> bool:
         """`keys` are a model's, from `head_search.keys_for`."""
         return self.fingerprint in keys or self.loose_fingerprint in keys

@@ -5,7 +5,8 @@ estimate is the chance that the guess is right.
 """
 
 import math
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,11 @@ NONE_OF_THESE = 0.55
 LEAST_TRUST = 0.4  # In a borrowed key. It grows to 1 with the sameness of the lender.
 LEAST, SUREST = 0.03, 0.99  # A less likely guess is almost never worth a row.
 BLOCK = 64  # Logits that are looked over at once.
-_entry_point: Any = partial(entry_point, **OPTIONS)
 _MATCH_BONUS = MATCH_POWER * np.log(np.arange(1, 9))
+
+
+def _entry_point(function: Callable[..., Any]) -> Any:
+    return entry_point(function, **OPTIONS)
 
 
 @instruction(types.int64(types.uint64))
