@@ -208,6 +208,7 @@ def test_the_torch_backend_generates_on_one_device_or_several(family, monkeypatc
 
 def test_memory_is_flat_over_200_generations():
     decoder, sizes = tiny.decoder(head=True), []
+    decoder._pipeline.engine.store.most_bytes = 50_000  # So that recall's is full from the start.
     tracemalloc.start()
     for turn in range(220):
         ids(decoder, f"Prompt {turn}", max_new_tokens=4, temperature=1, seed=turn)

@@ -21,7 +21,8 @@ def rate(replies: Replies) -> float:
 def print_table(modes: dict[str, Any]) -> None:
     rows = [[name, *_cells(mode, modes)] for name, mode in modes.items()]
     output.table([HEADER, *rows])
-    print("\nselfspec's lookup began each reply with an empty store.")
+    print()
+    output.note("selfspec's lookup began each reply with an empty store.")
     for name, mode in modes.items():
         if mode["audition"]:
             print(f"{name} ran with {mode['load'] | mode['call']}")

@@ -93,5 +93,6 @@ def test_a_new_source_needs_only_its_class_and_its_name(pipeline, plain, monkeyp
             return {(PROMPT + plain)[len(self.context.tokens) + len(path)]: 0.9}
 
     monkeypatch.setitem(FREE_SOURCES, "oracle", Oracle)
+    pipeline.engine.forget()  # Or recall would know the reply as well.
     result = pipeline.generate(PROMPT, **OPTIONS)
     assert result.token_ids == plain and result.stats.accepted_by_rung["oracle"] > 15

@@ -20,7 +20,10 @@ from tiny import cli, records
 from selfspec.analysis.head_speed import verdict
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.heads import head_search
+from selfspec.loading.opening import open_model
 from selfspec.options import Options
+from selfspec.pipeline import Pipeline
+from selfspec.precision import Precision
 from selfspec.text.prompts import PromptFormat
 from selfspec.training.network import HeadNetwork, choose_shape
 from selfspec.training.scripts import ScriptMaker
@@ -139,7 +142,7 @@ def test_a_quantised_models_head_runs_no_layer(capsys, folder, tmp_path, fresh_c
     assert second["loss_curve"][0] < 0.8 * first["loss_curve"][0]
     assert not list(fresh_cache.rglob("exit1-*"))
     for head in first["head"], second["head"]:
-        pipeline = tiny.load(folder, quantize="int4", head=head)
+        pipeline = Pipeline.open(open_model(folder, "cpu", precision=Precision("int4")), head=head)
         assert pipeline.drafts.choose(Options()).drafter.runner.lower == ()
         plain, drafted = (
             pipeline.generate("Hi", draft=x, temperature=0, num_draft_tokens=2, max_new_tokens=60)
