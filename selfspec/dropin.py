@@ -168,7 +168,7 @@ def pipeline_for(
 def forget() -> None:
     """For a benchmark: the next call recalls nothing of the earlier ones."""
     for _, pipeline in _PIPELINES.values():
-        pipeline.engine.store.clear()
+        pipeline.engine.forget()
 
 
 @lru_cache(4)

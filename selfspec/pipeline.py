@@ -43,10 +43,10 @@ class Pipeline:
 
     def __init__(
         self, target: Target, tokenizer: Any = None, defaults: Options = PLAIN, head: Head = None,
-        recalls: bool = True,
+        isolated: bool = False,
     ) -> None:  # fmt: skip
-        """Unless it `recalls`, a text's drafts owe nothing to any other text."""
-        self._recalls, self.library = recalls, Library.find(target.facts) if recalls else EMPTY
+        """If `isolated`, a text's drafts owe nothing to any other text."""
+        self._isolated, self.library = isolated, EMPTY if isolated else Library.find(target.facts)
         self.target, self.model, self.defaults, self.head = target, target.model, defaults, head
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
         self.ends = {*target.facts.ends, *self.prompts.ends}
@@ -176,7 +176,7 @@ class Pipeline:
         repeats = isinstance(context.rule, Rejection) and options.seed is not None
         costs = self._new_costs(fixed=True) if repeats else self.costs
         context.tenant = tenant.name
-        if self._recalls and not repeats:
+        if not (self._isolated or repeats):
             context.library = self.library
             if tenant.recalls:
                 context.store = self.engine.store

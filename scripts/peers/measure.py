@@ -7,7 +7,9 @@ import argparse
 import sys
 from importlib import import_module
 
+from selfspec.cli import output
 from selfspec.errors import SelfspecError
+from selfspec.host import cache
 from selfspec.host.files import user_path
 from selfspec.options import DEFAULT_MODEL, check_number
 
@@ -60,6 +62,8 @@ if __name__ == "__main__":
     try:
         for name, least in ("turns", 1), ("max_new_tokens", 2), ("limit", 1), ("requests", 1):
             check_number(name, getattr(args, name, None), least)
+        found = [x.name for x in cache.items() if x.kind == "recall"]
+        output.note(f"Lookup knows no earlier turn. Its libraries: {', '.join(found) or 'none'}.")
         import_module(f"measure_{args.what}").main(args)
     except SelfspecError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -20,8 +20,7 @@ from selfspec.errors import SelfspecError
 from selfspec.prompt_file import read_prompts
 
 DRAFTS = "none", "auto"
-# Only what every release has. A decoder for each draft keeps the one from reusing the prompt that
-# the other has read.
+# Only what 0.1.0 has too. Each turn starts afresh, so that no prompt or reply is known already.
 SERVER = """
 import json, sys, time, selfspec
 from selfspec.kernels.cpu import backend

@@ -28,6 +28,7 @@ def _turn(args: Namespace, prompts: list[list[int]], turn: int) -> dict[str, flo
     with started([*SELFSPEC, "--model", args.model]) as server:
 
         def library(ids: list[int]) -> tuple[str, float]:
+            decoder._pipeline.engine.store.clear()  # The server keeps none for a nameless client.
             began = perf_counter()
             return decoder.generate(ids).text, perf_counter() - began
 

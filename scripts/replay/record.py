@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Scores
-from selfspec.drafting.source import STATE_COLUMNS
+from selfspec.drafting.recalled.entries import STATE_COLUMNS
 from selfspec.host.files import cache_folder, replacing
 from selfspec.loading.opening import open_model
 from selfspec.options import DEFAULT_MODEL, Options

@@ -20,7 +20,8 @@ from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.cli import output
 from selfspec.drafting.drafter import Drafter, Scores
-from selfspec.drafting.source import STATE_COLUMNS, Context
+from selfspec.drafting.recalled.entries import STATE_COLUMNS
+from selfspec.drafting.source import Context
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.engine import Engine
 from selfspec.engine.sequence import Sequence

@@ -110,8 +110,12 @@ def _race(
     from selfspec import dropin
     from selfspec.analysis.benchmark import Trial, ours, summarise
     from selfspec.analysis.turns import race
+    from selfspec.drafting.recalled.library import EMPTY
+    from selfspec.drafting.recalled.store import Store
 
     rules, held = args.rules or [None], pipeline.engine.store
+    if options.seed is not None and "rejection" in rules:  # It uses neither, so nor do the others.
+        held, pipeline.library = Store(), EMPTY
     known = {"recalled_rows": held.count, "library_rows": len(pipeline.library.all)}
     contenders, plain = {}, {}
     for rule, name in product(rules, ["none", *(args.drafts or ["auto"])]):
@@ -136,11 +140,14 @@ def _race(
     rows = {name: summarise(runs, trials[plain.get(name, first)]) for name, runs in trials.items()}
     if args.json:
         for name, row in rows.items():
-            output.json_line(_about(args) | {"draft": name} | row | known)
+            output.json_line(
+                _about(args) | {"draft": name} | row | (known if name in plain else {})
+            )
         return
     output.note(
         "At each turn, lookup knew {recalled_rows:,} rows from earlier prompts, and "
         "{library_rows:,} from texts that `finetune` had the model write.".format(**known)
+        + " The drop-in had none of the first." * ("drop-in" in rows and held.count > 0)
     )
     header = ("draft", "tokens/s", "speed-up", "tokens/round", "draft/verify/rest", "same as plain")
     output.table([header, *(_cells(name, row, name in plain) for name, row in rows.items())])
@@ -177,6 +184,9 @@ def _sweep(args: Namespace, pipeline: "Pipeline", entries: list[Entry]) -> None:
         header = ["draft tokens", *(f"{exit_name(x)} (predicted)" for x in rows[:: len(LENGTHS)])]
         output.table([header, *([k, *cells[i :: len(LENGTHS)]] for i, k in enumerate(LENGTHS))])
     plots.save(plots.sweep(" with ".join(_about(args).values()), rows), args.plot)
+    output.note(
+        f"Lookup began each turn with the {len(pipeline.library.all):,} rows of its library."
+    )
     output.note(f"{advice(rows)} Plot: {args.plot}")
 
 

@@ -2,9 +2,9 @@
 
 import logging
 
-from selfspec.blocks.model import Model
 from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.errors import SelfspecError
+from selfspec.loading.target import Target
 from selfspec.options import Options
 
 USUAL_BITS = 4
@@ -19,12 +19,12 @@ log = logging.getLogger(__name__)
 class Copies:
     """A model that is `borrowed` from a program's own memory is copied only on request."""
 
-    def __init__(self, model: Model, borrowed: bool, has_head: bool) -> None:
-        self._model = model
+    def __init__(self, target: Target, has_head: bool) -> None:
+        self._model = model = target.model
         share, large = RoundedCopy(model, USUAL_BITS).share, model.bytes(model.route) >= LEAST_BYTES
         pays = share <= (PAYING_SHARE_WITH_HEAD if has_head else PAYING_SHARE)
-        self._suits = not borrowed and large and pays
-        self._made: dict[int, RoundedCopy] = {}
+        self._suits = not target.borrowed and large and pays
+        self._made = target.copies
         self._declined = share > PROMISING_SHARE
         # On a GPU, we have no kernel that would make a rounded step cheaper.
         self._possible = all(x.block.backend.device == "cpu" for x in model.route)

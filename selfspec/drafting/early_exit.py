@@ -47,7 +47,7 @@ class HeadDrafter(Drafter):
         final = replace(hidden.final, name=SEEN.name)
         own = ops.Read(SEEN.columns(0, cut), x[:, :cut])
         parent = ops.Read(final, x[:, cut:], late=True)
-        # Seen from a head that starts at position 1, the model's states are one late already.
+        # If the head starts at position 1, its row i is position i + 1, and follows state i.
         previous = ops.Read(hidden.final, x[:, cut:]) if head.first else parent
         results = ops.Write(y, final), head.scorer.matmul(y, self.logits)
         self._remember = backend.compile([own, previous, *head.remember(x, y), *head.commit()])

@@ -4,14 +4,12 @@ Each earlier place of the token votes for what came next there. The strongest vo
 lends it the state that it had, so a chain of guesses needs no pass and no LM head.
 """
 
-from bisect import bisect_left
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from selfspec.drafting.recalled.entries import KEY_BITS, extended, new_entries
+from selfspec.drafting.recalled.entries import extended, new_entries
 from selfspec.drafting.source import Context, Estimates, Source, Verified
 from selfspec.drafting.tree import Path
 from selfspec.kernels.cpu.votes import GUESS, note_likeliest, prepare, vote
@@ -25,7 +23,7 @@ class Ballot(NamedTuple):
 
     guesses: np.ndarray
     estimates: Estimates  # In the same order.
-    history: int  # Of each of them.
+    history: int  # The tokens that come before any of the guesses.
 
 
 class Recall(Source):
@@ -51,23 +49,17 @@ class Recall(Source):
         entries["next"][path[: len(following)], 0] = following[: len(path)]
         entries["rejected"] = 1
         entries["rejected"][path] = 0
+        entries["shares"][:unscored, 0] = 1
 
-        first = 0
         if not start:
-            entries["shares"][:unscored, 0] = 1
-            first = max(self._stored_already(tokens, entries) - 1, 0)
-            self._bits = min(verified.final.shape[1], KEY_BITS)
+            self._bits = verified.final.shape[1]
             self._in_text = np.zeros(verified.logits.shape[1], bool)
-        self.context.store.add(self.context.tenant, tokens[first:], entries[first:])
+        # Many prompts begin alike, and each would store that beginning again.
+        self.context.store.add(self.context.tenant, tokens, entries, once=not start)
         self._in_text.put(self.context.tokens[start:], True, mode="clip")
         self._root["before"] = entries["after"][verified.last]
         self._history = extended(int(entries["history"][verified.last]), tokens[verified.last])
         self._ballots.clear()
-
-    def _stored_already(self, prompt: list[int], entries: np.ndarray) -> int:
-        """How much of the prompt an earlier text began with too."""
-        holds = partial(self.context.store.holds, self.context.tenant)
-        return bisect_left(range(len(prompt)), True, key=lambda x: not holds(prompt[x], entries[x]))
 
     def propose(self, path: Path) -> Estimates:
         return self._ballot(path).estimates

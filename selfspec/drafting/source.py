@@ -16,7 +16,6 @@ from selfspec.sampling.rules import Candidate, Rule
 
 # Likely next tokens, each with a rough probability. Only what is certain has 1.
 Estimates = dict[int, float]
-STATE_COLUMNS = 512
 
 
 @dataclass
@@ -49,14 +48,14 @@ class Context:
 
 
 class Verified(NamedTuple):
-    """Rows that the target has run: a whole prompt, or a round's tree."""
+    """Rows that the target has run: a stretch of the text, then any tree of the last round."""
 
     start: int  # The position of the first.
     tokens: list[int]
     parents: Sequence[int]
     last: int  # The row at which the text left them.
     final: np.ndarray  # The first `STATE_COLUMNS` of each one's final state.
-    logits: np.ndarray  # Those of every row of a tree, but only of a prompt's last.
+    logits: np.ndarray  # Those of every row of a tree, or of a prompt's last.
 
 
 class Source(ABC):
@@ -72,7 +71,7 @@ class Source(ABC):
         """Guesses at the token that follows the text and then `path`."""
 
     def observe(self, verified: Verified) -> None:  # noqa: B027
-        """Hears of a pass, once the text has gone as far as that takes it."""
+        """Hears of the rows that are new to it, before it is asked about the newest token."""
 
 
 class Guesses(NamedTuple):

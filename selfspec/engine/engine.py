@@ -50,20 +50,23 @@ class Engine:
                 raise SelfspecError("a draft or a logits processor cannot call its own Decoder")
             if self._batch:  # This process was forked while another thread stepped.
                 self._abandon(SelfspecError("a fork cut this request short"))
+                self.store.clear()
             try:
                 replies, chunks = self.scheduler.schedule()
                 self._batch, self._process = [*replies, *chunks], os.getpid()
                 began = perf_counter()
+                replies = _teach(replies)
+                taught = perf_counter()
                 _commit(replies)
                 committed = perf_counter()
                 trees = _draft(replies, len(replies) + sum(map(len, chunks.values())))
                 drafted = perf_counter()
                 logits = _verify(trees | chunks)
-                verifying = perf_counter() - drafted + committed - began
+                verifying = perf_counter() - drafted + committed - taught
                 if not chunks:
                     _learn(None, {x: len(tree) for x, tree in trees.items()}, verifying)
                 for sequence in trees:
-                    sequence.stats.draft_seconds += drafted - committed
+                    sequence.stats.draft_seconds += drafted - committed + taught - began
                     sequence.stats.verify_seconds += verifying
                 for sequence, tree in (trees | chunks).items():
                     _accept(sequence, tree, logits.get(sequence))
@@ -88,10 +91,19 @@ class Engine:
         self._batch = []
 
 
+def _teach(sequences: list[Sequence]) -> list[Sequence]:
+    """Brings up to date the sources that this round will ask. Returns those that did not fail."""
+    for sequence in sequences:
+        try:
+            if not sequence.planner.resting:
+                sequence.teach()
+        except MemoryError as error:
+            sequence.fail(error)
+    return [sequence for sequence in sequences if not sequence.error]
+
+
 def _commit(sequences: list[Sequence]) -> None:
     """Keeps the path that each text took through its last tree, which its owner has now left."""
-    for sequence in sequences:
-        sequence.teach()
     for runner, group in _by(lambda x: x.runner, [x for x in sequences if x.tree]):
         runner.commit([(sequence.tree, sequence.node.row) for sequence in group])
 

@@ -1,6 +1,7 @@
 """Decides which sequences each step runs: replies first, then prompts, in the order they came."""
 
 from collections import deque
+from contextlib import suppress
 from functools import cached_property
 
 from selfspec.blocks.model import Model
@@ -40,7 +41,8 @@ class Scheduler:
         for sequence in [x for x in self.running if x.finished]:
             self.running.remove(sequence)
             if not sequence.error:
-                sequence.teach()
+                with suppress(MemoryError):  # Its reply is whole, and only later drafts lose.
+                    sequence.teach()
                 self.prefixes.keep(sequence)
             sequence.leave()
 

@@ -8,7 +8,8 @@ import numpy as np
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter
-from selfspec.drafting.source import STATE_COLUMNS, Verified
+from selfspec.drafting.recalled.entries import STATE_COLUMNS
+from selfspec.drafting.source import Verified
 from selfspec.drafting.tree import DraftTree, Node
 from selfspec.engine.stats import Stats
 from selfspec.errors import SelfspecError
@@ -49,7 +50,8 @@ class Sequence:
         self.tree: DraftTree | None = None  # Verified, and not yet committed.
         self.node = Node(0)  # How far the text has followed it.
         self.logits: np.ndarray | None = None  # The target's, for the next token.
-        self._tree_logits = np.empty(0)  # Or those of the prompt's last row.
+        self._tree_logits = np.empty(0)  # Before the first round, the prompt's last logits.
+        self._taught = 0  # Positions that the sources have seen.
 
     @property
     def wants_pass(self) -> bool:
@@ -72,6 +74,7 @@ class Sequence:
         if self.runner.model.is_long(len(self.tokens)) and not self.state.long:
             self.state, self.tree = self.runner.new_state(len(self.tokens)), None
             self.decoding, self.scores_prompt, self.snapshots_due = False, False, []
+            self._taught = 0
 
     def leave(self) -> None:
         """Frees its caches. Its owner may hold on to it for long after."""
@@ -114,20 +117,21 @@ class Sequence:
         """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
 
     def teach(self) -> None:
-        """Shows the sources its last pass. That must not be committed yet, if it was a round."""
+        """Shows the sources the text that is new to them, and any tree that awaits its commit."""
         if not self.planner.free or not self.decoding:
             return
-        length, tree = self.state.length, self.tree
-        if tree:
-            start, tokens, last = length, tree.tokens, self.node.row or 0
-        else:
-            start, tokens, last = 0, self.tokens[:length], length - 1
-        parents = tree.parents if tree else chain(length)
+        start, length = self._taught, self.state.length
+        tokens, parents = self.tokens[start:length], list(chain(count := length - start))
+        last, self._taught = count - 1, length
+        if self.tree:
+            tokens += self.tree.tokens
+            parents += [count + parent for parent in self.tree.parents]
+            row = self.node.row or 0
+            last, self._taught = count + row, length + self.tree.depths[row] + 1
         final = self.runner.final(Rows(start, parents, memory=self.state.memory))
         columns = self.runner.model.backend.host(final[:, :STATE_COLUMNS])
-        verified = Verified(start, tokens, parents, last, columns, self._tree_logits)
         for source in self.planner.free:
-            source.observe(verified)
+            source.observe(Verified(start, tokens, parents, last, columns, self._tree_logits))
 
     def final_state(self) -> np.ndarray:
         """The LM head's input that gave `logits`."""

@@ -17,7 +17,8 @@ from selfspec.host.files import cache_folder
 HASH = "[0-9a-f]{32}"
 SCRATCH = rf"\.{HASH}(\.\w+)?"  # What `files.replacing` leaves if it is killed.
 VERSIONED = r'\{\s*"format_version": ?\d+,\s*'  # How each of our JSON files begins.
-HEAD_FILES = r"head\.json|head\.safetensors|loss\.png|README\.md"
+HEAD_FILES = r"head\.json|head\.safetensors|loss\.png"
+CARD_BEGINNING = "---\nlibrary_name: selfspec\n"
 RUN_FILES = r"run\.json|((text|exit\d+)-\d{5,}|trainer-exit\d+[\w-]*)\.safetensors"
 Finder = Callable[[Path], list[Path]]  # Our files and folders at one entry, the innermost first.
 
@@ -40,7 +41,13 @@ def _head(path: Path) -> list[Path]:
     """A head's folder may have any name. Of a link to one, only the link is counted or removed."""
     if not _begins(path / "head.json", rf'{VERSIONED}"model": .*"fingerprint": .*"exit_layer"'):
         return _note(HASH, "folder")(path)
-    return [path] if path.is_symlink() else _inside(path, HEAD_FILES)
+    card = r"|README\.md" if is_card(path / "README.md") else ""
+    return [path] if path.is_symlink() else _inside(path, HEAD_FILES + card)
+
+
+def is_card(path: Path) -> bool:
+    """Whether it is a head's model card, and not a README of the user's own."""
+    return _begins(path, CARD_BEGINNING)
 
 
 def _run(path: Path) -> list[Path]:

@@ -1,13 +1,14 @@
 """The target: the full model, whose output we must give, with what else a checkpoint tells."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from selfspec import description as spec
 from selfspec.blocks.build import build, build_prediction
 from selfspec.blocks.model import Model, PredictionLayer
+from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.blocks.weights import Weights
 from selfspec.description import Data, Description
 from selfspec.errors import SelfspecError
@@ -54,6 +55,7 @@ class Target:
     facts: Facts
     borrowed: bool = False  # Whether a program gave us the model in memory.
     precision: Precision = FULL
+    copies: dict[int, RoundedCopy] = field(default_factory=dict, init=False)  # By bits, once made.
     prediction: PredictionLayer | None = None
 
     @property

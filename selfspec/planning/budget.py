@@ -18,7 +18,7 @@ FIRST_BALANCE = 1.0
 ALLOWANCE = 0.0065  # For each round. So a useless source costs under a hundredth of the speed.
 FIRST_TOKENS = 0.7  # About what a step of a trained head gives.
 FIRST_RATE, FIRST_PASSES = 1.5, 4.0  # A text begins as if so many passes had each given so much.
-PLANNING_SECONDS = 1e-4  # Python's time to plan a round and to learn from it.
+PLANNING_SECONDS = 2e-4  # Python's time to plan a round and to learn from it.
 
 
 @dataclass

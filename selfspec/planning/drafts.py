@@ -83,9 +83,7 @@ class Drafts:
         self._head_drafter = lru_cache(MOST_CUTS)(HeadDrafter)
         self._prediction_head = lru_cache(1)(partial(PredictionHead, target.model))
         self._layer_skip = lru_cache(MOST_CUTS)(layer_skip.LayerSkip)
-        self.copies = Copies(
-            target.model, target.borrowed, bool(self.heads.default or self._prediction)
-        )
+        self.copies = Copies(target, bool(self.heads.default or self._prediction))
         self.skips = Skips(target, prompts)
 
     def names(self, draft_bits: int | str | None = None) -> list[str]:

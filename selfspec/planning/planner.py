@@ -27,6 +27,7 @@ def resume(plan: Plan, scores: Any = None) -> Drafter | None:
 class Planner:
     """Plain decoding: every draft is empty. A planner serves one text."""
 
+    resting = False  # Whether its next draft will be empty, so that it will ask no source.
     costs: Costs | None = None  # If it wants to hear how long this round's runs take.
 
     def __init__(self, context: Context, free: Sequence[Source] = ()) -> None:

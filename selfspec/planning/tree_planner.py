@@ -30,9 +30,10 @@ class TreePlanner(Planner):
 
     def plan(self, tree: DraftTree) -> Plan:
         self.costs = None
-        if self.budget.may_plan():
+        if not self.resting:
             self.costs = self.budget.costs
             tree.keep((yield from self.grow(tree, tree.root)))
+        self.resting = not self.budget.may_plan()
 
     def observe(self, node: Node, token: int) -> None:
         self.calibrator.learn(node, token)

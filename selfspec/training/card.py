@@ -6,9 +6,9 @@ import shlex
 from pathlib import Path
 
 from selfspec.drafting.heads.head_file import HeadFile
+from selfspec.host.cache import CARD_BEGINNING, is_card
 from selfspec.host.files import replacing
 
-BEGINNING = "---\nlibrary_name: selfspec\n"
 CARD = """\
 {base_model}tags: [speculative-decoding]
 ---
@@ -35,8 +35,7 @@ def write_card(
     folder: Path, head: HeadFile, model: str, quantize: str | None, verdict: str
 ) -> None:
     """A README that is not one of our cards is left alone. A local model's path is left out."""
-    path = folder / "README.md"
-    if path.exists() and not path.read_bytes().startswith(BEGINNING.encode()):
+    if (path := folder / "README.md").exists() and not is_card(path):
         return
     on_hub = not Path(model).exists() and re.fullmatch(r"([\w.-]+/[\w.-]+)([:@/][\w./-]+)?", model)
     name = shlex.quote(model if on_hub else " ".join(Path(model).name.split()))
@@ -49,4 +48,4 @@ def write_card(
         **head.metrics,
     )
     with replacing(path) as scratch:
-        scratch.write_text(BEGINNING + card, "utf-8")
+        scratch.write_text(CARD_BEGINNING + card, "utf-8")

@@ -16,6 +16,7 @@ from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.head_search import keys_for
 from selfspec.drafting.layer_skip import check_exit_layer
 from selfspec.errors import SelfspecError
+from selfspec.host.cache import is_card
 from selfspec.host.files import cache_folder, check_writable, make_private
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
@@ -113,6 +114,8 @@ def finetune(
         asdict(recipe) | facts, trainer.metrics(), loose_fingerprint=target.facts.loose_fingerprint,
     )  # fmt: skip
     if accelerator.is_main_process:
+        if is_card(card := out / "README.md"):
+            card.unlink()  # It would vouch for the new head, which may have seen private text.
         install(head, out, pipeline)
     run.finish()
     accelerator.end_training()

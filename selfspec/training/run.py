@@ -28,7 +28,7 @@ from selfspec.training.store import Store
 from selfspec.training.writer import UNDRAFTED, ScriptedSampler, write
 
 FORMAT_VERSION = 1
-WRITING = 0.45  # Its share of the budget. Twice the training gains more than twice the text.
+WRITING = 0.65  # Its share of the budget. The rest is enough for three or four epochs.
 log = logging.getLogger(__name__)
 
 
@@ -76,7 +76,7 @@ class Run:
         deadline = monotonic() + WRITING * 60 * recipe.minutes - self.seconds
         each = self.pipeline.drafts.choose(UNDRAFTED).runner.most_bytes(length)
         most = min(recipe.batch_size, max(2, self.pipeline.engine.scheduler.memory_limit // each))
-        texts = min(max(24, int(4 * recipe.minutes)), most)  # Until we know how many take how long.
+        texts = min(max(24, int(4 * recipe.minutes)), most)  # The first batch shows the speed.
         with tqdm(
             desc="Writing", unit=" tokens", initial=store.tokens, disable=self.silent, mininterval=2
         ) as bar:

@@ -33,7 +33,7 @@ def _merit(head: HeadFile, pipeline: Pipeline) -> float:
 
     The head's own held-out texts would not do: on a few prompts it does well by learning them.
     """
-    trial = Pipeline(pipeline.target, pipeline.prompts.tokenizer, TRIAL, head, recalls=False)
+    trial = Pipeline(pipeline.target, pipeline.prompts.tokenizer, TRIAL, head, isolated=True)
     results = trial.generate_batch(map(trial.prompts.encode_ending, PROMPTS))
     drafter, steps = trial.drafts.choose(TRIAL).drafter, TRIAL.num_draft_tokens
     assert drafter and steps

@@ -17,6 +17,20 @@ from selfspec.cli import output
 from selfspec.drafting.drafter import predicted_speedup
 
 
+def test_bench_times_lookup_after_other_prompts_and_never_after_the_same(capsys, folder, tmp_path):
+    timed, earlier = tmp_path / "timed.txt", tmp_path / "earlier.txt"
+    timed.write_text("One more\n")
+    earlier.write_text("".join(f"Prompt {number}\n" for number in range(20)))
+    args = "bench", "--model", folder, "--prompts", timed, "--no-transformers", "--json"
+    args += "--draft", "lookup", "--num-draft-tokens", 2, "--temperature", 0
+    (_, fresh), (_, warm) = (records(cli(capsys, *args, *x)[1]) for x in ([], ["--after", earlier]))
+    assert fresh["recalled_rows"] == 0 < warm["recalled_rows"] and warm["same_as_plain"] == 1
+    assert warm["mean_acceptance_length"] > fresh["mean_acceptance_length"]
+    for flags, words in ([timed], "also timed"), ([earlier, "--passes"], "does not go with"):
+        status, _, err = cli(capsys, *args, "--after", *flags)
+        assert status == 2 and words in err
+
+
 def test_bench(capsys, folder):
     args = (
         "bench",

@@ -1,5 +1,7 @@
 """Recall: what it guesses, what it keeps, and for whom."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import tiny
@@ -19,6 +21,7 @@ from selfspec.kernels.rows import chain
 from selfspec.loading.opening import open_model
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
+from selfspec.planning.budget import Budget
 from selfspec.prompt_file import Entry
 from selfspec.sampling.rules import Rule
 from selfspec.sampling.sampling import Sampling
@@ -116,6 +119,46 @@ def test_a_beginning_that_prompts_share_is_stored_once():
     assert store.count == 21 + 9 * 2
 
 
+def test_a_beginning_that_keeps_coming_stays_in_a_full_store_and_its_holes_are_filled():
+    store = Store()
+    reading([*range(20), 0], store=store)
+    del store._entries["", 3]
+    store.count, store.most_bytes = store.count - 1, store.bytes + 2000
+    for ending in range(20, 50):
+        reading([*range(20), ending, 0], store=store)
+    assert [len(store.entries("", token)) for token in (0, 3, 18, 20, 49)] == [1, 1, 1, 0, 1]
+
+
+def test_a_text_that_rested_is_learned_when_it_drafts_again_or_ends(monkeypatch):
+    def learned(plans):
+        monkeypatch.setattr(Budget, "may_plan", lambda _: next(plans))
+        pipeline = recalling(num_draft_tokens=None)
+        pipeline.costs.fixed = True
+        pipeline.generate(PROMPT)
+        held = (pipeline.engine.store.entries("", x) for x in range(pipeline.model.vocabulary))
+        return {
+            (token, x["before"].tobytes(), x["after"].tobytes(), x["history"], x["next"][0])
+            for token, entries in enumerate(held)
+            for x in entries[entries["rejected"] == 0]
+        }
+
+    always = learned(cycle([True]))
+    assert len(always) == len(PROMPT) + 39
+    assert learned(cycle([False])) == learned(cycle([False, False, True, True])) == always
+
+
+def test_a_text_that_runs_out_of_memory_for_recall_fails_alone(monkeypatch):
+    def observe(self, verified, real=Recall.observe):
+        if len(verified.tokens) > 50:
+            raise MemoryError
+        real(self, verified)
+
+    monkeypatch.setattr(Recall, "observe", observe)
+    pipeline = recalling()
+    pipeline.engine.add(long := pipeline.request(tiny.tokens(60, 1)))
+    assert len(pipeline.generate(PROMPT).token_ids) == 40 and isinstance(long.error, MemoryError)
+
+
 @pytest.mark.parametrize("family", ["llama", "falcon_h1", "qwen3_5_text"])
 def test_an_earlier_reply_is_recalled_until_it_is_forgotten(family):
     pipeline = recalling(family)
@@ -201,7 +244,7 @@ def test_a_library_serves_every_text_that_may_depend_on_it(with_library):
         return pipeline.generate(PROMPT, **options).stats.draft_acceptance_rate
 
     assert acceptance(with_library()) > 0.9
-    assert acceptance(with_library(recalls=False)) < 0.5
+    assert acceptance(with_library(isolated=True)) < 0.5
     assert acceptance(with_library(), rule="rejection", seed=0, temperature=1e-4) < 0.5
 
 

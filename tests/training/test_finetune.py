@@ -189,6 +189,8 @@ def test_a_card_says_what_the_head_is_and_spares_a_readme(capsys, folder, tmp_pa
     assert "may give away" in path.read_text() and "secret" not in path.read_text()
     path.write_text("My notes")
     assert cli(capsys, *args)[0] == 0 and path.read_text() == "My notes"
+    kept = path.parent.rename(fresh_cache / "heads" / "mine")
+    assert cli(capsys, "cache", "remove", "heads")[0] == 0 and os.listdir(kept) == ["README.md"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
-from selfspec.drafting.source import STATE_COLUMNS, Context, Verified
+from selfspec.drafting.recalled.entries import STATE_COLUMNS
+from selfspec.drafting.source import Context, Verified
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.stats import Stats
 from selfspec.kernels.rows import Rows, chain

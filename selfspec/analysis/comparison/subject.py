@@ -42,7 +42,7 @@ class Subject:
         self.target, self.settings, heads = target, settings, _fitting(heads, target)
         self._rule = settings.rule or "rejection"
         defaults = Options(draft_bits="none").but(**UNTRIMMED)
-        new = partial(Pipeline, target, tokenizer, defaults, recalls=False)
+        new = partial(Pipeline, target, tokenizer, defaults, isolated=True)
         self.usual = new(usual_head)
         self._pipelines = {None: self.usual, "none": new("none")}
         self._pipelines |= {name: new(head) for name, head in heads.items()}

@@ -24,7 +24,8 @@ class ExitHead(Head):
     def __init__(self, model: Model, file: HeadFile) -> None:
         self.exit_layer, self.shape, self.folder = file.exit_layer, file.shape, file.folder
         backend, quantized, tensors = model.backend, model.bits < 16, file.tensors.copy()
-        self.layers, self.columns = file.exit_layer, 2 * model.width  # That run before it.
+        self.layers = file.exit_layer  # How many of the model's must run before it.
+        self.columns = 2 * model.width
         if file.blind:
             self.layers, self.columns = 0, model.width
             for name in "input_gain", "input_shift", "fuse":

@@ -6,7 +6,7 @@ import numpy as np
 
 from selfspec.kernels.cpu.votes import ENTRY, KEY_WORDS
 
-KEY_BITS = 64 * KEY_WORDS
+STATE_COLUMNS = 64 * KEY_WORDS  # Of a final state, those whose signs make its key.
 
 
 def new_entries(
@@ -17,8 +17,8 @@ def new_entries(
     entries, histories = np.zeros(len(tokens), ENTRY), [history]
     for parent in parents[1:]:
         histories.append(extended(histories[parent], tokens[parent]))
-    signs = np.zeros((len(tokens), KEY_BITS), bool)
-    np.greater(final[:, :KEY_BITS], 0, out=signs[:, : final.shape[1]])
+    signs = np.zeros((len(tokens), STATE_COLUMNS), bool)
+    np.greater(final[:, :STATE_COLUMNS], 0, out=signs[:, : final.shape[1]])
     keys = np.packbits(signs).view("<u8").reshape(-1, KEY_WORDS)
     earlier = keys[parents]
     earlier[0] = before

@@ -10,6 +10,8 @@ from selfspec.kernels.cpu.votes import ENTRY
 MOST_BYTES = 40 << 20  # For all tenants together.
 MOST_ENTRIES = 512  # Of one token and tenant. So a guess is quick, however full the store is.
 OVERHEAD = 320  # What Python takes for a token's entries, beside the entries.
+SIZE = ENTRY.itemsize
+IDENTITY = sum(ENTRY[x].itemsize for x in ("before", "after", "history")) + 4  # And a next token.
 NO_ENTRIES = np.zeros(0, ENTRY)
 
 
@@ -25,7 +27,7 @@ class Store:
 
     @property
     def bytes(self) -> int:
-        return self.count * ENTRY.itemsize + len(self._entries) * OVERHEAD
+        return self.count * SIZE + len(self._entries) * OVERHEAD
 
     def clear(self) -> None:
         self._entries.clear()
@@ -35,22 +37,22 @@ class Store:
         held = self._entries.get((tenant, token))
         return np.frombuffer(held, ENTRY) if held else NO_ENTRIES
 
-    def holds(self, tenant: str, token: int, entry: np.void) -> bool:
-        """Whether it has an entry of the same states."""
-        keys = entry["before"].tobytes() + entry["after"].tobytes()
-        return keys in self._entries.get((tenant, token), b"")
-
-    def add(self, tenant: str, tokens: Sequence[int], entries: np.ndarray) -> None:
-        content, size = entries.tobytes(), ENTRY.itemsize
-        for index, token in enumerate(tokens):
+    def add(
+        self, tenant: str, tokens: Sequence[int], entries: np.ndarray, once: bool = False
+    ) -> None:
+        """If `once`, an entry is left out if one has the same states and the same next token."""
+        content = entries.tobytes()
+        for token, start in zip(tokens, range(0, len(content), SIZE), strict=True):
             held = self._entries.pop((tenant, token), None) or bytearray()
-            if len(held) == MOST_ENTRIES * size:
-                # The oldest that was rejected makes way, or else the oldest of all.
-                start = size * int(np.frombuffer(held, ENTRY)["rejected"].argmax())
-                del held[start : start + size]
-                self.count -= 1
-            held += content[index * size : (index + 1) * size]
             self._entries[tenant, token] = held
+            if once and content[start : start + IDENTITY] in held:
+                continue
+            if len(held) == MOST_ENTRIES * SIZE:
+                # The oldest that was rejected makes way, or else the oldest of all.
+                least = SIZE * int(np.frombuffer(held, ENTRY)["rejected"].argmax())
+                del held[least : least + SIZE]
+                self.count -= 1
+            held += content[start : start + SIZE]
             self.count += 1
         while self.bytes > self.most_bytes:
-            self.count -= len(self._entries.popitem(last=False)[1]) // size
+            self.count -= len(self._entries.popitem(last=False)[1]) // SIZE
