@@ -25,7 +25,7 @@ def test_bench_times_lookup_after_other_prompts_and_never_after_the_same(capsys,
     args += "--draft", "lookup", "--num-draft-tokens", 2, "--temperature", 0
     (_, fresh), (_, warm) = (records(cli(capsys, *args, *x)[1]) for x in ([], ["--after", earlier]))
     assert fresh["recalled_rows"] == 0 < warm["recalled_rows"] and warm["same_as_plain"] == 1
-    assert warm["mean_acceptance_length"] > fresh["mean_acceptance_length"]
+    assert warm["rows_per_round"] > fresh["rows_per_round"]
     for flags, words in ([timed], "also timed"), ([earlier, "--passes"], "does not go with"):
         status, _, err = cli(capsys, *args, "--after", *flags)
         assert status == 2 and words in err

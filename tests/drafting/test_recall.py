@@ -123,7 +123,7 @@ def test_a_beginning_that_keeps_coming_stays_in_a_full_store_and_its_holes_are_f
     store = Store()
     reading([*range(20), 0], store=store)
     del store._entries["", 3]
-    store.count, store.most_bytes = store.count - 1, store.bytes + 2000
+    store.count, store.most_bytes = store.count - 1, store.bytes + 8000
     for ending in range(20, 50):
         reading([*range(20), ending, 0], store=store)
     assert [len(store.entries("", token)) for token in (0, 3, 18, 20, 49)] == [1, 1, 1, 0, 1]

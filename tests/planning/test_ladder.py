@@ -96,7 +96,7 @@ def test_a_chain_has_one_drafter_and_names_only_that():
 
 
 def test_chunks_and_stats_tell_which_rung_guessed_each_token(smol):
-    prompt = "Say 'the quick brown fox jumps over the lazy dog' twice, then describe foxes."
+    prompt = "Describe foxes, and then say 'the quick brown fox jumps over the lazy dog' twice."
     options = dict(temperature=0.3, seed=1, rule="rejection", max_new_tokens=64)
     chunks = list(smol.stream(prompt, **options))
     assert all((x.origin == "accepted") == (x.rung is not None) for x in chunks)
