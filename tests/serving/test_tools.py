@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from served import HI, serving
 
+from selfspec.engine.generation import OWNER
 from selfspec.pipeline import Pipeline
 from selfspec.serving.chat import chat_choices
 from selfspec.serving.protocol import ChatRequest
@@ -275,7 +276,7 @@ def test_past_calls_go_into_the_text_if_the_template_would_leave_them_out(templa
     calls = [{"function": {"name": name, "arguments": json.dumps(x)}} for name, x in CALLS]
     past = {"role": "assistant", "content": "So.", "tool_calls": calls}
     asked = ChatRequest(messages=[*HI, past, {"role": "tool", "content": "noon"}], tools=TOOLS)
-    (choice,) = chat_choices(Pipeline(tiny.target(), words := speaking(template)), asked, "")
+    (choice,) = chat_choices(Pipeline(tiny.target(), words := speaking(template)), asked, OWNER)
     prompt = words.decode(choice.generation.tokens)
     assert f"assistant:So.\n{FORMATS[template]}</s><s>tool:noon" in prompt
 

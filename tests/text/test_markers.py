@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from selfspec.engine.generation import OWNER
 from selfspec.loading.light_tokenizer import LightTokenizer
 from selfspec.loading.tokenizer_export import export
 from selfspec.options import Options
@@ -164,7 +165,7 @@ def test_the_marks_that_the_server_writes_stay_tokens(lead, marks):
     arguments = json.dumps({"x": text}).replace("<", "\\u003c")
     messages = [said("user", text), called(arguments), said("tool", text, tool_call_id="c")]
     asked = ChatRequest.model_validate({"messages": messages, "tools": [tool(text)]})
-    (choice,) = chat_choices(Pipeline(target, words), asked, "")
+    (choice,) = chat_choices(Pipeline(target, words), asked, OWNER)
     found = markers(words, choice.generation.tokens)
     assert [x for x in found if x in marks] == marks and found.count("</s>") == 3 + (not lead)
     assert words.decode(choice.generation.tokens).count(text) == 4
