@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import trange
-from train import RATE, WARM_UP, optimisers
+from train import descend, optimisers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfspec.adapters.qwen3_5 import prediction_layer
@@ -54,13 +54,7 @@ def train(mtp: Any, model: Any, texts: Tensor, finals: Tensor, steps: int) -> No
             states = predict(mtp, model.model, texts[batch, depth:], states[:, :-1])
             logits = model.lm_head(states).flatten(0, 1)
             loss += F.cross_entropy(logits, wanted[:, depth:].flatten(0, 1)) / DEPTHS
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(mtp.parameters(), 1.0)
-        for optimiser in both:
-            schedule = min((step + 1) / WARM_UP, 1, (1 - step / steps) / 0.6)
-            optimiser.param_groups[0]["lr"] = RATE * schedule
-            optimiser.step()
-        mtp.zero_grad()
+        descend(mtp, both, loss, step, steps)
         bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
 
 

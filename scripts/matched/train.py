@@ -35,6 +35,19 @@ def optimisers(model: Any) -> list[torch.optim.Optimizer]:
     ]
 
 
+def descend(
+    model: Any, both: list[torch.optim.Optimizer], loss: Tensor, step: int, steps: int
+) -> None:
+    """One update, at the rate that the schedule gives this `step`."""
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    schedule = min((step + 1) / WARM_UP, 1, (1 - step / steps) / 0.6)
+    for optimiser in both:
+        optimiser.param_groups[0]["lr"] = RATE * schedule
+        optimiser.step()
+    model.zero_grad()
+
+
 def train(model: Any, texts: Tensor, steps: int, saved: Path) -> None:
     both = optimisers(model)
 
@@ -42,13 +55,7 @@ def train(model: Any, texts: Tensor, steps: int, saved: Path) -> None:
         batch = texts[(step * BATCH + torch.arange(BATCH)) % len(texts)]
         with fast_products(batch.device):
             loss = model(batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for optimiser in both:
-            schedule = min((step + 1) / WARM_UP, 1, (1 - step / steps) / 0.6)
-            optimiser.param_groups[0]["lr"] = RATE * schedule
-            optimiser.step()
-        model.zero_grad()
+        descend(model, both, loss, step, steps)
         return float(loss.detach())
 
     take(0)  # Optimisers make their state in the first step.

@@ -88,6 +88,6 @@ def _drafted(drafter: Context, text: list[int], most: int, least_probability: fl
 
 def _looked_up(lookup: Lookup, most: int, least_match: int) -> list[int]:
     draft = list[int]()
-    while len(draft) < most and (best := lookup.guesses((*draft,))) and best[0][1] >= least_match:
-        draft.append(best[0][0])
+    while len(draft) < most and (best := lookup.guess((*draft,))) and best[1] >= least_match:
+        draft.append(best[0])
     return draft

@@ -17,8 +17,8 @@ class Lookup:
         self._indexed = 0
         self._matches: dict[Path, Matches] = {(): {}}
 
-    def guesses(self, path: Path) -> list[tuple[int, int, float]]:
-        """The two best next tokens, each with its longest match and its share of the votes."""
+    def guess(self, path: Path) -> tuple[int, int] | None:
+        """The best next token and its longest match, if it has any."""
         tokens, length = self.tokens, len(self.tokens)
         if self._indexed < length:
             self._index()
@@ -31,8 +31,8 @@ class Lookup:
                 votes[token] = votes.get(token, 0) + matched**3 * (1 + place / length)
                 if matched > longest.get(token, 0):
                     longest[token] = matched
-        total, best = sum(votes.values()), sorted(votes, key=votes.__getitem__, reverse=True)[:2]
-        return [(token, longest[token], votes[token] / total) for token in best]
+        best = max(votes, key=votes.__getitem__, default=None)
+        return None if best is None else (best, longest[best])
 
     def _index(self) -> None:
         tokens, matches = self.tokens, self._matches[()]
