@@ -37,12 +37,12 @@ def speedups(pipeline: Pipeline, raw: bool) -> dict[str, Any]:
     }
 
 
-def verdict(gain: float, interval: Sequence[float] | None) -> str:
+def verdict(gain: float, interval: Sequence[float] | None, machine: str = "this machine") -> str:
     if not interval:
-        return "The replies were too short to tell whether the head helps on this machine."
+        return f"The replies were too short to tell whether the head helps on {machine}."
     low, high = interval
     finding = "helps" if low > 1 else "does not help" if high < 1 else "makes no clear difference"
     return (
-        f"The head {finding} on this machine: decoding is {gain:.2f} times as fast as with no head "
+        f"The head {finding} on {machine}: decoding is {gain:.2f} times as fast as with no head "
         f"({low:.2f} to {high:.2f})."
     )

@@ -72,6 +72,8 @@ def run(args: Namespace) -> None:
     if args.passes is None:
         limit = args.limit or (2 if args.sweep and not entries else None)
         entries = (entries or built_in_prompts())[:limit]
+    if any(x.prompt == y.prompt for x, y in product(earlier, entries)):
+        raise SelfspecError("--after has a prompt that is also timed, so its reply would be known")
     checkpoint = flags.open_checkpoint(args, options, entries + earlier)
     for context in args.passes or ():
         check_number("passes", context, 1, checkpoint.prompts.max_positions - 20)
@@ -84,15 +86,13 @@ def run(args: Namespace) -> None:
     baseline = None if args.no_transformers else Baseline(args.model, pipeline.model.backend.device)
     if args.passes is not None:
         return _passes(args, pipeline, baseline)
-    _answer_first(pipeline, earlier, entries)
+    _answer_first(pipeline, earlier)
     return _race(args, options, pipeline, baseline, entries)
 
 
-def _answer_first(pipeline: "Pipeline", earlier: list[Entry], timed: list[Entry]) -> None:
+def _answer_first(pipeline: "Pipeline", earlier: list[Entry]) -> None:
     from tqdm import tqdm
 
-    if any(x.prompt == y.prompt for x, y in product(earlier, timed)):
-        raise SelfspecError("--after has a prompt that is also timed, so its reply would be known")
     pipeline.engine.forget()
     for entry in tqdm(earlier, "Answering", disable=not earlier):
         pipeline.generate(entry.prompt, **entry.options)
@@ -147,8 +147,9 @@ def _race(
     output.note(
         "At each turn, lookup knew {recalled_rows:,} rows from earlier prompts, and "
         "{library_rows:,} from texts that `finetune` had the model write.".format(**known)
-        + " The drop-in had none of the first." * ("drop-in" in rows and held.count > 0)
     )
+    if "drop-in" in rows and held.count:
+        output.note("The drop-in had none of the first.")
     header = ("draft", "tokens/s", "speed-up", "tokens/round", "draft/verify/rest", "same as plain")
     output.table([header, *(_cells(name, row, name in plain) for name, row in rows.items())])
     if tasks := list(rows[first]["speedup_by_task"]):

@@ -84,12 +84,10 @@ def run(args: Namespace) -> None:
 
     report = {"model": args.model, "head": str(folder), **metrics}
     report |= speedups(pipeline, recipe.raw)
-    said = verdict(report["gain"], report["gain_ci"])
-    write_card(
-        folder, head, args.model, args.quantize, said.replace("this machine", "its maker's machine")
-    )
+    gain = report["gain"], report["gain_ci"]
+    write_card(folder, head, args.model, args.quantize, verdict(*gain, "its maker's machine"))
     (output.json_line if args.json else _print)(report)
-    output.note(said)
+    output.note(verdict(*gain))
 
 
 def _print(report: dict[str, Any]) -> None:

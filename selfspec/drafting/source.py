@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from selfspec.blocks.runner import Runner
+from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
+from selfspec.drafting.recalled.entries import STATE_COLUMNS
 from selfspec.drafting.recalled.library import EMPTY, Library
 from selfspec.drafting.recalled.store import Store
 from selfspec.drafting.tree import DraftTree, Node, Path
+from selfspec.kernels.rows import Rows
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.rules import Candidate, Rule
 
@@ -56,6 +60,12 @@ class Verified(NamedTuple):
     last: int  # The row at which the text left them.
     final: np.ndarray  # The first `STATE_COLUMNS` of each one's final state.
     logits: np.ndarray  # Those of every row of a tree, or of a prompt's last.
+
+
+def final_columns(runner: Runner, state: State, start: int, parents: Sequence[int]) -> np.ndarray:
+    """What `Verified` holds of the final states of the rows from `start` on."""
+    final = runner.final(Rows(start, parents, memory=state.memory))
+    return runner.model.backend.host(final[:, :STATE_COLUMNS])
 
 
 class Source(ABC):

@@ -8,8 +8,7 @@ import numpy as np
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter
-from selfspec.drafting.recalled.entries import STATE_COLUMNS
-from selfspec.drafting.source import Verified
+from selfspec.drafting.source import Verified, final_columns
 from selfspec.drafting.tree import DraftTree, Node
 from selfspec.engine.stats import Stats
 from selfspec.errors import SelfspecError
@@ -128,10 +127,9 @@ class Sequence:
             parents += [count + parent for parent in self.tree.parents]
             row = self.node.row or 0
             last, self._taught = count + row, length + self.tree.depths[row] + 1
-        final = self.runner.final(Rows(start, parents, memory=self.state.memory))
-        columns = self.runner.model.backend.host(final[:, :STATE_COLUMNS])
+        final = final_columns(self.runner, self.state, start, parents)
         for source in self.planner.free:
-            source.observe(Verified(start, tokens, parents, last, columns, self._tree_logits))
+            source.observe(Verified(start, tokens, parents, last, final, self._tree_logits))
 
     def final_state(self) -> np.ndarray:
         """The LM head's input that gave `logits`."""

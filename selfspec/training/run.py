@@ -51,12 +51,11 @@ class Run:
         noted = read_versioned(self.note, FORMAT_VERSION) if self.note.exists() else {}
         self.seconds: float = noted.get("writing_seconds", 0.0)
         self.self_written: bool = noted.get("self_written", False) if noted else not data
-        # Only a run from the same head may resume this one.
-        origin = hashlib.sha256(start.tensors["fuse"].tobytes()).hexdigest()[:8] if start else ""
-        seeing, blind = (
-            folder / f"trainer-exit{recipe.exit_layer}{kind}{origin and '-'}{origin}.safetensors"
-            for kind in ("", "-blind")
-        )
+        origin = ""
+        if start:  # Only a run from the same head may resume this one.
+            origin = "-" + hashlib.sha256(start.tensors["fuse"].tobytes()).hexdigest()[:8]
+        seeing = folder / f"trainer-exit{recipe.exit_layer}{origin}.safetensors"
+        blind = folder / f"trainer-exit{recipe.exit_layer}-blind{origin}.safetensors"
         # The first layer adds next to nothing, and beside a quantised target it is dear to run.
         spared = pipeline.model.bits < 16 and recipe.exit_layer == 1 and not seeing.exists()
         self.blind = start.blind if start else spared or not recipe.exit_state

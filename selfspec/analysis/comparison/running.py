@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfspec.analysis.comparison.tally import Tally, of_rounds
-from selfspec.drafting.recalled.entries import STATE_COLUMNS
-from selfspec.drafting.source import Context, Verified
+from selfspec.drafting.source import Context, Verified, final_columns
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.stats import Stats
 from selfspec.kernels.rows import Rows, chain
@@ -58,10 +57,10 @@ def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
     logits = runner.logits([Rows(len(prompt) - 1, [-1], memory=state.memory)])[0]
     for token in reply[:-1]:
         text.append(token)
-        rows = Rows(state.length - len(read), chain(len(read)), memory=state.memory)
-        final = runner.model.backend.host(runner.final(rows)[:, :STATE_COLUMNS])
+        start, parents = state.length - len(read), chain(len(read))
+        final = final_columns(runner, state, start, parents)
         for source in planner.free:
-            source.observe(Verified(rows.base, read, rows.parents, len(read) - 1, final, logits))
+            source.observe(Verified(start, read, parents, len(read) - 1, final, logits))
         plan = planner.plan(tree := DraftTree(state, token, room=1, batch_rows=1))
         if resume(plan) and drafter:
             resume(plan, *drafter.step([(own, tree)]))
