@@ -21,6 +21,7 @@ class Node:
     sources: tuple[str, ...] = ()  # The names of those that guessed it, the cheapest first.
     probability: float = 1.0  # That the text reaches it.
     estimate: float = 0.0  # What its sources say of it, if the text reaches its parent.
+    unaided: float = 0.0  # Its chance by the free sources alone, if the text reaches its parent.
     children: "list[Node] | None" = None  # None until a source has been asked.
     asked: str = ""  # The source that took a step for its children, if one did.
     drawn: Candidate | None = None  # A guess at the next token that must be tried first.
@@ -29,11 +30,6 @@ class Node:
     @property
     def certain(self) -> bool:
         return self.estimate == 1
-
-    @property
-    def backer(self) -> str:
-        """The source that took a step and guessed it, if one did."""
-        return self.parent.asked if self.parent and self.parent.asked in self.sources else ""
 
     def child(self, token: int, source: str) -> "Node":
         return Node(token, self, (*self.path, token), (source,))

@@ -1,8 +1,11 @@
 """What one text's drafts may spend. Prices are in tokens.
 
 A row or a draft step takes time, in which ordinary rounds would have given some tokens: that is its
-price. An account earns tokens, and pays one for each pass's worth of time. While it is in debt,
-its owner rests.
+price. An account earns tokens, and pays for time. While it is in debt, its owner rests.
+
+Planning has to beat plain decoding, so it pays one token for each pass's worth of time. A stepping
+source has to beat the free ones. So it earns only from rows that they would not have had, and pays
+what they would have made of its time.
 """
 
 from collections import defaultdict
@@ -14,6 +17,7 @@ from selfspec.drafting.tree import Node
 from selfspec.planning.costs import Costs
 
 PACE = 0.05  # Of running means, which so cover about 20 rounds or steps.
+FREE_PACE = 0.2  # Of the free sources' rate, which leaps when a text starts to repeat.
 FIRST_BALANCE = 1.0
 ALLOWANCE = 0.0065  # For each round. So a useless source costs under a hundredth of the speed.
 FIRST_TOKENS = 0.7  # About what a step of a trained head gives.
@@ -47,6 +51,8 @@ class Budget:
         self.costs, self._verifier, self._insists = costs, costs.of(verifier), insists
         self._planning, self._accounts = Account(), defaultdict[str, Account](Account)
         self._recent_tokens, self._recent_passes = FIRST_RATE * FIRST_PASSES, FIRST_PASSES
+        self._free_rate = 1.0  # Tokens for each pass's worth of time, by the free sources alone.
+        self._backers: dict[Node | None, str] = {}  # To whom the round's guesses owe their rows.
 
     def may_plan(self) -> bool:
         """On a tiny model or in a full batch, planning itself may cost more than drafts gain."""
@@ -88,7 +94,7 @@ class Budget:
         """Hears that asking `source` took these `steps` and `rows`, and should give `tokens`."""
         account, cost = self._accounts[source.name], sum(self._stepping(*step) for step in steps)
         self._spent += cost
-        account.balance -= cost
+        account.balance -= self._free_rate * cost
         account.count += 1
         pace = max(PACE, 1 / account.count)
         account.tokens += pace * (tokens - account.tokens)
@@ -96,15 +102,13 @@ class Budget:
         account.steps += pace * (cost / self._stepping(source.drafter, 1) - account.steps)
 
     def end(self, chosen: list[Node]) -> None:
-        """Charges a round's rows to the sources that stepped for them."""
+        """Hears which nodes have the round's rows."""
         guesses = chosen[1:]
         cost = self._verifying(len(chosen)) - 1 if guesses else 0
         self._recent_tokens *= 1 - PACE
         self._recent_passes = (1 - PACE) * self._recent_passes + self._spent + 1 + cost
-        for node in guesses:
-            if node.backer:
-                self._accounts[node.backer].balance -= cost / len(guesses)
-            self._planning.balance += node.probability - cost / len(guesses)
+        self._planning.balance += sum(node.probability for node in guesses) - cost
+        self._share_out(chosen, cost / max(len(guesses), 1))
         if self.costs.seconds:
             seconds = self.costs.seconds * self._pass / self.batch_rows
             self._planning.balance -= PLANNING_SECONDS / seconds
@@ -113,8 +117,24 @@ class Budget:
         """Hears that `token` followed `node`."""
         if node.children is not None:  # A round with no plan has not counted its pass.
             self._recent_tokens += 1
-        if (child := node.find(token)) and child.row is not None and child.backer:
-            self._accounts[child.backer].balance += 1
+        if backer := self._backers.get(node.find(token)):
+            self._accounts[backer].balance += 1
+
+    def _share_out(self, chosen: list[Node], row_cost: float) -> None:
+        """Charges each row that the free sources would not have had to the step that led to it."""
+        free, self._backers = {chosen[0]: 1.0}, {}
+        for node in chosen[1:]:
+            parent = node.parent
+            assert parent
+            if (reach := free.get(parent, 0) * node.unaided) > self._rate * row_cost:
+                free[node] = reach
+            elif backer := (
+                parent.asked if parent.asked in node.sources else self._backers.get(parent)
+            ):
+                self._backers[node] = backer
+                self._accounts[backer].balance -= self._free_rate * row_cost
+        rate = max(sum(free.values()) / self._verifying(len(free)), 1)
+        self._free_rate += FREE_PACE * (rate - self._free_rate)
 
     def _verifying(self, rows: int) -> float:
         return self._verifier.cost(rows, self._length, self.batch_rows) / self._pass

@@ -114,6 +114,8 @@ class TreePlanner(Planner):
                     estimates = self.context.allowed(source.propose(node.path), node.path)
                     merge(node, source.name, estimates)
                 self.calibrator.weigh(node)
+                for child in node.children:
+                    child.unaided = child.probability / node.probability
         return node.children
 
     def is_last(self, node: Node) -> bool:

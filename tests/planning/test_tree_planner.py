@@ -81,6 +81,17 @@ def test_it_backs_off_from_a_useless_drafter_and_comes_back():
     assert speedup(planner, drafter, 200) > 2.5
 
 
+def test_a_drafter_that_only_echoes_lookup_rests_until_lookup_runs_out():
+    drafter = Counting()
+    planner = planner_of([*range(2000), 0], Costs(fixed=True), drafter)
+    for _ in range(60):
+        one_round(planner)
+    assert planner.context.tokens[-1] < 2000 and drafter.steps < 10
+    while planner.context.tokens[-1] < 2200:
+        one_round(planner)
+    assert speedup(planner, drafter, 200) > 2.5
+
+
 @pytest.mark.parametrize(
     ("seconds", "texts", "least", "most"),
     [(3e-4, 1, 0, 10), (0.03, 1, 200, 200), (3e-3, 64, 0, 50)],
