@@ -3,9 +3,10 @@
 import re
 
 OUT_OF_MEMORY = "out of memory; try a smaller or quantised model, a smaller batch or a shorter text"
-# What the system, torch, C++ and the loader of libraries say, where they raise no MemoryError.
+# What the system, torch, cuBLAS, C++ and the loader of libraries say, in place of a MemoryError.
 _NO_MEMORY = re.compile(
     "Cannot allocate memory|can't allocate memory|out of memory|bad_alloc|failed to map segment"
+    "|CUBLAS_STATUS_ALLOC_FAILED"
 )
 
 

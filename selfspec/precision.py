@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from selfspec.description import Description, Linear, Norm
 from selfspec.errors import SelfspecError
+from selfspec.host.system import OWN_KERNELS, wants_triton
 from selfspec.options import check_name
 
 QUANTIZE = {"int8": 8, "int4": 4}
@@ -40,12 +41,12 @@ class Precision:
         return " and ".join(filter(None, [weights, "an fp16 cache" * self.half_cache]))
 
     def device(self, asked: str) -> str:
-        """Only the CPU has kernels for integers."""
-        return "cpu" if self.quantize and asked == "auto" else asked
+        """torch has no kernels for integers."""
+        return "cpu" if self.quantize and asked == "auto" and not wants_triton() else asked
 
-    def check_device(self, device: str) -> None:
-        if self.words and device != "cpu":
-            raise SelfspecError(f"a model with {self.words} runs only on the CPU, not on {device}")
+    def check_kernels(self, own: bool) -> None:
+        if self.quantize and not own:
+            raise SelfspecError(f"a model with {self.quantize} weights needs {OWN_KERNELS}")
 
     def roundings(self, description: Description) -> dict[Linear, Rounding]:
         """For each matrix that is to be rounded."""

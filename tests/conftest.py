@@ -1,6 +1,7 @@
 import os
 import signal
 
+import gpu  # First, before anything imports Triton.
 import mock_hub
 import pytest
 import tiny
@@ -52,3 +53,10 @@ def torch_backend(monkeypatch):
     monkeypatch.setattr(
         devices, "backend_for", lambda device, dtype, **_: TorchBackend(device, dtype)
     )
+
+
+@pytest.fixture
+def triton_backend(monkeypatch):
+    """Models run on our kernels for a GPU, in their own dtype."""
+    backend = pytest.importorskip("selfspec.kernels.gpu.backend").TritonBackend
+    monkeypatch.setattr(devices, "backend_for", lambda _, dtype, **__: backend(gpu.DEVICE, dtype))

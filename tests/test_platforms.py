@@ -18,6 +18,7 @@ from selfspec.errors import SelfspecError
 from selfspec.host import system
 from selfspec.host.files import check_writable
 from selfspec.kernels.cpu import dots, llvm, machine, packing
+from selfspec.kernels.torch.backend import TorchBackend
 from selfspec.loading.devices import choose_device
 from selfspec.loading.opening import open_checkpoint
 
@@ -71,11 +72,13 @@ def test_auto_passes_over_mps_which_can_be_asked_for(monkeypatch):
 
 
 def test_a_model_for_mps_is_loaded_on_the_cpu_and_then_moved(monkeypatch, folder):
-    def move(module, place):
-        raise SelfspecError(f"from {module.device} to {place}")
+    """Loading straight onto it can hang."""
+
+    def move(backend, parts):
+        raise SelfspecError(f"from {parts[0].device} to {backend.place}")
 
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr("transformers.PreTrainedModel.to", move)
+    monkeypatch.setattr(TorchBackend, "pack", move)
     with pytest.raises(SelfspecError, match="from cpu to mps"):
         open_checkpoint(folder, "mps").load()
 

@@ -16,6 +16,7 @@ from unittest.mock import patch
 import numpy as np
 from record import HEAD_DEPTH, Recording, recordings
 
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.cli import output
@@ -102,13 +103,13 @@ class Machine:
         if rows := sum(len(tree) for tree in trees if isinstance(tree, DraftTree)):
             self.spend(1, 1, rows)
 
-    def logits(self, batch: Batch) -> list[np.ndarray]:
+    def read_out(self, batch: Batch, greedy: bool) -> list[Logits]:
         found = [np.full((rows.count, VOCABULARY), np.nan, np.float32) for rows in batch]
         for rows, logits in zip(batch, found, strict=True):
             for row, text, place in self._recorded(rows):
                 logits[row] = text.logits[place, -1] - TAIL
                 logits[row, text.ids[place]] = text.logits[place]
-        return found
+        return [Logits(x) for x in found]
 
     def final(self, rows: Rows) -> np.ndarray:
         final = np.zeros((rows.count, STATE_COLUMNS))

@@ -53,9 +53,9 @@ def check(
     expected, tie = theirs[len(prompt) - 1 :].argmax(-1).tolist(), 2 * min(error, limit)
     yield finding("greedy text against transformers", expected, greedy, tie)
 
-    # In half precision a row's rounding depends on its neighbours, so only greedy text can be held
-    # to plain decoding's, and only up to a near tie.
-    half = dtype.itemsize < 4
+    # In torch's half precision a row's rounding depends on its neighbours, so only greedy text can
+    # be held to plain decoding's, and only up to a near tie.
+    half = dtype.itemsize < 4 and not model.backend.own_kernels
     for mode in ["greedy"] if half else MODES:
         options = BARE if half else MODES[mode]
         plain = pipeline.generate(prompt, draft="none", **options).token_ids

@@ -15,7 +15,7 @@ from selfspec.blocks.model import Model, Route
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Program
 from selfspec.kernels.ops import Buffer
-from selfspec.kernels.rows import Batch
+from selfspec.kernels.rows import Array, Batch, Rows
 
 
 @dataclass(eq=False)
@@ -35,6 +35,9 @@ class HiddenStates(Stateful):
 
     def commit(self) -> list[ops.Op]:
         return [ops.KeepRows(self.all)]
+
+    def finals(self, rows: Rows) -> Array:
+        return self.final.of(rows.memory)[rows.base :][rows.first : len(rows.parents)]
 
 
 def forward(

@@ -20,6 +20,8 @@ class RoundedCopy:
 
     def __init__(self, model: Model, bits: int) -> None:
         self.model, self.bits = model, bits
+        # To score a rounded LM head's best tokens again, a GPU would have to be waited for again.
+        self._rounds_lm_head = not model.backend.graphs
         self._branches: dict[Branch, Branch] = {}
         self._matrices: dict[Matrix, Matrix] = {}  # A branch shares them with its thinned ones.
 
@@ -38,10 +40,13 @@ class RoundedCopy:
         """Of each matrix: its bytes, its copy's, and the share of them that a row reads."""
         blocks = [branch.block for branch in self.model.route]
         matrices = [(m, x.density) for x in blocks for m in (x.project, x.out)]
-        return [
+        sizes = [
             (x.packed.nbytes, rounded_bytes(x.outputs, x.inputs, self.bits), density)
             for x, density in [(self.model.lm_head.matrix, 1.0), *matrices]
         ]
+        if not self._rounds_lm_head:
+            sizes[0] = sizes[0][0], sizes[0][0], 1.0
+        return sizes
 
     def route(self, route: Route) -> Route:
         return tuple(self._branches.get(branch) or self._round(branch) for branch in route)
@@ -49,7 +54,7 @@ class RoundedCopy:
     @property
     def lm_head(self) -> Embedding:
         with self.model.lock:
-            return self._lm_head
+            return self._lm_head if self._rounds_lm_head else self.model.lm_head
 
     @cached_property
     def _lm_head(self) -> Embedding:

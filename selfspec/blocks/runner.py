@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from selfspec.blocks.forward import HiddenStates, forward
 from selfspec.blocks.model import Embedding, Model, Route
+from selfspec.blocks.readout import Logits, Readout, ReplayedReadout
 from selfspec.blocks.state import GRAIN, GROWTH, WINDOW_MARGIN, State
 from selfspec.blocks.tree import Tree
 from selfspec.kernels.backend import Program
@@ -38,6 +39,8 @@ class Runner:
         self.upper = model.route[len(lower) :] if upper is None else upper
         self.hidden = HiddenStates("hidden", model.backend, model.width)
         self.blocks = [*(branch.block for branch in lower + self.upper), self.hidden]
+        readout = ReplayedReadout if model.backend.graphs else Readout
+        self._readout = readout(model.lm_head, self.hidden)
         self._programs: dict[tuple[Route | None, Route | None, bool], Program] = {}
 
     def new_state(self, length: int = 0) -> State:
@@ -75,19 +78,17 @@ class Runner:
 
     def final(self, rows: Rows) -> Array:
         """A view of the final states of rows that have run."""
-        return self.hidden.final.of(rows.memory)[rows.base :][rows.first : len(rows.parents)]
+        return self.hidden.finals(rows)
+
+    def read_out(self, batch: Batch, greedy: bool = False) -> list[Logits]:
+        """For each text. If only each row's `greedy` token matters, they may be shortlists."""
+        return self._readout(batch, greedy)
 
     def logits(self, batch: Batch, lm_head: Embedding | None = None) -> list[np.ndarray]:
         """For each text, [rows, vocabulary]."""
-        lm_head = lm_head or self.model.lm_head
-        if len(batch) < 2:
-            return [lm_head.scores(self.final(rows)) for rows in batch]
-        bounds = list(pairwise(accumulate((rows.count for rows in batch), initial=0)))
-        final = self.model.backend.zeros(bounds[-1][1], self.model.width)
-        for rows, (start, stop) in zip(batch, bounds, strict=True):
-            final[start:stop] = self.final(rows)
-        logits = lm_head.scores(final)
-        return [logits[start:stop] for start, stop in bounds]
+        if lm_head and lm_head is not self.model.lm_head:
+            return [x.values for x in Readout(lm_head, self.hidden)(batch)]
+        return [x.values for x in self.read_out(batch)]
 
     def commit(self, kept: Sequence[tuple[Tree, int]]) -> None:
         """Makes a node of each tree, and its ancestors, part of the text."""

@@ -4,6 +4,7 @@ import logging
 
 from selfspec.blocks.rounded_copy import RoundedCopy
 from selfspec.errors import SelfspecError
+from selfspec.host.system import OWN_KERNELS
 from selfspec.loading.target import Target
 from selfspec.options import Options
 
@@ -26,8 +27,7 @@ class Copies:
         self._suits = not target.borrowed and large and pays
         self._made = target.copies
         self._declined = share > PROMISING_SHARE
-        # On a GPU, we have no kernel that would make a rounded step cheaper.
-        self._possible = all(x.block.backend.device == "cpu" for x in model.route)
+        self._possible = all(x.block.backend.own_kernels for x in model.route)
 
     @property
     def affordable(self) -> bool:
@@ -45,7 +45,7 @@ class Copies:
 
     def _demanded(self, bits: int) -> RoundedCopy:
         if not self._possible:
-            raise SelfspecError("drafting with rounded weights needs the model on the CPU")
+            raise SelfspecError(f"drafting with rounded weights needs {OWN_KERNELS}")
         if bits not in self._made:
             copy = RoundedCopy(self._model, bits)
             if copy.whole_bytes > self._model.backend.free_bytes():

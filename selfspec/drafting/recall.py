@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from selfspec.drafting.recalled.entries import extended, new_entries
+from selfspec.drafting.recalled.entries import STATE_COLUMNS, extended, new_entries
 from selfspec.drafting.source import Context, Estimates, Source, Verified
 from selfspec.drafting.tree import Path
 from selfspec.kernels.cpu.votes import GUESS, note_likeliest, prepare, vote
@@ -42,9 +42,12 @@ class Recall(Source):
         path, following = rows_to(parents, verified.last), self.context.tokens[start + 1 :]
         before = (self._root["before"], self._history) if start else ()
         entries = new_entries(tokens, parents, verified.final, *before)
-        unscored = len(tokens) - len(verified.logits)
-        note_likeliest(verified.logits, entries[unscored:])
-        self._logits = verified.logits[verified.last - unscored]
+        logits = verified.logits
+        unscored = len(tokens) - len(logits.values)
+        note_likeliest(logits.values, scored := entries[unscored:])
+        if logits.ids is not None:
+            scored["next"] = np.take_along_axis(logits.ids, scored["next"], 1)
+        self._logits = logits.row(verified.last - unscored)
         self._best_logit = self._logits.item(entries["next"][verified.last, 1])
         entries["next"][path[: len(following)], 0] = following[: len(path)]
         entries["rejected"] = 1
@@ -52,8 +55,8 @@ class Recall(Source):
         entries["shares"][:unscored, 0] = 1
 
         if not start:
-            self._bits = verified.final.shape[1]
-            self._in_text = np.zeros(verified.logits.shape[1], bool)
+            self._bits = min(verified.final.shape[1], STATE_COLUMNS)
+            self._in_text = np.zeros(len(self._logits), bool)
         # Many prompts begin alike, and each would store that beginning again.
         self.context.store.add(self.context.tenant, tokens, entries, once=not start)
         self._in_text.put(self.context.tokens[start:], True, mode="clip")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
@@ -58,8 +59,8 @@ class Verified(NamedTuple):
     tokens: list[int]
     parents: Sequence[int]
     last: int  # The row at which the text left them.
-    final: np.ndarray  # The first `STATE_COLUMNS` of each one's final state.
-    logits: np.ndarray  # Those of every row of a tree, or of a prompt's last.
+    final: np.ndarray  # Each one's final state, or at least its first `STATE_COLUMNS`.
+    logits: Logits  # Those of every row of a tree, or of a prompt's last.
 
 
 def final_columns(runner: Runner, state: State, start: int, parents: Sequence[int]) -> np.ndarray:

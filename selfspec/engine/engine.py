@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from selfspec.blocks.model import Model
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.recalled.store import Store
@@ -97,7 +98,7 @@ def _teach(sequences: list[Sequence]) -> list[Sequence]:
         try:
             if not sequence.planner.resting:
                 sequence.teach()
-        except MemoryError as error:
+        except Exception as error:  # Such as running out of memory.
             sequence.fail(error)
     return [sequence for sequence in sequences if not sequence.error]
 
@@ -133,17 +134,18 @@ def _resume(sequence: Sequence, plan: Plan, scores: Scores | None) -> Drafter | 
         return None
 
 
-def _verify(trees: dict[Sequence, Tree]) -> dict[Sequence, np.ndarray]:
+def _verify(trees: dict[Sequence, Tree]) -> dict[Sequence, Logits]:
     """Runs the full model."""
-    logits: dict[Sequence, np.ndarray] = {}
+    logits: dict[Sequence, Logits] = {}
     for runner, group in _by(lambda sequence: sequence.runner, trees):
         runner.run([trees[x] for x in group])
         wanted = {x: rows for x in group if (rows := x.scored_rows(trees[x]))}
-        logits.update(zip(wanted, runner.logits(list(wanted.values())), strict=True))
+        found = runner.read_out(list(wanted.values()), all(x.greedy for x in wanted))
+        logits.update(zip(wanted, found, strict=True))
     return logits
 
 
-def _accept(sequence: Sequence, tree: Tree, logits: np.ndarray | None) -> None:
+def _accept(sequence: Sequence, tree: Tree, logits: Logits | None) -> None:
     """Hands a sequence what the pass found. What goes wrong here ends that sequence alone."""
     try:
         if isinstance(tree, DraftTree) and logits is not None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.tree import Tree
 from selfspec.engine.results import Chunk, Result
 from selfspec.engine.sequence import Sequence
@@ -71,7 +72,11 @@ class Generation(Sequence):
         self._rule, self._ends, self._text = context.rule, context.ends, text
         self._pieces: list[str] = []
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
-        self._scoring = scoring
+        self._scoring, sampling = scoring, context.rule.sampling
+        changed = sampling.penalises or options.logits_processors or constraint or scoring
+        self.greedy = not (
+            sampling.temperature or changed or options.logprobs or self.scores_prompt
+        )
         if not self.scores_prompt:
             self._finish_if_empty()
 
@@ -79,9 +84,9 @@ class Generation(Sequence):
     def wants_pass(self) -> bool:
         return super().wants_pass and len(self.chunks) < self.most_unread
 
-    def read(self, chunk: Tree, logits: np.ndarray | None) -> None:
+    def read(self, chunk: Tree, logits: Logits | None) -> None:
         if self.scores_prompt and logits is not None:
-            scored = zip(logits, self.tokens[self.state.length + 1 :], strict=False)
+            scored = zip(logits.values, self.tokens[self.state.length + 1 :], strict=False)
             self.prompt_logprobs += (logprob(_finite(row), x, self._top) for row, x in scored)
         super().read(chunk, logits)
         if self.decoding:

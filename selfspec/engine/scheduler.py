@@ -1,13 +1,13 @@
 """Decides which sequences each step runs: replies first, then prompts, in the order they came."""
 
 from collections import deque
-from contextlib import suppress
 from functools import cached_property
 
 from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
 from selfspec.engine.prefixes import Prefixes
 from selfspec.engine.sequence import Sequence
+from selfspec.errors import is_out_of_memory
 from selfspec.kernels.rows import MAX_ROWS
 
 MEMORY_SHARE = 0.5  # Of the free memory, for the caches of the running sequences.
@@ -41,8 +41,11 @@ class Scheduler:
         for sequence in [x for x in self.running if x.finished]:
             self.running.remove(sequence)
             if not sequence.error:
-                with suppress(MemoryError):  # Its reply is whole, and only later drafts lose.
+                try:
                     sequence.teach()
+                except Exception as error:  # Its reply is whole, and only later drafts lose.
+                    if not is_out_of_memory(error):
+                        raise
                 self.prefixes.keep(sequence)
             sequence.leave()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.state import State
 from selfspec.blocks.tree import Tree
 from selfspec.drafting.drafter import Drafter
@@ -29,6 +30,7 @@ class Sequence:
     """
 
     state: State  # From when it joins the batch.
+    greedy = False  # Whether its owner reads nothing from `logits` but the likeliest token.
 
     def __init__(self, draft: Draft, planner: Planner, limit: int, batch_size: int) -> None:
         """It will have at most `limit` tokens, in a batch of at most `batch_size` texts."""
@@ -49,7 +51,7 @@ class Sequence:
         self.tree: DraftTree | None = None  # Verified, and not yet committed.
         self.node = Node(0)  # How far the text has followed it.
         self.logits: np.ndarray | None = None  # The target's, for the next token.
-        self._tree_logits = np.empty(0)  # Before the first round, the prompt's last logits.
+        self._tree_logits = Logits(np.empty(0))  # Before the first round, the prompt's last logits.
         self._taught = 0  # Positions that the sources have seen.
 
     @property
@@ -93,7 +95,7 @@ class Sequence:
         last = self.state.length + len(tree) == len(self.tokens)
         return tree.rows(len(tree) - 1) if last else None
 
-    def read(self, chunk: Tree, logits: np.ndarray | None) -> None:
+    def read(self, chunk: Tree, logits: Logits | None) -> None:
         """Commits a chunk of the prompt that has run, and hears the logits of `scored_rows`."""
         self.runner.commit([(chunk, len(chunk) - 1)])
         if self.state.length in self.snapshots_due:
@@ -101,16 +103,18 @@ class Sequence:
         if logits is None or self.state.length < len(self.tokens):
             return
         self.draft_states = {x: x.start(self.state, self.tokens) for x in self.draft.drafters}
-        self.decoding, self._tree_logits, self.logits = True, logits[-1:], logits[-1]
+        last = logits.row(-1)
+        self.decoding, self._tree_logits, self.logits = True, Logits(last[None]), last
 
-    def verified(self, tree: DraftTree, logits: np.ndarray) -> None:
+    def verified(self, tree: DraftTree, logits: Logits) -> None:
         """Hears the logits after each node of its round's tree."""
         if self.tree:
             for node in self.tree.nodes:
                 node.drawn = None  # It may be large, and old nodes wait for the cycle collector.
         self.stats.num_spec_steps += 1
         self.stats.num_draft_tokens += len(tree) - 1
-        self.tree, self.node, self._tree_logits, self.logits = tree, tree.root, logits, logits[0]
+        self.tree, self.node, self._tree_logits = tree, tree.root, logits
+        self.logits = logits.row(0)
 
     def advance(self) -> None:
         """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
@@ -127,7 +131,9 @@ class Sequence:
             parents += [count + parent for parent in self.tree.parents]
             row = self.node.row or 0
             last, self._taught = count + row, length + self.tree.depths[row] + 1
-        final = final_columns(self.runner, self.state, start, parents)
+        final = self._tree_logits.final
+        if count or final is None:
+            final = final_columns(self.runner, self.state, start, parents)
         for source in self.planner.free:
             source.observe(Verified(start, tokens, parents, last, final, self._tree_logits))
 
@@ -151,7 +157,7 @@ class Sequence:
         if self.tree:
             self.planner.observe(node, token)
             if (child := node.find(token)) and child.row is not None:
-                self.node, self.logits = child, self._tree_logits[child.row]
+                self.node, self.logits = child, self._tree_logits.row(child.row)
                 self.stats.count_accepted(child.sources[0])
                 return "accepted", child.sources[0]
             if node.row in self.tree.parents:

@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 # The device files of NVIDIA's driver, of Jetson's, of AMD's and of Windows' under WSL.
 GPU_FILES = "/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dxg"
+TRITON = "SELFSPEC_TRITON"
+OWN_KERNELS = f"the CPU, or an NVIDIA GPU with {TRITON}=1"
 CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # In cgroups v2 and v1: the files that hold the quota and its period.
 CPU_FILES = ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
@@ -22,6 +24,10 @@ def may_have_gpu() -> bool:
     if sys.platform == "win32":
         return bool(shutil.which("nvidia-smi"))
     return any(map(os.path.exists, GPU_FILES))
+
+
+def wants_triton() -> bool:
+    return os.environ.get(TRITON, "0") not in ("", "0")
 
 
 def default_threads() -> int:

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from selfspec.host.system import free_memory
 from selfspec.kernels.ops import Buffer, MatMul, Op
+from selfspec.kernels.quantized import FORMATS, ROUNDED
 from selfspec.kernels.rows import MAX_ROWS, Array, Batch
 
 Program = Callable[[Batch], None]
@@ -34,6 +36,14 @@ class Matrix:
         return MatMul(x, out, self.packed, self.scale, self.bias, add, self.format, self.order)
 
 
+class Stack(tuple[Matrix, ...]):
+    """A packed weight whose outputs are in several formats, as q, k and v often are in a file."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.packed.nbytes for x in self)
+
+
 class Backend(ABC):
     """Its arrays are of its own kind. Whatever it hands back to be read is NumPy's."""
 
@@ -41,26 +51,53 @@ class Backend(ABC):
     precision: str  # The dtype that its products round to.
     threads = 0  # Its own, if it has any.
     chunk = MAX_ROWS  # The most rows of one text that it takes in a call.
+    # Whether the kernels are our own. They multiply integer weights, and are row-invariant.
+    own_kernels = True
+    graphs = False  # Whether it replays its programs, and so wants them in fixed buffers.
 
     def __init__(self) -> None:
         self._scratch: dict[tuple[str, int, int], Buffer] = {}
 
-    @abstractmethod
+    @property
+    def kind(self) -> str:
+        """Backends of one kind and precision round alike."""
+        return self.device.partition(":")[0] + (" in Triton" if self.graphs else "")
+
     def pack(self, parts: Sequence[Array], lasting: bool = True) -> Matrix:
         """Joins matrices of [outputs, inputs] into one, and loses nothing.
 
-        On the CPU, a part may be `Quantized`.
+        For our own kernels, a part may be `Quantized`.
         """
+        runs = groupby(parts, lambda x: getattr(x, "format", None))
+        stack = Stack(self._pack(list(run), lasting) for _, run in runs)
+        return stack[0] if len(stack) == 1 else Matrix(stack, sum(map(len, parts)), stack[0].inputs)
 
-    @abstractmethod
     def round(
-        self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
+        self, matrix: Matrix, bits: int, importance: Array | None = None,
         stretch: Array | None = None,
     ) -> Matrix:  # fmt: skip
         """A copy in integers, as `rounded` describes. What has no more bits is not copied.
 
         In a copy, each input's weights are first multiplied by its `stretch`.
         """
+        if isinstance(matrix.packed, Stack):
+            assert stretch is None, "a part that is not copied would not be stretched"
+            parts = Stack(self.round(x, bits, importance) for x in matrix.packed)
+            return replace(matrix, packed=parts)
+        if matrix.format and FORMATS[matrix.format - 1].bits <= bits:
+            return matrix
+        packed = self._round(matrix, bits, importance, stretch)
+        return replace(matrix, packed=packed, format=ROUNDED[bits].number)
+
+    @abstractmethod
+    def _pack(self, parts: Sequence[Array], lasting: bool) -> Matrix:
+        """`pack`, for parts that are all floats, or all in one format."""
+
+    @abstractmethod
+    def _round(
+        self, matrix: Matrix, bits: int, importance: Array | None, stretch: Array | None
+    ) -> Array:
+        """The packed weight of a copy that `round` has to make."""
 
     @abstractmethod
     def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
@@ -76,7 +113,7 @@ class Backend(ABC):
     ) -> tuple[Array, Array]:
         """Zeroed keys and values. A smaller cache is the leading corner of a larger one.
 
-        If `half`, which only the CPU offers, they are in fp16.
+        If `half`, they are in fp16.
         """
 
     @abstractmethod
@@ -106,6 +143,10 @@ class Backend(ABC):
     @abstractmethod
     def host(self, x: Array) -> np.ndarray:
         """A copy in main memory."""
+
+    def fetch(self, arrays: Sequence[Array]) -> list[np.ndarray]:
+        """`host` for each. A device may then need only one wait."""
+        return [self.host(x) for x in arrays]
 
     def use_threads(self, threads: int | None) -> None:  # noqa: B027
         """None means the default. It does nothing where torch's own setting rules."""

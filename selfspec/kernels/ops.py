@@ -1,4 +1,4 @@
-"""The instruction set that both backends implement.
+"""The instruction set that the backends implement.
 
 An op reads and writes three kinds of array:
 
@@ -188,7 +188,7 @@ class Round:
 
 @dataclass
 class Quantize:
-    """Rounds `x`, in a backend's own layout. The CPU's puts one before an integer MatMul."""
+    """Rounds `x`, in a backend's own layout. `lowered` puts one before an integer MatMul."""
 
     x: Buffer
     out: Buffer
@@ -206,6 +206,26 @@ class Activate:
     times: Buffer | None = None
     add: bool = False
     each: int = 1
+
+
+@dataclass
+class Cap:
+    """out = cap * tanh(out / cap). Only a backend with `graphs` needs it."""
+
+    out: Buffer
+    cap: float
+
+
+@dataclass
+class Shortlist:
+    """Deals the columns of `x` into piles in turn, and keeps the largest of each pile, or a NaN.
+
+    `out` gets [those values | their columns], and of equal values the first. Only a backend with
+    `graphs` needs it.
+    """
+
+    x: Buffer
+    out: Buffer
 
 
 @dataclass
@@ -341,7 +361,7 @@ class KeepScan(Recurrence):
 Op = (
     Embed | Write | Read | KeepRows | Norm | MatMul | Activate | Angles | Rotate | Store | Attend
     | KeepCache | Copy | Convolve | KeepWindow | Scan | KeepScan | Round | Quantize | Scale | Clear
-    | Pick | Scatter | Combine | Pack
+    | Pick | Scatter | Combine | Pack | Cap | Shortlist
 )  # fmt: skip
 
 

@@ -13,6 +13,10 @@ GROUP = 32
 BITS = 4, 6, 8
 LARGEST_ACTIVATION = 127  # The code of a group's largest magnitude.
 LEAST_MAGNITUDE = 1e-30  # A group of activations counts as at least this large.
+QUANTIZED = 16  # Words for a group of them: a cache line, so that no two threads write to one.
+LARGEST_FP16 = 65504.0
+REFITS = 4
+LEAST_VARIANCE = 1e-4  # Of a group's codes, over their range squared. Less fixes no line.
 
 
 def groups_in(inputs: int) -> int:

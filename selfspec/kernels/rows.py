@@ -7,7 +7,7 @@ from typing import Any
 # In one call, over all its texts. A longer chunk, if the backend takes one, has a call to itself.
 MAX_ROWS = 96
 
-Array = Any  # NumPy's on the CPU backend, and torch's on the other. Both slice alike.
+Array = Any  # NumPy's on the CPU backend, and torch's on the others. Both slice alike.
 
 
 class Memory(dict[str, Array]):

@@ -1,17 +1,22 @@
 """From a device's name to a backend."""
 
 import logging
+from importlib.util import find_spec
 
 import torch
 
-from selfspec.errors import SelfspecError
+from selfspec.errors import SelfspecError, first_line
+from selfspec.host.system import TRITON, wants_triton
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.torch.backend import TorchBackend
 
+AMPERE = 8, 0  # The first of NVIDIA's GPUs with bf16, and with the instructions of our kernels.
+log = logging.getLogger(__name__)
+
 
 def choose_device(name: str) -> torch.device:
-    """`auto` takes the first that is present, so MPS runs only when it is asked for."""
+    """`auto` takes a GPU that torch can run on, or else the CPU. MPS must be asked for."""
     available = {
         "cuda": torch.cuda.is_available(),
         "cpu": True,
@@ -22,12 +27,44 @@ def choose_device(name: str) -> torch.device:
     count = torch.cuda.device_count() if kind == "cuda" else 1
     if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
         raise SelfspecError(f"device {name!r} is not available; choose from {', '.join(usable)}")
-    return torch.device(kind, int(index)) if index and kind == "cuda" else torch.device(kind)
+    if kind != "cuda":
+        return torch.device(kind)
+    device = torch.device(kind, int(index)) if index else torch.device(kind)
+    try:
+        _try_a_kernel(device)
+    except RuntimeError as error:
+        cause = f"this build of torch cannot run on the GPU ({first_line(error)})"
+        if name != "auto":
+            raise SelfspecError(cause) from error
+        return cpu_because(cause)
+    return device
+
+
+def _try_a_kernel(device: torch.device) -> None:
+    """torch calls a GPU available even if it has no code for one so old, or no room on it."""
+    torch.ones(1, device=device).item()
+
+
+def cpu_because(cause: str) -> torch.device:
+    log.warning("Running on the CPU, because %s.", cause)
+    return torch.device("cpu")
+
+
+def is_old(device: torch.device) -> bool:
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) < AMPERE
 
 
 def backend_for(device: torch.device, dtype: torch.dtype, threads: int | None = None) -> Backend:
-    """Numba on a CPU; elsewhere torch, with products in the checkpoint's `dtype`."""
+    """Numba on a CPU. Elsewhere torch or Triton, with products in the checkpoint's `dtype`."""
     if device.type == "cpu":
         return CpuBackend(threads)
-    logging.getLogger(__name__).warning("On %s, selfspec's speed has not been measured.", device)
-    return TorchBackend(device, dtype)
+    if device.type != "cuda" or not wants_triton():
+        return TorchBackend(device, dtype)
+    if torch.version.hip or is_old(device):
+        raise SelfspecError(f"{TRITON} needs an NVIDIA GPU of compute capability 8.0 or later")
+    if not find_spec("triton"):
+        raise SelfspecError(f"{TRITON} needs Triton, which comes with torch's CUDA build on Linux")
+    from selfspec.kernels.gpu.backend import TritonBackend
+
+    return TritonBackend(device, dtype)

@@ -1,4 +1,4 @@
-"""Weights from a transformers model. Each runs on the device that it is on."""
+"""Weights from a transformers model. Each runs where it is, unless a backend is given."""
 
 from functools import cache, partial
 from typing import Any
@@ -20,7 +20,10 @@ def text_parameters(module: Any) -> dict[str, Any]:
 class ModuleWeights(Weights):
     """It does not hold the model. Once nobody does, each weight is freed as it is copied."""
 
-    def __init__(self, module: Any, threads: int | None = None) -> None:
+    def __init__(
+        self, module: Any, threads: int | None = None, backend: Backend | None = None
+    ) -> None:
+        self._given = backend
         self.tensors = {name: x.detach() for name, x in text_parameters(module).items()}
         self._devices = {name: x.device for name, x in self.tensors.items()}
         if any(device.type == "meta" for device in self._devices.values()):
@@ -28,7 +31,7 @@ class ModuleWeights(Weights):
         self._backend_on = cache(partial(devices.backend_for, dtype=module.dtype, threads=threads))
 
     def backend(self, name: str) -> Backend:
-        return self._backend_on(self._devices[name])
+        return self._given or self._backend_on(self._devices[name])
 
     def read(self, name: str) -> Array:
         tensor = self.tensors[name]

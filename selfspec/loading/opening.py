@@ -35,7 +35,7 @@ class NamedSource(ModelSource, Protocol):
 def digest(source: NamedSource, target: Target) -> str:
     """A hash of every byte that decides the text, and of how it is run. Fingerprints sample."""
     backend = target.model.backend
-    parts = [target.precision.words, backend.device.partition(":")[0], backend.precision]
+    parts = [target.precision.words, backend.kind, backend.precision]
     for path in source.files():
         with open(path, "rb") as file:
             parts.append(hashlib.file_digest(file, "sha256").hexdigest())
@@ -62,6 +62,7 @@ def open_checkpoint(
 ) -> NamedSource:
     location, device = model_location(name), precision.device(str(device))
     if device_map is None and _means_cpu(device):
+        device = "cpu"
         precompile.begin()
         if found := prepared.find(location, precision):
             return found

@@ -16,6 +16,7 @@ from selfspec.blocks.weights import Weights
 from selfspec.description import Description, Experts
 from selfspec.errors import SelfspecError
 from selfspec.host.files import model_location
+from selfspec.host.system import wants_triton
 from selfspec.loading import generation_config, prepared, stamps
 from selfspec.loading.audit import Audit
 from selfspec.loading.code_version import code_version, skips_check
@@ -24,6 +25,7 @@ from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.gguf.location import parts
 from selfspec.loading.identity import fingerprints, loose_fingerprint
 from selfspec.loading.module_weights import ModuleWeights, text_parameters
+from selfspec.loading.placement import choose_backend
 from selfspec.loading.prediction import find_prediction
 from selfspec.loading.stored_weights import StoredWeights
 from selfspec.loading.target import Facts, Target, load_target
@@ -60,10 +62,12 @@ class Unprepared:
         self._opened, self.precision = own_stamp(model_location(name)), precision
         self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
-        self.place, self.device_map = choose_device(device), device_map
-        if device_map is None and self.place.type != "cpu":
-            self.device_map = {"": self.place}
-        precision.check_device(self.place.type)
+        self.place, self.automatic, self.device_map = (
+            choose_device(device),
+            device == "auto",
+            device_map,
+        )
+        precision.check_kernels(self.place.type == "cpu" or wants_triton())
 
     def files(self) -> tuple[str, ...]:
         return self.checkpoint.files()
@@ -75,32 +79,44 @@ class Unprepared:
         try:
             return self._load(threads)
         except torch.OutOfMemoryError:
-            raise SelfspecError(f"{self.name} does not fit in the memory of {self.place}") from None
+            cause = f"{self.name} does not fit in the memory of {self.place}"
+            raise SelfspecError(f"{cause}; try device cpu, or a smaller model") from None
 
     def _load(self, threads: int | None) -> Target:
         checkpoint, watched = self.checkpoint, self.checkpoint.watched()
-        stamp, module = stamps.stamp(watched), self._module()
-        description, own = describe(module), ModuleWeights(module, threads)
+        stamp, module = stamps.stamp(watched), checkpoint.module(device_map=self.device_map)
+        description, stored = describe(module), checkpoint.places
         prediction, warnings = find_prediction(module, checkpoint.prediction_tensors)
         facts = _facts(module, description, checkpoint.warnings + warnings)
         facts = replace(facts, form=checkpoint.form)
-        stored = checkpoint.places
+        backend = None  # With a device map, each weight runs where transformers has put it.
+        if self.device_map is None:
+            roundings = self.precision.roundings(description)
+            backend = choose_backend(module, stored, roundings, self.place, self.automatic, threads)
         # The files can stand in for the model unless transformers has rearranged their tensors.
-        direct = self.device_map is None and stored.keys() == own.tensors.keys()
-        weights: Weights = own
-        if direct:
-            weights = StoredWeights(stored, own.backend(description.lm_head.slices[0].weight))
+        direct = backend is not None and stored.keys() == text_parameters(module).keys()
+        weights = (
+            StoredWeights(stored, backend)
+            if backend and direct
+            else ModuleWeights(module, threads, backend)
+        )
         audit = _audit(module, description, facts, weights)
-        del module, own
+        del module
         gc.collect()
         target = load_target(description, weights, facts, self.precision)
 
         def reopen() -> Weights:
-            return weights if direct else ModuleWeights(self._module(), threads)
+            return (
+                weights
+                if direct
+                else ModuleWeights(checkpoint.module(), threads, target.model.backend)
+            )
 
-        audit.check(_to_check(target, description, reopen), self._module)
+        # The model that it may load again stays in main memory, since ours now fills the GPUs.
+        audit.check(_to_check(target, description, reopen), checkpoint.module)
         unchanged = own_stamp(self.name) == self._opened
-        if direct and unchanged and prepared.is_enough(checkpoint.complete):
+        on_cpu = target.model.backend.kind == "cpu"
+        if direct and on_cpu and unchanged and prepared.is_enough(checkpoint.complete):
             manifest = prepared.Manifest(
                 code=code_version(),
                 watched=watched,
@@ -120,11 +136,6 @@ class Unprepared:
             prepared.save(self.name, manifest)
         return target.with_prediction(prediction)
 
-    def _module(self) -> Any:
-        if self.device_map == {"": torch.device("mps")}:  # Loading straight onto it can hang.
-            return self.checkpoint.module(device_map="cpu").to(self.place)
-        return self.checkpoint.module(device_map=self.device_map)
-
 
 def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) -> Facts:
     settings, tensors = module.generation_config, text_parameters(module)
@@ -142,7 +153,7 @@ def _facts(module: Any, description: Description, warnings: Sequence[str] = ()) 
 
 def _audit(module: Any, description: Description, facts: Facts, weights: Weights) -> Audit:
     backend = weights.backend(description.lm_head.slices[0].weight)
-    how = type(weights).__name__, backend.device.partition(":")[0], backend.precision
+    how = type(weights).__name__, backend.kind, backend.precision
     experts = any(isinstance(block, Experts) for _, block in description.branches())
     return Audit(module, weights, experts, facts.fingerprints[0], *how)
 

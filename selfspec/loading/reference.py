@@ -77,13 +77,11 @@ def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.floa
 def their_rounding(module: Any, tokens: list[int], logits: Tensor, model: Model) -> Tensor:
     """How far computing as our `model` does moves transformers' own logits, given those in fp32.
 
-    That is in its precision, or with what it rounds besides: the inputs of the CPU's quantised
+    That is in its precision, or with what it rounds besides: the inputs of our quantised
     products, and a cache in fp16.
     """
     dtype, linears = product_dtype(model), (x for x in module.modules() if isinstance(x, LINEAR))
-    integer = [
-        x for x in linears if isinstance(x.weight, Deferred) and model.backend.device == "cpu"
-    ]
+    integer = [x for x in linears if isinstance(x.weight, Deferred) and model.backend.own_kernels]
     half_cache = any(isinstance(x.block, Attention) and x.block.half_cache for x in model.route)
     if integer or half_cache:
         with ExitStack() as stack, _HalfCache() if half_cache else nullcontext():
@@ -103,7 +101,7 @@ def product_errors(module: Any, weights: Weights) -> Iterator[float]:
     """
     generator = torch.Generator().manual_seed(0)
     for name, weight in module.named_parameters():
-        if isinstance(weight, Deferred):
+        if isinstance(weight, Deferred) and weights.backend(name).own_kernels:
             x = quantized(torch.randn(2, weight.shape[1], generator=generator))
             backend, theirs = weights.backend(name), x @ weight[:SAMPLED_OUTPUTS].T
             matrix = backend.pack([weights.read(name)[:SAMPLED_OUTPUTS]], lasting=False)

@@ -12,7 +12,6 @@ from selfspec.blocks.weights import Weights
 from selfspec.errors import SelfspecError, first_line
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.bf16 import BF16, widen
-from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
 from selfspec.kernels.rounded import GROUP
 
@@ -150,4 +149,4 @@ class StoredWeights(Weights):
         place = self._places[name]
         if not self.is_quantized(name):
             return place.read()
-        return place.read_blocks() if isinstance(self._backend, CpuBackend) else place.dequantized()
+        return place.read_blocks() if self._backend.own_kernels else place.dequantized()

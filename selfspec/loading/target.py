@@ -1,6 +1,7 @@
 """The target: the full model, whose output we must give, with what else a checkpoint tells."""
 
 import hashlib
+import logging
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -79,9 +80,13 @@ def load_target(
     borrowed: bool = False,
 ) -> Target:  # fmt: skip
     for name in (x.weight for linear in description.linears() for x in linear.slices):
-        precision.check_device(weights.backend(name).device)
+        precision.check_kernels(weights.backend(name).own_kernels)
         if precision.quantize and weights.is_quantized(name):
             raise SelfspecError("this file is quantised already, so leave quantize out")
+    if (device := weights.backend(description.lm_head.slices[0].weight).device) != "cpu":
+        logging.getLogger(__name__).warning(
+            "On %s, selfspec's speed has not been measured.", device
+        )
     with progress_bar("Packing weights", len(description.layers), " layers") as advance:
         model = build(description, weights, precision, advance)
     return Target(model, facts.at(precision), borrowed, precision)

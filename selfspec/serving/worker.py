@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
 from selfspec.engine.results import Chunk
+from selfspec.errors import is_out_of_memory
 from selfspec.serving.errors import ApiError
 from selfspec.serving.metrics import Meter, Metrics
 
@@ -50,7 +51,7 @@ class Job:
         await self._news.wait()
         self._news.clear()
         if errors := [generation.error for generation in self.generations if generation.error]:
-            raise errors[0]
+            raise ApiError.of(errors[0]) if is_out_of_memory(errors[0]) else errors[0]
         unread, self._unread = self._unread, [[] for _ in self.generations]
         return unread, self._ended
 

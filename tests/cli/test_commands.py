@@ -12,6 +12,7 @@ from tiny import cli, records
 
 import selfspec
 from selfspec.analysis.sweep import advice
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.runner import Runner
 from selfspec.cli import output
 from selfspec.drafting.drafter import predicted_speedup
@@ -115,10 +116,10 @@ def test_check_passes_on_a_hybrid(capsys, tmp_path):
 
 
 def test_check_reports_the_first_difference(capsys, folder, monkeypatch):
-    logits = Runner.logits
-    monkeypatch.setattr(
-        Runner, "logits", lambda *args: [-x if len(x) == 4 else x for x in logits(*args)]
-    )
+    def negated(*args, real=Runner.read_out):
+        return [Logits(-x.values) if len(x.values) == 4 else x for x in real(*args)]
+
+    monkeypatch.setattr(Runner, "read_out", negated)
     status, out, _ = cli(
         capsys, "check", "Hello", "--model", folder, "--draft", "early-exit", "--json"
     )

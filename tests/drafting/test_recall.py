@@ -8,6 +8,7 @@ import tiny
 from safetensors.numpy import save_file
 
 from selfspec.analysis.benchmark import ours
+from selfspec.blocks.readout import Logits
 from selfspec.drafting.recall import Recall
 from selfspec.drafting.recalled import library
 from selfspec.drafting.recalled.library import Library
@@ -38,7 +39,7 @@ def reading(tokens, states=None, **context):
     logits = np.zeros((1, 50), np.float32)
     logits[0, newest] = 5
     final = STATES[states or prompt]
-    recall.observe(Verified(0, prompt, chain(len(prompt)), len(prompt) - 1, final, logits))
+    recall.observe(Verified(0, prompt, chain(len(prompt)), len(prompt) - 1, final, Logits(logits)))
     return recall
 
 
@@ -70,7 +71,7 @@ def test_a_rejected_row_teaches_what_the_model_would_have_said_after_it():
     logits = np.zeros((2, 50), np.float32)
     logits[0, 3], logits[1, [8, 9]] = 9, (9, 8)
     recall.context.tokens.append(3)
-    recall.observe(Verified(1, [2, 7], [-1, 0], 0, STATES[[2, 7]], logits))
+    recall.observe(Verified(1, [2, 7], [-1, 0], 0, STATES[[2, 7]], Logits(logits)))
     assert next(iter(recall.propose((7,)))) == 8
 
 
@@ -79,7 +80,7 @@ def test_the_token_that_came_counts_though_the_model_preferred_others():
     logits = np.zeros((1, 50), np.float32)
     logits[0, [3, 4, 5]] = 1
     recall.context.tokens.append(30)  # As a grammar or a penalty may choose.
-    recall.observe(Verified(1, [2], [-1], 0, STATES[[2]], logits))
+    recall.observe(Verified(1, [2], [-1], 0, STATES[[2]], Logits(logits)))
     assert next(iter(recall.propose((2,)))) == 30
 
 

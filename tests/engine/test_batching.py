@@ -155,7 +155,7 @@ def test_threads_share_passes(passes):
     assert len(passes) < 400
 
 
-@pytest.mark.parametrize("where", ["run_both", "logits", "commit"])
+@pytest.mark.parametrize("where", ["run_both", "read_out", "commit"])
 def test_ctrl_c_in_a_step_leaves_the_others_texts_as_they_were(monkeypatch, where):
     pipeline = tiny.pipeline("falcon_h1", head=True)
     options = dict(temperature=1, seed=1, rule="rejection", num_draft_tokens=3, max_new_tokens=30)

@@ -11,12 +11,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from selfspec.kernels.cpu import dots, integer_tile
-from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
+from selfspec.kernels.cpu.activations import quantize_group
 from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.cpu.llvm import INTS, instruction
 from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.quantized import GGUF_FORMATS, Quantized
-from selfspec.kernels.rounded import BITS, rounded_bytes
+from selfspec.kernels.rounded import BITS, QUANTIZED, rounded_bytes
 from selfspec.kernels.rows import Rows, chain
 from selfspec.kernels.torch.backend import TorchBackend, as_array
 

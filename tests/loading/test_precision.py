@@ -13,7 +13,7 @@ from selfspec.adapters import describe
 from selfspec.blocks.build import layer_by_layer
 from selfspec.blocks.runner import Runner
 from selfspec.drafting.heads import head_search
-from selfspec.loading import prepared, preparing
+from selfspec.loading import prepared
 from selfspec.loading.module_weights import ModuleWeights
 from selfspec.loading.opening import open_model
 from selfspec.loading.reference import logits_in_parts
@@ -184,10 +184,3 @@ def test_a_layer_is_freed_once_it_has_been_checked():
 
     logits, _ = logits_in_parts(watched(), TOKENS)
     assert torch.equal(logits, tiny.logits(tiny.ours(module), TOKENS))
-
-
-@pytest.mark.parametrize("precision", [Precision("int8"), HALF_CACHE])
-def test_other_devices_are_refused_before_the_weights_are_read(folder, monkeypatch, precision):
-    monkeypatch.setattr(preparing, "choose_device", torch.device)
-    with pytest.raises(selfspec.SelfspecError, match="only on the CPU, not on cuda"):
-        open_model(folder, "cuda", None, precision)

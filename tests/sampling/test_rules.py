@@ -18,6 +18,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from selfspec.blocks.readout import Logits
 from selfspec.blocks.state import State
 from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.function import UserFunction
@@ -61,8 +62,8 @@ class Bigrams:
     def final(self, rows):
         return TARGET.numpy()[self.tokens]
 
-    def logits(self, batch):
-        return [TARGET.numpy()[rows.tokens[rows.first :]] for rows in batch]
+    def read_out(self, batch, greedy):
+        return [Logits(TARGET.numpy()[rows.tokens[rows.first :]]) for rows in batch]
 
     def commit(self, kept):
         for tree, node in kept:

@@ -28,7 +28,7 @@ def check(folder: Path) -> None:
 def samples_path(folder: Path, subject: Subject, texts: list[list[int]]) -> Path:
     """Samples are reused only for the same weights, head, device, threads, settings and prompts."""
     backend, head = subject.target.model.backend, subject.usual.drafts.heads.default
-    machine = backend.device, backend.threads
+    machine = backend.kind, backend.threads
     settings = {name: x for name, x in subject.settings.as_dict().items() if x is not None}
     facts = [subject.target.fingerprint + subject.target.facts.form, machine, settings, texts]
     described = (head.folder / DESCRIPTION).read_bytes() if head and head.folder else b""

@@ -54,7 +54,7 @@ def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
     planner, state = new_planner(draft, Context(text, rule), 1, Costs()), runner.prefill(prompt)
     own, hits, distance = drafter and drafter.start(state, text), 0, 0.0
     read = prompt  # In the last pass, with no guesses.
-    logits = runner.logits([Rows(len(prompt) - 1, [-1], memory=state.memory)])[0]
+    logits = runner.read_out([Rows(len(prompt) - 1, [-1], memory=state.memory)])[0]
     for token in reply[:-1]:
         text.append(token)
         start, parents = state.length - len(read), chain(len(read))
@@ -65,8 +65,8 @@ def divergence(draft: Draft, prompt: list[int], reply: list[int]) -> Tally:
         if resume(plan) and drafter:
             resume(plan, *drafter.step([(own, tree)]))
         runner.run([tree])
-        read, logits = [token], runner.logits([tree.rows(end=1)])[0]
-        p = softmax(logits[0])
+        read, logits = [token], runner.read_out([tree.rows(end=1)])[0]
+        p = softmax(logits.row(0))
         runner.commit([(tree, 0)])
         q = np.zeros_like(p)
         for guess in (guesses := tree.root.candidates()):

@@ -9,12 +9,11 @@ from selfspec.kernels.cpu.codes import CODE_WORDS
 from selfspec.kernels.cpu.dots import partial_sums, start
 from selfspec.kernels.cpu.llvm import F32, I8, I32, I64, call, instruction, spread
 from selfspec.kernels.quantized import FORMATS, Format
-from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
+from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE, QUANTIZED
 
 # A group's words: its codes, its scale, its scaled sum, and a `start` for each of these spans.
 SCALE, SCALED_SUM = CODE_WORDS, CODE_WORDS + 1
 _CENTRED = [(format, span) for format in FORMATS if format.centred for span in range(format.spans)]
-QUANTIZED = 16  # A cache line, so that no two threads write to one.
 
 
 def start_at(format: Format, span: int) -> int:

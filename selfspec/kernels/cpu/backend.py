@@ -5,9 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import cache, partial
-from itertools import groupby
 from typing import Any
 
 import numba
@@ -21,11 +19,11 @@ from selfspec.kernels.bf16 import widen
 from selfspec.kernels.cpu import attention, packing, precompile
 from selfspec.kernels.cpu.encoding import RECORD, SLOT, VIEW, encode, encode_batch, view
 from selfspec.kernels.cpu.interpreter import interpret, prepare
-from selfspec.kernels.cpu.lowering import Stack, lowered
 from selfspec.kernels.cpu.machine import PANEL, READS_FP16
 from selfspec.kernels.cpu.routines import link
+from selfspec.kernels.lowering import lowered
 from selfspec.kernels.ops import Embed, Op, Pack, Quantize, Round
-from selfspec.kernels.quantized import FORMATS, ROUNDED, Quantized
+from selfspec.kernels.quantized import ROUNDED, Quantized
 from selfspec.kernels.rows import MAX_ROWS, Batch, Memory, Rows, chain
 
 MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS
@@ -47,12 +45,9 @@ class CpuBackend(Backend):
     def use_threads(self, threads: int | None) -> None:
         self.threads = min(threads or default_threads(), MOST_THREADS)
 
-    def pack(self, parts: Sequence[Any], lasting: bool = True) -> Matrix:
+    def _pack(self, parts: Sequence[Any], lasting: bool) -> Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         zeros = self._slabs.zeros if lasting else np.zeros
-        runs = [list(run) for _, run in groupby(parts, lambda x: getattr(x, "format", None))]
-        if len(runs) > 1:
-            return Matrix(Stack(self.pack(run, lasting) for run in runs), outputs, inputs)
         if isinstance(first := parts[0], Quantized):
             panels = zeros(packing.integer_shape(outputs, inputs, first.format), np.uint32)
             self._fill(panels, [x.blocks for x in parts], first.format.block, first.format.number)
@@ -66,22 +61,14 @@ class CpuBackend(Backend):
             own, panels = np.split(panels, [len(rows) // PANEL])
             self._run_once([Pack(rows, format, own)], 0)
 
-    def round(
-        self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
-        stretch: np.ndarray | None = None,
-    ) -> Matrix:  # fmt: skip
-        if isinstance(matrix.packed, Stack):
-            assert stretch is None, "a part that is not copied would not be stretched"
-            return replace(
-                matrix, packed=Stack(self.round(x, bits, importance) for x in matrix.packed)
-            )
-        if matrix.format and FORMATS[matrix.format - 1].bits <= bits:
-            return matrix
+    def _round(
+        self, matrix: Matrix, bits: int, importance: np.ndarray | None, stretch: np.ndarray | None
+    ) -> np.ndarray:
         shape = packing.integer_shape(matrix.outputs, matrix.inputs, ROUNDED[bits])
         panels = self._slabs.zeros(shape, np.uint32)
         op = Round(matrix.packed, matrix.format, matrix.inputs, panels, bits, importance, stretch)
         self._run_once([op], 0)
-        return replace(matrix, packed=panels, format=ROUNDED[bits].number)
+        return panels
 
     def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
         even = np.ones(weight.shape[1], np.float32)

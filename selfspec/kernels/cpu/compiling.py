@@ -24,7 +24,8 @@ from selfspec.kernels.cpu.llvm import instruction
 from selfspec.kernels.cpu.machine import CPU, FEATURES, PANEL
 from selfspec.kernels.cpu.primitives import OPTIONS
 
-_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_FILES = sorted(path for x in Path(__file__).parents[:2] for path in x.glob("*.py"))
+_SOURCE = b"".join(path.read_bytes() for path in _FILES)
 _TARGET = numba.__version__, sys.version_info[:2], CPU, sorted(FEATURES), PANEL
 _VERSION = hashlib.sha256(_SOURCE + repr(_TARGET).encode()).hexdigest()[:12]
 KEPT_SECONDS = 30 * 86400  # Of another version, which another processor may still be using.

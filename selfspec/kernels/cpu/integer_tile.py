@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from selfspec.kernels.cpu import dots
-from selfspec.kernels.cpu.activations import QUANTIZED, SCALE, SCALED_SUM, start_at
+from selfspec.kernels.cpu.activations import SCALE, SCALED_SUM, start_at
 from selfspec.kernels.cpu.codes import CODE_WORDS, Block, take
 from selfspec.kernels.cpu.llvm import (
     FLOATS,
@@ -31,6 +31,7 @@ from selfspec.kernels.cpu.llvm import (
 )
 from selfspec.kernels.cpu.machine import EARLY_ZEN, LANES, PANEL
 from selfspec.kernels.quantized import FORMATS, Format
+from selfspec.kernels.rounded import QUANTIZED
 
 INTEGER_TILE = 4  # Rows. Their eight sums leave AVX2 just enough registers for the rest.
 LIGHT_ROWS = 1 if EARLY_ZEN and dots.has_vnni() else 0  # Up to these, a loop is light.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from selfspec.kernels.cpu.activations import QUANTIZED, quantize_group
+from selfspec.kernels.cpu.activations import quantize_group
 from selfspec.kernels.cpu.experts import count_groups, read_group
 from selfspec.kernels.cpu.machine import PANEL
 from selfspec.kernels.cpu.primitives import (
@@ -16,7 +16,7 @@ from selfspec.kernels.cpu.primitives import (
 )
 from selfspec.kernels.cpu.tile import lookahead
 from selfspec.kernels.cpu.tree import Task
-from selfspec.kernels.rounded import GROUP
+from selfspec.kernels.rounded import GROUP, QUANTIZED
 
 RUN = 128  # fp32 weights are summed in runs. One long sum would round more than they are rounded.
 

@@ -21,11 +21,7 @@ from selfspec.kernels.cpu.machine import LANES, PANEL
 from selfspec.kernels.cpu.primitives import address_of, floats, invoke, row_of
 from selfspec.kernels.cpu.tree import Task
 from selfspec.kernels.quantized import ROUNDED
-from selfspec.kernels.rounded import GROUP
-
-LARGEST_FP16 = 65504.0
-REFITS = 4
-LEAST_VARIANCE = 1e-4  # Of a group's codes, over their range squared. Less fixes no line.
+from selfspec.kernels.rounded import GROUP, LARGEST_FP16, LEAST_VARIANCE, REFITS
 
 
 def _to_fp16(b: Any, x: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from selfspec.kernels import ops
+from selfspec.kernels.rounded import LARGEST_FP16
 from selfspec.kernels.torch.call import Call
 from selfspec.kernels.torch.reference import run
 
@@ -20,7 +21,10 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 @run.register
 def _store(op: ops.Store, call: Call) -> None:
     for cache, x in (op.keys, op.k), (op.values, op.v):
-        cache[call.rows.base - call.dropped(op.slides) :][call.new] = x[: call.n]
+        y = x[: call.n]
+        if cache.dtype == torch.float16:
+            y = y.clamp(-LARGEST_FP16, LARGEST_FP16)
+        cache[call.rows.base - call.dropped(op.slides) :][call.new] = y
 
 
 @run.register

@@ -1,4 +1,4 @@
-"""The backend for every device but the CPU."""
+"""The backend that runs on any device of torch's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,36 +13,34 @@ from torch import Tensor
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import BF16
-from selfspec.kernels.quantized import ROUNDED
 from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
 from selfspec.kernels.torch import attention, experts, recurrent, reference  # noqa: F401
 from selfspec.kernels.torch.call import Call
+from selfspec.kernels.torch.rounding import rounded
 
 
 class TorchBackend(Backend):
     """Products run in `dtype`."""
 
-    chunk = 2048
+    chunk, own_kernels = 2048, False
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.place, self.dtype = device, dtype
         self.device, self.precision = str(device), str(dtype).removeprefix("torch.")
 
-    def pack(self, parts: Sequence[Array], lasting: bool = True) -> Matrix:
+    def _pack(self, parts: Sequence[Array], lasting: bool) -> Matrix:
         weights = [as_tensor(part).detach().to(self.place, self.dtype) for part in parts]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return Matrix(weight, *weight.shape)
 
-    def round(
-        self, matrix: Matrix, bits: int, importance: np.ndarray | None = None,
-        stretch: Array | None = None,
-    ) -> Matrix:  # fmt: skip
+    def _round(
+        self, matrix: Matrix, bits: int, importance: Tensor | None, stretch: Tensor | None
+    ) -> Array:
         """As a reference only: the copy is in fp32, and so saves neither memory nor time."""
-        assert importance is None, "only the CPU runs a quantised target"
         weight = matrix.packed if stretch is None else matrix.packed.float() * stretch
-        packed = reference.rounded(weight, bits)
-        return replace(matrix, packed=packed, format=ROUNDED[bits].number)
+        codes, scale, minimum = rounded(weight, bits, importance)
+        return (scale * codes + minimum).flatten(1)[:, : matrix.inputs]
 
     def pack_draft(self, weight: np.ndarray, bits: int) -> Matrix:
         return self.pack([weight])
@@ -54,8 +52,8 @@ class TorchBackend(Backend):
     def cache(
         self, heads: int, key: int, value: int, capacity: int, half: bool = False
     ) -> tuple[Tensor, Tensor]:
-        assert not half, "the cache has the dtype of the products"
-        zeros = partial(torch.zeros, capacity, dtype=self.dtype, device=self.place)
+        dtype = torch.float16 if half else self.dtype
+        zeros = partial(torch.zeros, capacity, dtype=dtype, device=self.place)
         return zeros(heads * key), zeros(heads * value)
 
     def cache_from(self, keys: Tensor, values: Tensor, start: int) -> tuple[Tensor, Tensor]:
@@ -97,8 +95,11 @@ class TorchBackend(Backend):
         return x.to("cpu", copy=True).numpy()
 
     def free_bytes(self) -> int:
-        on_gpu = self.place.type == "cuda"
-        return torch.cuda.mem_get_info(self.place)[0] if on_gpu else super().free_bytes()
+        if self.place.type != "cuda":
+            return super().free_bytes()
+        # The driver counts the blocks that torch has cached as taken.
+        cached = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        return torch.cuda.mem_get_info(self.place)[0] + cached
 
 
 def as_tensor(x: Array) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 
 from selfspec.kernels import ops
 from selfspec.kernels.torch.call import Call, write
-from selfspec.kernels.torch.reference import ends, run
+from selfspec.kernels.torch.grouped import ends
+from selfspec.kernels.torch.reference import run
 
 
 @run.register

@@ -15,6 +15,7 @@ from selfspec.description import Activation
 from selfspec.kernels import ops
 from selfspec.kernels.rounded import GROUP, LARGEST_ACTIVATION, LEAST_MAGNITUDE
 from selfspec.kernels.torch.call import Call, write
+from selfspec.kernels.torch.grouped import grouped_product
 
 ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -77,26 +78,8 @@ def _clear(op: ops.Clear, call: Call) -> None:
 def _matmul(op: ops.MatMul, call: Call) -> None:
     x = op.x[: call.n * op.each]
     x = (quantized(x) if op.format else x).to(op.weight.dtype)
-    if op.groups is None:
-        y = F.linear(x, op.weight)
-    else:
-        experts = op.weight.unflatten(0, (len(op.groups), -1))[:, : op.out.shape[1]]
-        y = F.grouped_mm(x, experts.mT, offs=ends(op.groups))
+    y = F.linear(x, op.weight) if op.groups is None else grouped_product(x, op)
     write(op.out, y, op.add, op.scale, op.bias)
-
-
-def ends(groups: Tensor) -> Tensor:
-    """All that we keep in `groups`: where each expert's picks end, in int32."""
-    return groups.view(torch.int32).flatten()[: len(groups)]
-
-
-def rounded(weight: Tensor, bits: int) -> Tensor:
-    padding, top = -weight.shape[1] % GROUP, 2**bits - 1
-    groups = F.pad(weight.float(), (0, padding), "replicate").unflatten(1, (-1, GROUP))
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    scale, minimum = ((high - low) / top).half().float(), low.half().float()
-    levels = ((groups - minimum) * scale.reciprocal()).nan_to_num().clamp(0, top)
-    return (scale * (levels + 0.5).floor() + minimum).flatten(1)[:, : weight.shape[1]]
 
 
 def quantized(x: Tensor) -> Tensor:
@@ -110,6 +93,18 @@ def quantized(x: Tensor) -> Tensor:
 def _activate(op: ops.Activate, call: Call) -> None:
     y = ACTIVATIONS[op.activation](op.x[: call.n * op.each])
     write(op.out, y, op.add, None if op.times is None else op.times[: len(y)])
+
+
+@run.register
+def _cap(op: ops.Cap, call: Call) -> None:
+    op.out[: call.n].div_(op.cap).tanh_().mul_(op.cap)
+
+
+@run.register
+def _shortlist(op: ops.Shortlist, call: Call) -> None:
+    piles, x = op.out.shape[1] // 2, op.x[: call.n]
+    best, turn = F.pad(x, (0, -x.shape[1] % piles), value=-torch.inf).view(len(x), -1, piles).max(1)
+    write(op.out, torch.cat([best, turn * piles + torch.arange(piles, device=call.device)], 1))
 
 
 @run.register

@@ -1,24 +1,15 @@
-"""Turns a product into the ops that the CPU's kernels run."""
+"""Turns a product into the ops that our own kernels run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from selfspec.kernels.backend import Matrix
-from selfspec.kernels.cpu.activations import QUANTIZED
+from selfspec.kernels.backend import Stack
 from selfspec.kernels.ops import Buffer, MatMul, Op, Quantize
-from selfspec.kernels.rounded import groups_in
-
-
-class Stack(tuple[Matrix, ...]):
-    """A packed weight whose outputs are in several formats, as q, k and v often are in a file."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(x.packed.nbytes for x in self)
+from selfspec.kernels.rounded import QUANTIZED, groups_in
 
 
 def lowered(steps: Sequence[Op], buffer: Callable[[int, int], Buffer]) -> list[Op]:
-    """Rounds a product's activations in an op of its own, once for all its panels.
+    """Rounds a product's activations in an op of its own, once for all its outputs.
 
     `buffer` takes a width and the op's `each`.
     """
