@@ -62,6 +62,7 @@ def run_all(args: argparse.Namespace, path: Path) -> int:
     shares = {name: x for name, x in STAGES.items() if name == "setup" or name in args.stages}
     search = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]  # It needs no install.
     env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(filter(None, search))}
+    env.pop("OMP_NUM_THREADS", None)
     with TemporaryDirectory() as scratch:
         for stage, share in shares.items():
             began, command = monotonic(), [sys.executable, *sys.argv, "--child", stage, scratch]

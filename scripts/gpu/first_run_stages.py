@@ -1,9 +1,11 @@
 """The stages of `first_run.py`. Each yields its findings one by one."""
 
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -21,7 +23,7 @@ from selfspec.blocks.tree import Tree
 from selfspec.engine.results import Result
 from selfspec.engine.stats import total
 from selfspec.errors import first_line
-from selfspec.host.system import default_threads
+from selfspec.kernels.cpu.backend import MOST_THREADS
 from selfspec.kernels.gpu.backend import TritonBackend
 from selfspec.kernels.gpu.products import TILES, Tile
 from selfspec.loading.formats import read_checkpoint
@@ -51,34 +53,45 @@ def setup(subject: Subject) -> Findings:
     } | {name: version(name) for name in ("torch", "triton", "transformers")}
 
 
+def _guarded(label: str, findings: Findings) -> Findings:
+    """What fails here, such as a kernel that does not compile, says nothing of what follows."""
+    try:
+        yield from findings
+    except Exception as error:
+        traceback.print_exc()
+        yield {"check": label, "ok": False, "error": first_line(error)}
+
+
 def kernels(subject: Subject) -> Findings:
+    def compare(name: str) -> Findings:
+        error, limit = kernel_cases.error(name, TritonBackend, subject.device)
+        yield {"check": name, "ok": error <= limit, "error": error}
+
     for name in kernel_cases.CASES:
-        try:
-            error, limit = kernel_cases.error(name, TritonBackend, subject.device)
-            yield {"check": name, "ok": error <= limit, "error": error}
-        except Exception as error:  # One that does not compile says nothing of the others.
-            yield {"check": name, "ok": False, "error": first_line(error)}
+        yield from _guarded(name, compare(name))
 
 
 def exactness(subject: Subject) -> Findings:
-    """Against plain decoding with graphs. Loading has compared its logits with transformers'."""
-    for name, quantize in (None, None), (None, "int4"), *((x, None) for x in subject.others):
-        first = subject.load("triton", quantize, name)
-        label, backend = name or quantize or "16 bits", first.model.backend
-        prompts, expected = subject.prompts(first, 2), dict[str, Any]()
-        assert isinstance(backend, TritonBackend)
-        drafts = ["layer-skip"] if quantize else ["layer-skip", "low-bit"]
-        for backend.captures in True, False:
-            pipeline = Pipeline(first.target, first.prompts.tokenizer)
-            reply = min(subject.reply, 32 if backend.captures else 8)
-            for mode, options in MODES.items():
-                for draft in "none", "auto", *drafts:
-                    found = _replies(pipeline, prompts, draft, reply, options)
-                    plain = expected.setdefault(mode, found)
-                    if found is not plain:
-                        graphs = "with" if backend.captures else "without"
-                        same = found == [x[:reply] for x in plain]
-                        yield {"check": f"{label}, {mode}, {draft}, {graphs} graphs", "ok": same}
+    """The small models come first, so that a slow load of the large one cannot cost them."""
+    for name, quantize in *((x, None) for x in subject.others), (None, None), (None, "int4"):
+        label = name or quantize or "16 bits"
+        yield from _guarded(label, _exactness(subject, label, name, quantize))
+
+
+def _exactness(subject: Subject, label: str, name: str | None, quantize: str | None) -> Findings:
+    """Against plain decoding with graphs. Loading compares it, unrounded, with transformers."""
+    first = subject.load("triton", quantize, name)
+    backend, prompts, expected = first.model.backend, subject.prompts(first, 2), dict[str, Any]()
+    assert isinstance(backend, TritonBackend)
+    drafts = ["none", "auto", "layer-skip"] + ([] if quantize else ["low-bit"])
+    for graphs, longest in ("with", 32), ("without", 8):
+        backend.captures, reply = graphs == "with", min(subject.reply, longest)
+        pipeline = Pipeline(first.target, first.prompts.tokenizer)
+        for (mode, options), draft in product(MODES.items(), drafts):
+            found = _replies(pipeline, prompts, draft, reply, options)
+            if (plain := expected.setdefault(mode, found)) is not found:
+                same = found == [x[:reply] for x in plain]
+                yield {"check": f"{label}, {mode}, {draft}, {graphs} graphs", "ok": same}
 
 
 def _replies(
@@ -95,19 +108,23 @@ def _replies(
 
 
 def speed(subject: Subject) -> Findings:
-    """Compiling transformers is slow, so the others' figures are saved before it begins."""
-    ours, on_torch = subject.load("triton"), subject.load("torch")
+    """Compiling transformers is slow, so the other figures are saved before it begins."""
     module = read_checkpoint(subject.name).module("auto").to(subject.device)
+    short = subject.reply // 4 + 2  # For the slow ones.
+    eager = {"transformers, eager": partial(time_generate, module, count=short)}
+
+    def on_torch() -> Findings:
+        ours = subject.load("torch")
+        plain = {"plain, on torch": partial(_generate, ours, short, "none")}
+        yield from _speeds(plain | eager, subject.prompts(ours, subject.turns))
+
+    yield from _guarded("the torch backend", on_torch())
+    ours = subject.load("triton")
     prompts = subject.prompts(ours, subject.turns)
-    contenders = {
-        "plain": partial(_generate, ours, subject.reply, "none"),
-        "auto": partial(_generate, ours, subject.reply, "auto"),
-        "plain, on torch": partial(_generate, on_torch, subject.reply // 4 + 2, "none"),
-        "transformers, eager": partial(time_generate, module, count=subject.reply // 4 + 2),
-    }
-    if subject.random:  # Such a model's guesses are right by accident, or never.
-        del contenders["auto"]
-    yield from _speeds(contenders, prompts)
+    plain = {"plain": partial(_generate, ours, subject.reply, "none")}
+    # A random model's guesses are right by accident, or never.
+    drafted = {} if subject.random else {"auto": partial(_generate, ours, subject.reply, "auto")}
+    yield from _speeds(plain | drafted | eager, prompts)
 
     # One cache for every reply, or its graph would be recorded again within each.
     cache = StaticCache(module.config, max_cache_len=max(map(len, prompts)) + subject.reply)
@@ -119,7 +136,7 @@ def speed(subject: Subject) -> Findings:
         return time_generate(module, ids, subject.reply, cache=cache, compile_config=config)
 
     compiled(prompts[0])  # The first two replies each compile.
-    yield from _speeds({"plain": contenders["plain"], "transformers, compiled": compiled}, prompts)
+    yield from _speeds(plain | {"transformers, compiled": compiled}, prompts)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     yield {"check": "transformers was compiled", "ok": graphs > 0}
 
@@ -155,14 +172,15 @@ def rows(subject: Subject) -> Findings:
 
 def threads(subject: Subject) -> Findings:
     """The CPU's kernels, and not the GPU's. Replies are short, since one thread is slow."""
-    counts = [x for x in THREADS if x <= default_threads()]
+    counts = [x for x in THREADS if x <= MOST_THREADS]
     for quantize in "int4", None:
         pipeline, texts = subject.load("cpu", quantize), set[tuple[int, ...]]()
         prompt = subject.prompts(pipeline, 1)[0][:32]
         contenders = {f"{x} threads": partial(_on_threads, pipeline, x, texts) for x in counts}
         for finding in _speeds(contenders, [prompt] * min(subject.turns, 2)):
             yield {"weights": quantize or "16 bits"} | finding
-        yield {"check": f"the same text on up to {counts[-1]} threads", "ok": len(texts) == 1}
+        if len(counts) > 1:
+            yield {"check": f"the same text on up to {counts[-1]} threads", "ok": len(texts) == 1}
 
 
 def _on_threads(
@@ -178,7 +196,7 @@ def tiles(subject: Subject) -> Findings:
     """A pass with other tiles for its products. Each kind's first is the one in use."""
     for kind, quantize in ("floats", None), ("integers", "int4"):
         model = subject.load("triton", quantize).model
-        for tile in TILES[kind], *OTHER_TILES[kind][: subject.turns]:
+        for tile in TILES[kind], *OTHER_TILES[kind][: 1 if subject.rehearsal else None]:
             TILES[kind], runner = tile, Runner(model)
             state = runner.prefill([0] * subject.context)
             times = {

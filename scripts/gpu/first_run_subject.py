@@ -55,7 +55,7 @@ class Subject:
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(self.name)
 
     def load(self, backend: str, quantize: str | None = None, name: str | None = None) -> Pipeline:
-        """On "triton", "torch" or "cpu", by the way that a user's first load takes."""
+        """On "triton", "torch" or "cpu", and checked as any first load is."""
         os.environ[TRITON] = str(int(backend == "triton"))
         device = "cpu" if backend == "cpu" else str(self.device)
         source = Unprepared(name or self.name, device, None, Precision(quantize))

@@ -105,6 +105,12 @@ def product(kind: str | int | None, data: Data) -> list[Op]:
     ]
 
 
+def real_product(kind: int | None, data: Data) -> list[Op]:
+    """With aligned widths, as a real model has, it is compiled otherwise."""
+    matrix = data.matrix(kind, 64, 2048)
+    return [matrix.matmul(data.buffer(2048), data.buffer(64), add=True)]
+
+
 def product_options(data: Data) -> list[Op]:
     steps: list[Op] = []
     for matrix in data.matrix(None, 70, 96), data.matrix("Q4_0", 33, 96, shuffled=True):
@@ -222,6 +228,7 @@ IN_EACH_DTYPE: dict[str, Case] = {
 IN_FP32: dict[str, Case] = {
     **{f"products in {x}": partial(product, x) for x in GGUF_FORMATS},
     **{f"products at {x} bits": partial(product, x) for x in BITS},
+    "products of a real width at 4 bits": partial(real_product, 4),
     "products' options": product_options,
     "experts": partial(experts, None, True),
     "experts at 4 bits": partial(experts, 4, False),
@@ -238,6 +245,7 @@ CASES = {name: (case, torch.float32) for name, case in IN_FP32.items()} | {
     for dtype in LIMITS
 }
 CASES["a cache in fp16"] = saturation, torch.float16
+CASES["products of a real width"] = partial(real_product, None), torch.bfloat16
 CASES["attention with the widest head"] = partial(attention, 1, 1, 512, 64), torch.bfloat16
 
 

@@ -20,7 +20,7 @@ class RoundedCopy:
 
     def __init__(self, model: Model, bits: int) -> None:
         self.model, self.bits = model, bits
-        # To score a rounded LM head's best tokens again, a GPU would have to be waited for again.
+        # A rounded LM head's best tokens are rescored, which on a GPU would take a second wait.
         self._rounds_lm_head = not model.backend.graphs
         self._branches: dict[Branch, Branch] = {}
         self._matrices: dict[Matrix, Matrix] = {}  # A branch shares them with its thinned ones.

@@ -68,9 +68,10 @@ class HeadDrafter(Drafter):
         scores: list[Scores] = []
         for part in calls(list(map(self._on, owners, batch))):
             self._predict(part)
-            start = 0
+            logits, start = self.head.backend.host(self.logits[: sum(x.count for x in part)]), 0
             for rows in part:
-                scores.append(self._scores(owners[len(scores)], slice(start, start + rows.count)))
+                own = slice(start, start + rows.count)
+                scores.append(self._scores(owners[len(scores)], logits[own], self.outputs[own]))
                 start += rows.count
         return scores
 
@@ -104,11 +105,8 @@ class HeadDrafter(Drafter):
         rows.memory, rows.base = memory, rows.base - self.head.first
         return rows
 
-    def _scores(self, text: HeadState, rows: slice) -> Scores:
-        backend = self.head.backend
-        logits = backend.host(self.logits[rows])
+    def _scores(self, text: HeadState, logits: np.ndarray, outputs: ops.Buffer) -> Scores:
         if text.rare_scorer:
-            logits = np.concatenate(
-                [logits, backend.multiply(text.rare_scorer, self.outputs[rows])], 1
-            )
+            rare = self.head.backend.multiply(text.rare_scorer, outputs)
+            logits = np.concatenate([logits, rare], 1)
         return Scores(self.runner.model.lm_head.capped(logits), text.ids)

@@ -29,8 +29,9 @@ def choose_device(name: str) -> torch.device:
         raise SelfspecError(f"device {name!r} is not available; choose from {', '.join(usable)}")
     if kind != "cuda":
         return torch.device(kind)
-    device = torch.device(kind, int(index)) if index else torch.device(kind)
     try:
+        # With its number, since another thread may have another current device.
+        device = torch.device(kind, int(index) if index else torch.cuda.current_device())
         _try_a_kernel(device)
     except RuntimeError as error:
         cause = f"this build of torch cannot run on the GPU ({first_line(error)})"
@@ -46,7 +47,7 @@ def _try_a_kernel(device: torch.device) -> None:
 
 
 def cpu_because(cause: str) -> torch.device:
-    log.warning("Running on the CPU, because %s.", cause)
+    log.warning("Running on the CPU, because %s. Device cpu starts sooner.", cause)
     return torch.device("cpu")
 
 
@@ -59,6 +60,8 @@ def backend_for(device: torch.device, dtype: torch.dtype, threads: int | None = 
     """Numba on a CPU. Elsewhere torch or Triton, with products in the checkpoint's `dtype`."""
     if device.type == "cpu":
         return CpuBackend(threads)
+    if dtype == torch.bfloat16 and is_old(device):
+        log.warning("%s has no bf16, so a model that is on it in that dtype will be slow.", device)
     if device.type != "cuda" or not wants_triton():
         return TorchBackend(device, dtype)
     if torch.version.hip or is_old(device):

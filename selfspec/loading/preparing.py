@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from selfspec.adapters import describe
 from selfspec.blocks.build import layer_by_layer
-from selfspec.blocks.model import Model
 from selfspec.blocks.weights import Weights
 from selfspec.description import Description, Experts
 from selfspec.errors import SelfspecError
 from selfspec.host.files import model_location
 from selfspec.host.system import wants_triton
+from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.loading import generation_config, prepared, stamps
 from selfspec.loading.audit import Audit
 from selfspec.loading.code_version import code_version, skips_check
-from selfspec.loading.devices import choose_device
+from selfspec.loading.devices import choose_device, cpu_because
 from selfspec.loading.formats import read_checkpoint
 from selfspec.loading.gguf.location import parts
 from selfspec.loading.identity import fingerprints, loose_fingerprint
@@ -44,12 +44,14 @@ class InMemory:
         self.prompts = PromptFormat(None, self.description.max_positions, vocabulary)
 
     def load(self, threads: int | None = None) -> Target:
-        weights = ModuleWeights(self.module, threads)
-        facts = _facts(self.module, self.description)
-        audit = _audit(self.module, self.description, facts, weights)
-        target = load_target(self.description, weights, facts, self.precision, borrowed=True)
-        parts = _to_check(target, self.description, lambda: ModuleWeights(self.module, threads))
-        audit.check(parts, lambda: self.module)
+        module, description = self.module, self.description
+        weights, facts = ModuleWeights(module, threads), _facts(module, description)
+        audit = _audit(module, description, facts, weights)
+        if self.precision != FULL:
+            audit.check(layer_by_layer(description, ModuleWeights(module, threads)), lambda: module)
+        target = load_target(description, weights, facts, self.precision, borrowed=True)
+        if self.precision == FULL:
+            audit.check([target.model], lambda: module)
         return target
 
 
@@ -62,11 +64,8 @@ class Unprepared:
         self._opened, self.precision = own_stamp(model_location(name)), precision
         self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
-        self.place, self.automatic, self.device_map = (
-            choose_device(device),
-            device == "auto",
-            device_map,
-        )
+        self.place, self.device_map = choose_device(device), device_map
+        self.automatic = device == "auto" and device_map is None
         precision.check_kernels(self.place.type == "cpu" or wants_triton())
 
     def files(self) -> tuple[str, ...]:
@@ -80,7 +79,10 @@ class Unprepared:
             return self._load(threads)
         except torch.OutOfMemoryError:
             cause = f"{self.name} does not fit in the memory of {self.place}"
-            raise SelfspecError(f"{cause}; try device cpu, or a smaller model") from None
+        if not self.automatic:
+            raise SelfspecError(f"{cause}; try device cpu, or a smaller model")
+        self.place = cpu_because(cause)
+        return self._load(threads)
 
     def _load(self, threads: int | None) -> Target:
         checkpoint, watched = self.checkpoint, self.checkpoint.watched()
@@ -95,27 +97,23 @@ class Unprepared:
             backend = choose_backend(module, stored, roundings, self.place, self.automatic, threads)
         # The files can stand in for the model unless transformers has rearranged their tensors.
         direct = backend is not None and stored.keys() == text_parameters(module).keys()
-        weights = (
-            StoredWeights(stored, backend)
-            if backend and direct
-            else ModuleWeights(module, threads, backend)
-        )
+        weights: Weights = ModuleWeights(module, threads, backend)
+        if backend and direct:
+            weights = StoredWeights(stored, backend)
         audit = _audit(module, description, facts, weights)
+        # A coarser model would blur the check. So the weights are checked as they are, a layer at
+        # a time, while the memory is empty. A model that it loads again stays in main memory.
+        if self.precision != FULL:
+            own = weights if direct else ModuleWeights(module, threads, backend)
+            audit.check(layer_by_layer(description, own), checkpoint.module)
+            del own
         del module
         gc.collect()
         target = load_target(description, weights, facts, self.precision)
-
-        def reopen() -> Weights:
-            return (
-                weights
-                if direct
-                else ModuleWeights(checkpoint.module(), threads, target.model.backend)
-            )
-
-        # The model that it may load again stays in main memory, since ours now fills the GPUs.
-        audit.check(_to_check(target, description, reopen), checkpoint.module)
+        if self.precision == FULL:
+            audit.check([target.model], checkpoint.module)
         unchanged = own_stamp(self.name) == self._opened
-        on_cpu = target.model.backend.kind == "cpu"
+        on_cpu = isinstance(backend, CpuBackend)
         if direct and on_cpu and unchanged and prepared.is_enough(checkpoint.complete):
             manifest = prepared.Manifest(
                 code=code_version(),
@@ -156,16 +154,6 @@ def _audit(module: Any, description: Description, facts: Facts, weights: Weights
     how = type(weights).__name__, backend.kind, backend.precision
     experts = any(isinstance(block, Experts) for _, block in description.branches())
     return Audit(module, weights, experts, facts.fingerprints[0], *how)
-
-
-def _to_check(
-    target: Target, description: Description, reopen: Callable[[], Weights]
-) -> Iterator[Model]:
-    """A coarser model would blur the check, so its weights are read again, as they are."""
-    if target.precision == FULL:
-        yield target.model
-    else:
-        yield from layer_by_layer(description, reopen())
 
 
 def own_stamp(name: str) -> str:

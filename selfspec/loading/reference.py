@@ -77,7 +77,7 @@ def their_logits(module: Any, tokens: list[int], dtype: torch.dtype = torch.floa
 def their_rounding(module: Any, tokens: list[int], logits: Tensor, model: Model) -> Tensor:
     """How far computing as our `model` does moves transformers' own logits, given those in fp32.
 
-    That is in its precision, or with what it rounds besides: the inputs of our quantised
+    That is in its precision, and with what it rounds besides: the inputs of our quantised
     products, and a cache in fp16.
     """
     dtype, linears = product_dtype(model), (x for x in module.modules() if isinstance(x, LINEAR))
@@ -87,7 +87,7 @@ def their_rounding(module: Any, tokens: list[int], logits: Tensor, model: Model)
         with ExitStack() as stack, _HalfCache() if half_cache else nullcontext():
             for linear in integer:
                 stack.enter_context(linear.register_forward_pre_hook(_round_input))
-            return their_logits(module, tokens) - logits
+            return (their_logits(module, tokens, dtype) - logits).nan_to_num(0, 0, 0)
     if dtype == torch.float32 and module.device.type == "mps":  # It has no fp64.
         return torch.zeros_like(logits)
     other = their_logits(module, tokens, torch.float64 if dtype == torch.float32 else dtype)
@@ -110,7 +110,7 @@ def product_errors(module: Any, weights: Weights) -> Iterator[float]:
 
 
 def _round_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    return quantized(inputs[0].flatten(0, -2)).view_as(inputs[0])
+    return quantized(inputs[0].flatten(0, -2).float()).view_as(inputs[0])
 
 
 class _HalfCache(TorchFunctionMode):

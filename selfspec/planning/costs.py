@@ -11,6 +11,7 @@ GPU_ARITHMETIC = 8  # A GPU is taken to compute this many times faster, for its 
 GPU_STEP = 0.1  # What any draft step costs there besides: its launches, and a wait for the host.
 CORNER = 4  # Reading and multiplying overlap imperfectly: they add as a norm of this order.
 LARGEST_ERROR = 0.3  # A run that is further off than this was disturbed, and counts as this.
+SET_UP = 3  # If a pass is this many times quicker than thought, the first was slowed by set-up.
 LOAD_PACE, TERM_PACE = 0.3, 2.0  # Load on the machine changes within a few rounds; terms do not.
 
 
@@ -76,7 +77,9 @@ class Costs:
             return
         size = sum(rows) / texts, sum(lengths) / texts, texts
         if drafter is None:
-            self.seconds = self.seconds or took / curve.cost(*size)
+            reading = took / curve.cost(*size)
+            if not 0 < self.seconds < SET_UP * reading:
+                self.seconds = reading
             curve.learn(*size, took / self.seconds)
             self.seconds *= curve.unit  # Load on the machine slows the drafters too.
             curve.unit = 1.0

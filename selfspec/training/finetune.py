@@ -58,11 +58,12 @@ def finetune(
     # We place the head and choose its precision. `accelerate config` may ask for fp16, whose loss
     # scaling our optimiser would not undo.
     accelerator = Accelerator(device_placement=False, mixed_precision="no", cpu=place.type == "cpu")
-    place = place if place.index is not None else accelerator.device
-    source = open_checkpoint(model, place, precision=precision)
+    if place.type == "cpu" or (accelerator.num_processes > 1 and ":" not in str(device)):
+        device = str(accelerator.device)  # Each process has its own.
+    source = open_checkpoint(model, device, precision=precision)
     check_exit_layer(recipe.exit_layer, source.layers)
     pipeline = Pipeline.open(source, UNDRAFTED, "none", threads)
-    target = pipeline.target
+    target, place = pipeline.target, torch.device(pipeline.model.backend.device)
     if start:
         _check_start(start, target)
     label = Path(source.name).name.replace(":", "-")  # Windows forbids the : of `repo:Q8_0`.

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import selfspec
 from selfspec.blocks.runner import Runner
 from selfspec.drafting.recall import Recall
+from selfspec.kernels.cpu.backend import CpuBackend
 from selfspec.kernels.torch import grouped
 from selfspec.kernels.torch.backend import TorchBackend
 from selfspec.loading import audit, devices, opening, placement, prepared
@@ -48,11 +49,10 @@ def card(monkeypatch, fresh_cache):
     monkeypatch.setattr(TorchBackend, "__init__", make)
     monkeypatch.setattr(TorchBackend, "free_bytes", lambda _: card.free)
     cuda = SimpleNamespace(
-        is_available=lambda: True, device_count=lambda: 1,
+        is_available=lambda: True, device_count=lambda: 2, current_device=lambda: 1,
         get_device_capability=lambda _: card.capability,
     )  # fmt: skip
-    names = dict(backends=torch.backends, device=torch.device, version=torch.version)
-    monkeypatch.setattr(devices, "torch", SimpleNamespace(cuda=cuda, **names))
+    monkeypatch.setattr(devices, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
     return card
 
 
@@ -73,6 +73,7 @@ def kind(name, device="auto", precision=FULL):
 
 def test_torch_is_the_default_on_a_gpu_and_nothing_is_prepared_for_it(card, folder):
     assert kind(folder) == "cuda" and not prepared.find(folder)
+    assert load(folder).backend.device == "cuda:1"  # The current one, for every thread.
 
 
 def test_a_variable_turns_our_kernels_on(triton, folder):
@@ -96,6 +97,38 @@ def test_auto_passes_over_a_gpu_that_is_too_small(card, folder, caplog):
     card.free -= 1
     assert (kind(folder, "cuda"), kind(folder)) == ("cuda", "cpu")
     assert "needs 1.1 GB on the GPU, which has 1.1 GB free" in caplog.text
+
+
+def test_auto_takes_the_cpu_if_the_gpu_fills_up_after_all(card, folder, monkeypatch, caplog):
+    monkeypatch.setattr(TorchBackend, "_pack", fail(NO_MEMORY))
+    assert kind(folder) == "cpu" and "does not fit in the memory of cuda:1" in caplog.text
+    with pytest.raises(selfspec.SelfspecError, match="does not fit"):
+        load(folder, "cuda")
+
+
+def test_finetune_passes_over_a_small_gpu_too(card, folder, tmp_path, capsys):
+    card.free = 1
+    flags = "--model", folder, "--minutes", 0.03, "--out", tmp_path / "head"
+    status, _, err = tiny.cli(capsys, "finetune", *flags)
+    assert status == 0 and "Running on the CPU, because the model needs" in err, err
+
+
+def test_unrounded_weights_are_checked_before_the_rounded_ones_take_their_room(fresh_cache, folder):
+    with (
+        patch.object(audit.Audit, "check", side_effect=ZeroDivisionError),
+        patch.object(CpuBackend, "_round") as rounding,
+        pytest.raises(ZeroDivisionError),
+    ):
+        load(folder, "cpu", Precision("int4"))
+    assert not rounding.called
+
+
+def test_check_allows_for_bf16_beside_a_cache_in_fp16(torch_backend, fresh_cache, tmp_path, capsys):
+    tiny.build("llama").bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    flags = "--model", tmp_path, "--kv-cache-dtype", "fp16", "--draft", "lookup"
+    status, out, _ = tiny.cli(capsys, "check", "Hello", *flags)
+    assert status == 0, out
 
 
 def test_a_gpu_with_no_bf16_computes_in_fp32(card, tmp_path, caplog):

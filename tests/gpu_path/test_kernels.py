@@ -131,6 +131,19 @@ def test_scores_that_are_nan_pick_experts_that_exist():
     assert backend.scratch("tiles", 2, 3)[:15, 0].tolist() == [0] * 5 + [1] * 5 + [2] * 5
 
 
+def test_graphs_are_recorded_in_the_second_call_and_serve_any_rows_after_that():
+    backend, program = TritonBackend(gpu.DEVICE), sys.modules["selfspec.kernels.gpu.program"]
+    out, captures = backend.vector(np.ones((96, 3))), []
+    doubling = backend.compile([ops.Scale(out, 2.0)])
+    with patch.object(program, "capture", wraps=program.capture) as capturing:
+        for count in 1, 2, 50, 5:
+            with torch.device("meta"):  # A program may have set any default.
+                doubling([Rows(0, chain(count))])
+            captures.append(capturing.call_count)
+    assert captures == [0, 5, 5, 5]
+    assert out[:, 0].tolist() == [16, 8, 4, 4, 4] + [2] * 45 + [1] * 46
+
+
 def test_a_capture_runs_with_no_collector_and_within_torchs_interface():
     seen = []
     with (

@@ -152,3 +152,11 @@ def test_drafts_shrink_as_the_batch_fills():
         return len(one_round(planner_of([*range(30), *range(5)], Costs()), batch_rows))
 
     assert rows(1) > rows(3) > rows(64) == 1
+
+
+def test_a_first_pass_that_set_something_up_is_forgotten_at_once():
+    slowed, usual = Costs(gpu=True), Costs(gpu=True)
+    slowed.saw(None, [1], [100], 0.2)
+    for costs in slowed, usual:
+        costs.saw(None, [1], [100], 0.002)
+    assert slowed.seconds == usual.seconds

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from selfspec.kernels.backend import Matrix
-from selfspec.kernels.gpu import planes, products
+from selfspec.kernels.gpu import lookups, planes
 from selfspec.kernels.gpu.file_blocks import take_apart
 from selfspec.kernels.gpu.launch import Launch, across, view
 from selfspec.kernels.gpu.program import Program
@@ -61,7 +61,7 @@ class TritonBackend(TorchBackend):
             return torch.index_select(matrix.packed, 0, index).float()
         out, width = self.zeros(len(index), matrix.inputs), matrix.inputs
         with torch.cuda.device_of(out):
-            Launch(products.unpack, across(width), matrix.packed, index, view(out), width)(len(out))
+            Launch(lookups.unpack, across(width), matrix.packed, index, view(out), width)(len(out))
         return out
 
     def compile(self, steps: Sequence[Op]) -> Program:
@@ -82,7 +82,9 @@ class TritonBackend(TorchBackend):
 
     def fetch(self, arrays: Sequence[Tensor]) -> list[np.ndarray]:
         on_gpu = self.place.type == "cuda"
-        found = [torch.empty(x.shape, dtype=x.dtype, pin_memory=on_gpu) for x in arrays]
+        found = [
+            torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=on_gpu) for x in arrays
+        ]
         for copy, x in zip(found, arrays, strict=True):
             copy.copy_(x, non_blocking=True)
         if on_gpu:

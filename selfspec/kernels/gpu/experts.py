@@ -11,6 +11,7 @@ from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend
 from selfspec.kernels.gpu.frame import Frame
 from selfspec.kernels.gpu.launch import (
+    TILE_ROWS,
     Launch,
     Launches,
     Setting,
@@ -21,8 +22,6 @@ from selfspec.kernels.gpu.launch import (
     view,
 )
 from selfspec.kernels.rows import MAX_ROWS
-
-TILE_ROWS = tl.constexpr(16)  # Of a product. No tensor core takes fewer.
 
 
 def tiles(backend: Backend, each: int) -> View | None:

@@ -51,8 +51,9 @@ class FrameBuffer:
         return self.lines[ADDRESSES + self.slots.index(slot)]
 
     def send(self, batch: Batch) -> None:
-        """Does not wait. torch gives pinned memory to no one else until the copy is done."""
-        staged = torch.empty(self.lines.shape, dtype=torch.int64, pin_memory=self.lines.is_cuda)
+        """Writes the frame, with no wait. torch reuses pinned memory only once it has been read."""
+        shape, pinned = self.lines.shape, self.lines.is_cuda
+        staged = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=pinned)
         lines, count, start = staged.numpy(), sum(rows.count for rows in batch), 0
         paths = bytearray()
         for rows in batch:

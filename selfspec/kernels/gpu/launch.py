@@ -20,6 +20,7 @@ from selfspec.kernels.ops import Slot
 from selfspec.kernels.rows import Memory
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+TILE_ROWS = tl.constexpr(16)  # Of a product. No tensor core takes fewer.
 COLUMNS = tl.constexpr(512)  # That one program takes, where they do not depend on each other.
 
 
@@ -51,6 +52,14 @@ def columns(width: int) -> tuple[tl.tensor, tl.tensor]:
     """The program's own, and which of them exist."""
     own = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     return own, own < width
+
+
+@triton.jit
+def write(target: tl.tensor, y: tl.tensor, inside: tl.tensor, ADD: tl.constexpr) -> None:
+    if ADD:
+        y += tl.load(target, inside, 0.0)
+    tl.debug_barrier()  # It may be in place, and several threads may have had to read one value.
+    tl.store(target, y, inside)
 
 
 def across(width: int) -> tuple[int]:

@@ -72,9 +72,10 @@ def pack(
     start = 0
     for codes, fields, factors in parts:
         own = slice(start, start := start + len(codes))
-        _deposit(planes.top, own.start, codes >> rest_bits ^ 2 ** (top_bits - 1), top_bits)
+        signed = (codes >> rest_bits) ^ (2 ** (top_bits - 1))
+        _deposit(planes.top, own.start, signed, top_bits)
         if planes.rest is not None:
-            _deposit(planes.rest, own.start, codes & 2**rest_bits - 1, rest_bits)
+            _deposit(planes.rest, own.start, codes % 2**rest_bits, rest_bits)
         planes.units[..., own] = fields.permute(1, 2, 0)
         if planes.factors is not None and factors is not None:
             planes.factors[..., own] = factors.permute(1, 2, 0)
@@ -84,8 +85,8 @@ def pack(
 def _deposit(plane: Tensor, start: int, codes: Tensor, bits: int) -> None:
     sharing = 8 // bits
     for turn in range(sharing):
-        own = codes[turn::sharing]
-        plane.view(torch.uint8)[start // sharing :][: len(own)] |= own << 8 - bits - turn * bits
+        own, shift = codes[turn::sharing], 8 - bits * (turn + 1)
+        plane.view(torch.uint8)[start // sharing :][: len(own)] |= own << shift
 
 
 @triton.jit
@@ -95,9 +96,8 @@ def _bits(
     """[groups, outputs, WORDS], with the output's bits at the top of each byte."""
     first = ((output // (8 // BITS)).to(tl.int64) * w.groups + group) * WORDS
     words = tl.load(plane + first + tl.arange(0, WORDS), group < w.groups, 0).to(tl.uint32)
-    return (
-        words << (output % (8 // BITS) * BITS).to(tl.uint32) & (256 - 256 // 2**BITS) * 0x01010101
-    )
+    shift = (output % (8 // BITS) * BITS).to(tl.uint32)
+    return (words << shift) & ((256 - 256 // 2**BITS) * 0x01010101)
 
 
 @triton.jit
@@ -116,9 +116,8 @@ def _factor(w: Planes, output: tl.tensor, group: tl.tensor, field: int, which: i
     inside, block = group < w.groups, group // w.block * (1 if w.centred else 2)
     unit = tl.load(w.units + (block + field) * w.padded + output, inside, 0.0).to(tl.float32)
     if w.factors is not None:
-        unit *= tl.load(w.factors + (2 * group + which) * w.padded + output, inside, 0).to(
-            tl.float32
-        )
+        source = w.factors + (2 * group + which) * w.padded + output
+        unit *= tl.load(source, inside, 0).to(tl.float32)
     return unit
 
 

@@ -1,4 +1,4 @@
-"""Products for a few rows, and lookups in the same matrices.
+"""Products for a few rows.
 
 A product is limited by reading its weights, so it must have many reads in flight though it has few
 outputs. A program therefore takes several *slices* of the inputs side by side, and adds their sums
@@ -11,21 +11,19 @@ import triton
 import triton.language as tl
 
 from selfspec.kernels import ops, rounded
-from selfspec.kernels.gpu.experts import TILE_ROWS, tiles
+from selfspec.kernels.gpu.experts import tiles
 from selfspec.kernels.gpu.frame import Frame
 from selfspec.kernels.gpu.launch import (
-    COLUMNS,
+    TILE_ROWS,
     Launch,
     Launches,
     Setting,
     View,
-    across,
-    columns,
     launches,
     view,
+    write,
 )
 from selfspec.kernels.gpu.planes import GROUP, Planes, read_levels, read_minimum, read_scale
-from selfspec.kernels.gpu.rowwise import write
 
 LARGEST_ACTIVATION = tl.constexpr(rounded.LARGEST_ACTIVATION)
 LEAST_MAGNITUDE = tl.constexpr(rounded.LEAST_MAGNITUDE)
@@ -178,53 +176,3 @@ def _quantize(op: ops.Quantize, setting: Setting) -> Launches:
         quantize, (triton.cdiv(groups, QUANTIZED_GROUPS.value),), setting.frame, view(op.x),
         view(op.out), op.order, inputs, groups, op.each, each=op.each,
     )  # fmt: skip
-
-
-@triton.jit
-def _weights(w: tl.tuple, output: tl.tensor, width: int, INTEGERS: tl.constexpr) -> tl.tensor:
-    """The program's `columns` of one output, in fp32. `w` is a `View`, or `Planes`."""
-    own, inside = columns(width)
-    if INTEGERS:
-        first = tl.program_id(1) * (COLUMNS // GROUP)
-        levels = read_levels(w, output, first + tl.arange(0, COLUMNS // GROUP)[:, None, None])
-        y, group, index = levels.reshape(COLUMNS).to(tl.float32), own // GROUP, own % GROUP
-        scale = read_scale(w, output, group, index * w.spans // GROUP)
-        if w.centred:
-            y *= scale
-        else:
-            y = (y + 128) * scale + read_minimum(w, output, group)
-    else:
-        y = tl.load(w.start + output * w.stride + own, inside).to(tl.float32)
-    return y
-
-
-@triton.jit
-def embed(
-    frame: Frame, w: View | Planes, out: View, width: int, factor: float,
-    BY_POSITION: tl.constexpr, INTEGERS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0)
-    if row >= tl.load(frame.rows):
-        return
-    if BY_POSITION:
-        output = tl.load(frame.base + row) + tl.load(frame.depth + row)
-    else:
-        output = tl.load(frame.token + row)
-    own, inside = columns(width)
-    y = _weights(w, output, width, INTEGERS) * factor
-    write(out.start + row * out.stride + own, y, inside, BY_POSITION)
-
-
-@launches.register
-def _embed(op: ops.Embed, setting: Setting) -> Launches:
-    width, weight = op.out.shape[1], op.weight if op.format else view(op.weight)
-    arguments = weight, view(op.out), width, op.factor, op.by_position, bool(op.format)
-    yield Launch(embed, across(width), setting.frame, *arguments)
-
-
-@triton.jit
-def unpack(w: Planes, outputs: tl.tensor, out: View, width: int) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    own, inside = columns(width)
-    y = _weights(w, tl.load(outputs + row), width, True)
-    tl.store(out.start + row * out.stride + own, y, inside)

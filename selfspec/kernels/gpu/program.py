@@ -5,7 +5,16 @@ from functools import partial
 
 import torch
 
-from selfspec.kernels.gpu import attention, experts, logits, moves, products, recurrent, rowwise  # noqa: F401
+from selfspec.kernels.gpu import (  # noqa: F401
+    attention,
+    experts,
+    logits,
+    lookups,
+    moves,
+    products,
+    recurrent,
+    rowwise,
+)
 from selfspec.kernels.gpu.frame import FrameBuffer
 from selfspec.kernels.gpu.graphs import Replay, capture
 from selfspec.kernels.gpu.launch import Launch, Setting, launches
@@ -38,16 +47,19 @@ class Program:
         count = sum(rows.count for rows in batch)
         size = next(size for size in SIZES if size >= count)
         self.buffer.send(batch)
-        if self._graphs:
-            self._graphs[size]()
-            return
-        if not self._launches:
+        if not self._launches:  # This call compiles the kernels, and may be the program's only one.
             setting = Setting(self.backend, self.buffer, batch[0].memory)
-            self._launches = [x for op in self.steps for x in launches(op, setting)]
-        self._launch(size)  # The first time, this compiles, which a capture must not do.
-        if self.captures:  # Every size now, so that no later round is timed with a capture.
-            self._graphs = {size: capture(partial(self._launch, size)) for size in SIZES}
+            launched = [x for op in self.steps for x in launches(op, setting)]
+            _launch(launched, size)
+            self._launches = launched
+        elif self.captures:
+            if not self._graphs:  # Every size at once, so that no later round waits for one.
+                self._graphs = {x: capture(partial(_launch, self._launches, x)) for x in SIZES}
+            self._graphs[size]()
+        else:
+            _launch(self._launches, size)
 
-    def _launch(self, size: int) -> None:
-        for launch in self._launches:
-            launch(size)
+
+def _launch(launched: list[Launch], size: int) -> None:
+    for launch in launched:
+        launch(size)

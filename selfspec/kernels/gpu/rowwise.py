@@ -15,6 +15,7 @@ from selfspec.kernels.gpu.launch import (
     columns,
     launches,
     view,
+    write,
 )
 
 
@@ -34,14 +35,6 @@ def norm(
     if bias is not None:
         y += tl.load(bias + own, inside, 0.0)
     write(out.start + row * out.stride + own, y, inside, ADD)
-
-
-@triton.jit
-def write(target: tl.tensor, y: tl.tensor, inside: tl.tensor, ADD: tl.constexpr) -> None:
-    if ADD:
-        y += tl.load(target, inside, 0.0)
-    tl.debug_barrier()  # It may be in place, and several threads may have had to read one value.
-    tl.store(target, y, inside)
 
 
 @launches.register
