@@ -1,6 +1,5 @@
 """The end of a pass: from its rows' final states to logits in main memory."""
 
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ from selfspec.blocks.block import split
 from selfspec.blocks.forward import HiddenStates
 from selfspec.blocks.model import Embedding
 from selfspec.kernels import ops
-from selfspec.kernels.rows import Batch, calls
+from selfspec.kernels.rows import Batch, calls, spans
 
 PILES = 512  # The tokens in a shortlist. Two of a row's best four share a pile once in 85 rows.
 
@@ -39,7 +38,7 @@ class Readout:
     def __call__(self, batch: Batch, greedy: bool = False) -> list[Logits]:
         if len(batch) < 2:
             return [Logits(self.lm_head.scores(self.hidden.finals(rows))) for rows in batch]
-        parts = _parts(batch)
+        parts = spans(batch)
         final = self.lm_head.backend.zeros(parts[-1].stop, self.hidden.width)
         for rows, part in zip(batch, parts, strict=True):
             final[part] = self.hidden.finals(rows)
@@ -70,15 +69,9 @@ class ReplayedReadout(Readout):
         found, wanted = [], [self.final, *(self.shortlists if greedy else [self.logits])]
         for call in calls(batch):
             (self._short if greedy else self._whole)(call)
-            parts = _parts(call)
+            parts = spans(call)
             final, values, *ids = self.lm_head.backend.fetch([x[: parts[-1].stop] for x in wanted])
             for own in parts:
                 own_ids = ids[0][own].astype(np.int64) if greedy else None
                 found.append(Logits(values[own], own_ids, self.vocabulary, final[own]))
         return found
-
-
-def _parts(batch: Batch) -> list[slice]:
-    """Where each text's rows lie among all."""
-    bounds = accumulate((rows.count for rows in batch), initial=0)
-    return [slice(start, stop) for start, stop in pairwise(bounds)]

@@ -38,15 +38,15 @@ class RoundedCopy:
 
     def _sizes(self) -> list[tuple[int, int, float]]:
         """Of each matrix: its bytes, its copy's, and the share of them that a row reads."""
+        lm_head = self.model.lm_head.matrix
         blocks = [branch.block for branch in self.model.route]
-        matrices = [(m, x.density) for x in blocks for m in (x.project, x.out)]
-        sizes = [
-            (x.packed.nbytes, rounded_bytes(x.outputs, x.inputs, self.bits), density)
-            for x, density in [(self.model.lm_head.matrix, 1.0), *matrices]
-        ]
-        if not self._rounds_lm_head:
-            sizes[0] = sizes[0][0], sizes[0][0], 1.0
-        return sizes
+        matrices = [(lm_head, 1.0), *((m, x.density) for x in blocks for m in (x.project, x.out))]
+        return [(x.packed.nbytes, self._copied_bytes(x), density) for x, density in matrices]
+
+    def _copied_bytes(self, matrix: Matrix) -> int:
+        if matrix is self.model.lm_head.matrix and not self._rounds_lm_head:
+            return int(matrix.packed.nbytes)
+        return rounded_bytes(matrix.outputs, matrix.inputs, self.bits)
 
     def route(self, route: Route) -> Route:
         return tuple(self._branches.get(branch) or self._round(branch) for branch in route)

@@ -16,7 +16,7 @@ from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.drafting.heads.head import Head
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Matrix
-from selfspec.kernels.rows import MAX_ROWS, Rows, calls, chain
+from selfspec.kernels.rows import MAX_ROWS, Rows, calls, chain, spans
 
 SEEN = ops.Slot("seen")  # The model's hidden states, from the head's first position on.
 
@@ -68,11 +68,10 @@ class HeadDrafter(Drafter):
         scores: list[Scores] = []
         for part in calls(list(map(self._on, owners, batch))):
             self._predict(part)
-            logits, start = self.head.backend.host(self.logits[: sum(x.count for x in part)]), 0
-            for rows in part:
-                own = slice(start, start + rows.count)
+            places = spans(part)
+            logits = self.head.backend.host(self.logits[: places[-1].stop])
+            for own in places:
                 scores.append(self._scores(owners[len(scores)], logits[own], self.outputs[own]))
-                start += rows.count
         return scores
 
     def _catch_up(self, texts: list[HeadState]) -> None:

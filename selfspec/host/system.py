@@ -26,8 +26,12 @@ def may_have_gpu() -> bool:
     return any(map(os.path.exists, GPU_FILES))
 
 
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 def wants_triton() -> bool:
-    return os.environ.get(TRITON, "0") not in ("", "0")
+    return is_on(TRITON)
 
 
 def default_threads() -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 # In one call, over all its texts. A longer chunk, if the backend takes one, has a call to itself.
@@ -58,6 +59,12 @@ def path(parents: Sequence[int], row: int) -> list[int]:
         found.append(row)
         row = parents[row]
     return found[::-1]
+
+
+def spans(batch: Batch) -> list[slice]:
+    """Where each text's rows lie in the activations."""
+    bounds = accumulate((rows.count for rows in batch), initial=0)
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
 def calls(batch: Batch) -> list[list[Rows]]:

@@ -1,10 +1,11 @@
 """What was prepared or checked by other code must be prepared or checked again."""
 
 import hashlib
-import os
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+
+from selfspec.host.system import is_on
 
 OURS = "description.py", "adapters/*.py", "blocks/*.py", "kernels/**/*.py", "loading/**/*.py"
 THEIRS = "gguf", "jinja2", "numba", "tokenizers", "transformers"
@@ -21,4 +22,4 @@ def code_version() -> str:
 
 
 def skips_check() -> bool:
-    return os.environ.get(SKIP_CHECK, "0") not in ("", "0")
+    return is_on(SKIP_CHECK)

@@ -38,10 +38,8 @@ def pick(
         return
     expert = tl.arange(0, BLOCK)
     scores = tl.load(x.start + row * x.stride + expert, expert < experts, -float("inf"))
-    ordered, ranks = (
-        tl.where(scores == scores, scores, -float("inf")),
-        tl.full([BLOCK], EACH, tl.int32),
-    )
+    ordered = tl.where(scores == scores, scores, -float("inf"))
+    ranks = tl.full([BLOCK], EACH, tl.int32)
     for rank in range(EACH):
         free = (ranks == EACH) & (expert < experts)
         top = tl.max(tl.where(free, ordered, -float("inf")))

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from selfspec.kernels.ops import Slot
-from selfspec.kernels.rows import MAX_ROWS, Batch, Memory, Rows
+from selfspec.kernels.rows import MAX_ROWS, Batch, Memory, Rows, spans
 
 PATH_STRIDE = tl.constexpr(MAX_ROWS)
 
@@ -54,14 +54,13 @@ class FrameBuffer:
         """Writes the frame, with no wait. torch reuses pinned memory only once it has been read."""
         shape, pinned = self.lines.shape, self.lines.is_cuda
         staged = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        lines, count, start = staged.numpy(), sum(rows.count for rows in batch), 0
-        paths = bytearray()
-        for rows in batch:
-            own, ancestors = slice(start, start := start + rows.count), _paths(rows.parents)
+        lines, paths, places = staged.numpy(), bytearray(), spans(batch)
+        for rows, own in zip(batch, places, strict=True):
+            ancestors = _paths(rows.parents)
             lines[1:NUMBERS, own] = _numbers(rows, ancestors)
             lines[ADDRESSES:, own] = self._locate(rows.memory)
             paths += b"".join(x.ljust(MAX_ROWS, b"\0") for x in ancestors[rows.first :])
-        lines[0] = count
+        lines[0] = places[-1].stop
         lines[NUMBERS:].view(np.uint8).reshape(-1)[: len(paths)] = paths
         self.lines.copy_(staged, non_blocking=True)
 

@@ -109,10 +109,8 @@ def _integer_sums(
     for start in tl.range(0, w.groups, SLICES, num_stages=STAGES):
         group = start + tl.arange(0, SLICES)[:, None, None]
         inside = used & (group < w.groups)
-        a, b = (
-            tl.load(codes + group * GROUP, inside, 0),
-            read_levels(w, output[None, :, None], group).trans(0, 2, 1),
-        )
+        a = tl.load(codes + group * GROUP, inside, 0)
+        b = read_levels(w, output[None, :, None], group).trans(0, 2, 1)
         own_scale = tl.load(scales + group, inside, 0.0)
         for span in tl.static_range(w.spans):
             part = a if w.spans == 1 else tl.where(index[None, None, :] * 2 // GROUP == span, a, 0)
@@ -130,11 +128,8 @@ def _matmul(op: ops.MatMul, setting: Setting) -> Launches:
     if op.format:
         weight, height, own_slice = op.weight, op.weight.padded, None
     else:
-        weight, height, own_slice = (
-            view(op.weight),
-            len(op.weight),
-            SLICE_BYTES // op.weight.itemsize,
-        )
+        weight, height = view(op.weight), len(op.weight)
+        own_slice = SLICE_BYTES // op.weight.itemsize
     groups = None
     if op.groups is not None:
         groups, height = tiles(setting.backend, op.each), height // len(op.groups)

@@ -102,10 +102,8 @@ def scan(
         return
     own_depth, left = tl.load(frame.depth + row), tl.load(frame.left + row)
     path = frame.path + (row + left - 1) * PATH_STRIDE
-    key, value = (
-        tl.arange(0, KEY_COLUMNS),
-        tl.program_id(2) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS),
-    )
+    key = tl.arange(0, KEY_COLUMNS)
+    value = tl.program_id(2) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)
     key_column, value_column = head // GROUP * KEY + key, head * VALUE + value
     inside = (key < KEY)[:, None] & (value < VALUE)[None, :]
     committed = locate(state, row) + head * state.stride + key[:, None] * VALUE + value[None, :]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from selfspec.kernels import ops
 from selfspec.kernels.backend import Backend, Matrix, Program
 from selfspec.kernels.bf16 import BF16
-from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain
+from selfspec.kernels.rows import Array, Batch, Memory, Rows, chain, spans
 from selfspec.kernels.torch import attention, experts, recurrent, reference  # noqa: F401
 from selfspec.kernels.torch.call import Call
 from selfspec.kernels.torch.rounding import rounded
@@ -61,16 +60,15 @@ class TorchBackend(Backend):
 
     def compile(self, steps: Sequence[ops.Op]) -> Program:
         def program(batch: Batch) -> None:
-            starts = [0, *accumulate(rows.count for rows in batch)]
-            whole = Call(Rows(0, chain(starts[-1])), self.place)
-            texts = [Call(rows, self.place) for rows in batch]
+            whole = Call(Rows(0, chain(sum(rows.count for rows in batch))), self.place)
+            texts, places = [Call(rows, self.place) for rows in batch], spans(batch)
             with torch.autocast(self.place.type, enabled=False):  # The caller may have it on.
                 for op in steps:
                     if not isinstance(op, ops.PerText):
                         reference.run(op, whole)
                         continue
-                    for call, start in zip(texts, starts, strict=False):
-                        reference.run(_bound(op, call.rows.memory, start), call)
+                    for call, own in zip(texts, places, strict=True):
+                        reference.run(_bound(op, call.rows.memory, own.start), call)
 
         return program
 
