@@ -2,16 +2,19 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from bisect import bisect_left
 from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from selfspec.cli import flags, output
-from selfspec.errors import SelfspecError
+from selfspec.errors import SelfspecError, counted
+from selfspec.options import Options
 from selfspec.text.messages import Message
 
 if TYPE_CHECKING:
     from selfspec.pipeline import Pipeline
+    from selfspec.text.prompts import PromptFormat
 
 HELP = """\
 /system TEXT  set the system message, and keep the conversation
@@ -56,9 +59,10 @@ def run(args: Namespace) -> None:
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
+                asked = _fitted(asked, pipeline.prompts, options.but(system=system))
                 messages = [*asked, {"role": "assistant", "content": reply(asked, system)}]
             except SelfspecError as error:
-                output.note(f"selfspec: {error} (/reset clears the conversation)")
+                output.note(f"selfspec: {error}")
 
 
 def _ask(json: bool) -> str:
@@ -74,6 +78,25 @@ def _ask(json: bool) -> str:
         return "/exit"
 
 
+def _fitted(messages: list[Message], prompts: "PromptFormat", options: Options) -> list[Message]:
+    """Drops the oldest turns, if they leave too little room for a reply to the last message.
+
+    What stays must then be read again. So only half of what would fit stays, to make that rare.
+    """
+
+    def size(start: int) -> int:
+        return len(prompts.tokenize(prompts.render(messages[start:], options)))
+
+    most = prompts.max_positions - min(options.max_new_tokens, prompts.max_positions // 4)
+    if len(messages) == 1 or size(0) <= most:
+        return messages
+    least = len(prompts.encode(messages[-1:], options))  # Refuses what can never fit.
+    starts = range(0, len(messages) - 1, 2)
+    turns = bisect_left(starts, True, key=lambda start: size(start) <= (least + most) // 2)
+    output.note(f"The context is full, so the model forgets the oldest {counted(turns, 'turn')}.")
+    return messages[2 * turns :]
+
+
 def _reply(
     pipeline: "Pipeline", source: str, args: Namespace, messages: list[Message], system: str | None
 ) -> str:
@@ -87,6 +110,12 @@ def _reply(
         output.json_line(result.as_dict() if result else {"text": text, "finish_reason": "abort"})
     else:
         print(flush=True)
+    if result and result.finish_reason == "length":
+        tokens = len(result.token_ids)
+        limit = "--max-new-tokens" if tokens == pipeline.defaults.max_new_tokens else "the context"
+        output.note(
+            f"The reply was cut at {counted(tokens, 'token')}, the most that {limit} allows."
+        )
     if result:
         output.note(output.summary(result.stats, source))
     return text

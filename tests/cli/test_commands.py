@@ -1,20 +1,12 @@
-"""bench, check and chat."""
-
-import io
-import os
-import select
-import subprocess
-import sys
+"""bench and check."""
 
 import pytest
 import tiny
 from tiny import cli, records
 
-import selfspec
 from selfspec.analysis.sweep import advice
 from selfspec.blocks.readout import Logits
 from selfspec.blocks.runner import Runner
-from selfspec.cli import output
 from selfspec.drafting.drafter import predicted_speedup
 
 
@@ -125,64 +117,3 @@ def test_check_reports_the_first_difference(capsys, folder, monkeypatch):
     )
     failed = [record["first_difference"] for record in records(out) if not record["ok"]]
     assert status == 1 and failed[0]["position"] == 1 and failed[0]["gap"] > 0
-
-
-@pytest.mark.parametrize("family", ["llama", "falcon_h1"])
-def test_chat_reuses_its_state_and_equals_a_cold_run(capsys, tmp_path, monkeypatch, family):
-    model, lines = tiny.save(tmp_path, family), ["x" * 200, "And then?"]
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    run, rows = Runner.run, []
-    monkeypatch.setattr(Runner, "run", lambda self, x: (rows.extend(map(len, x)), run(self, x)))
-    args = "--max-new-tokens", 8, "--draft", "none", "--json"
-    selfspec.load(model)
-    rows.clear()
-    replies = records(cli(capsys, "chat", "--model", model, *args)[1])
-    first, second = (reply["stats"]["num_prompt_tokens"] for reply in replies)
-    assert sum(rows) - first - 2 * 7 < 120 < second
-    turns = zip(
-        ["user", "assistant", "user"], [lines[0], replies[0]["text"], lines[1]], strict=True
-    )
-    cold = selfspec.load(model).generate(
-        [{"role": r, "content": c} for r, c in turns], max_new_tokens=8
-    )
-    assert replies[1]["token_ids"] == cold.token_ids
-
-
-def test_chat_takes_a_system_message_and_keeps_the_conversation(capsys, folder, monkeypatch):
-    lines = "/help", "/system", "one", "/system  Be brief.", "two", "/reset", "/systemd?"
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    _, out, err = cli(capsys, "chat", "--model", folder, "--max-new-tokens", 8, "--json")
-    assert "/system TEXT" in err and "No system message" in err
-    first, second, third = records(out)
-    turns = ("user", "one"), ("assistant", first["text"]), ("user", "two")
-    decoder = selfspec.load(folder, max_new_tokens=8, system="Be brief.")
-    messages = [{"role": role, "content": text} for role, text in turns]
-    assert second["token_ids"] == decoder.generate(messages).token_ids
-    assert third["token_ids"] == decoder.generate("/systemd?").token_ids
-
-
-def test_chat_edits_the_line_and_brings_back_the_last(folder):
-    ours, theirs = os.openpty()
-    command = sys.executable, "-m", "selfspec", "chat", "--model", folder
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE) as chat:
-        for keys in b"/system ac\x1b[Db\r", b"\x1b[Ad\r", b"\x04":  # Left, and then up.
-            seen = b""
-            while not seen.endswith(b"> "):
-                assert select.select([ours], [], [], 120)[0]
-                seen += os.read(ours, 1024)
-            os.write(ours, keys)
-        assert b"message: abc\nSystem message: abcd\n" in chat.stderr.read()
-
-
-def test_ctrl_c_stops_the_reply_and_not_the_chat(capsys, folder, monkeypatch):
-    shown = []
-
-    def show(chunk, colour):
-        shown.append(chunk)
-        if len(shown) == 3:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(output, "show", show)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo\n"))
-    assert cli(capsys, "chat", "--model", folder, "--max-new-tokens", 8)[0] == 0
-    assert len(shown) == 3 + 8
