@@ -17,11 +17,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.serving.app import make_app
+from selfspec.serving.codecs.chat import ChatCodec
 from selfspec.serving.server import listen
 from selfspec.serving.settings import ServerSettings
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+
+
+def chat_request(messages=HI, **given):
+    """Our own, from OpenAI's fields."""
+    return ChatCodec({"messages": messages, **given}, "tiny").request
 
 
 class Server:
@@ -62,6 +68,13 @@ class Server:
     def ask(self, path, body=None, **headers):
         response = self.send(path, body, **headers).getresponse()
         return response.status, json.load(response)
+
+    def events(self, path, body):
+        """The data of a stream's events."""
+        response = self.send(path, body | {"stream": True}).getresponse()
+        assert response.status == 200, response.read()
+        lines = response.read().decode("ascii").split("\n")
+        return [json.loads(x.removeprefix("data: ")) for x in lines if x.startswith("data: {")]
 
     def metric(self, name, **labels):
         text = self.send("/metrics", Authorization="Bearer a").getresponse().read().decode()

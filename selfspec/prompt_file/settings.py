@@ -15,7 +15,7 @@ SWITCHES = "logprobs", "echo", "ignore_eos", "parallel_tool_calls", "continue_fi
 OBJECTS = (
     "response_format", "json_schema", "logit_bias", "tools", "tool_choice", "chat_template_kwargs",
 )  # fmt: skip
-TEXTS = "stop", "regex"
+TEXTS = "stop", "regex", "reasoning_effort"
 SETTINGS = {*FRACTIONS, *WHOLE, *SWITCHES, *OBJECTS, *TEXTS}
 # pandas writes 8.0 and a spreadsheet 8E+00, but 1.000 may mean a thousand.
 _WHOLE = re.compile(r"-?(\d{1,4300}([.,]00?)?|\d([.,]\d*)?[eE]\+?\d{1,2})")

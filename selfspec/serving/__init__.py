@@ -1,1 +1,1 @@
-"""The OpenAI API over the engine. Most of it needs the extra `serve`."""
+"""OpenAI's and Anthropic's APIs over the engine. Most of it needs the extra `serve`."""

@@ -1,32 +1,30 @@
-"""The routes. A request is checked, prepared in a thread, and handed to the worker."""
+"""The routes. A request is checked and prepared in threads, and handed to the worker."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
-from selfspec.engine.generation import Tenant
 from selfspec.errors import SelfspecError
 from selfspec.pipeline import Pipeline
 from selfspec.serving import body
-from selfspec.serving.chat import chat_choices
-from selfspec.serving.choices import Choice
-from selfspec.serving.completions import completion_choices
+from selfspec.serving.chat import chat_replies
+from selfspec.serving.codecs.base import Codec
+from selfspec.serving.codecs.chat import ChatCodec
+from selfspec.serving.codecs.completions import CompletionCodec
+from selfspec.serving.completions import completion_replies
 from selfspec.serving.errors import ApiError
 from selfspec.serving.guard import KEY, Guard
 from selfspec.serving.metrics import Metrics
-from selfspec.serving.protocol import ChatRequest, CompletionRequest, GenerationRequest, Json
+from selfspec.serving.replies import Reply
+from selfspec.serving.request import ChatRequest, CompletionRequest, Json
 from selfspec.serving.response import GenerationResponse, error_response
-from selfspec.serving.settings import MOST_CHOICES, PREFIX_GRAIN, ServerSettings
+from selfspec.serving.settings import PREFIX_GRAIN, ServerSettings
 from selfspec.serving.worker import Worker
-
-Asked = TypeVar("Asked", bound=GenerationRequest)
 
 
 class Service:
@@ -38,10 +36,10 @@ class Service:
         self._pool = ThreadPoolExecutor(settings.capacity)  # None waits behind a slow schema.
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatRequest, chat_choices)
+        return await self._generate(request, ChatCodec)
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(request, CompletionRequest, completion_choices)
+        return await self._generate(request, CompletionCodec)
 
     async def models(self) -> Json:
         return {"object": "list", "data": [await self.model(self._name)]}
@@ -60,21 +58,24 @@ class Service:
         text = generate_latest(self._metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _generate(
-        self, request: Request, kind: type[Asked],
-        prepare: Callable[[Pipeline, Asked, Tenant], list[Choice]],
-    ) -> Response:  # fmt: skip
+    async def _generate(self, request: Request, kind: type[Codec]) -> Response:
         arrived = time.perf_counter()
-        asked = body.parse(await body.receive(request), kind)
-        self._check_name(asked.model)
-        if asked.choices > MOST_CHOICES:
-            raise ApiError(f"the prompts times n may be {MOST_CHOICES} at most", "n")
-        with self.worker.reserving(asked.choices):
-            work = self._pool.submit(
-                prepare, self._pipeline, asked, asked.tenant(request.scope[KEY])
-            )
-            choices = await asyncio.wrap_future(work)
-        return GenerationResponse(self.worker, asked, choices, self._name, arrived)
+        codec = await self._decode(request, kind)
+        with self.worker.reserving(codec.request.choices):
+            work = self._pool.submit(self._replies, codec.request, request.scope[KEY])
+            replies = await asyncio.wrap_future(work)
+        return GenerationResponse(self.worker, codec, replies, arrived)
+
+    async def _decode(self, request: Request, kind: type[Codec]) -> Codec:
+        data = await body.receive(request)
+        codec = await asyncio.to_thread(lambda: kind(body.parse(data), self._name))
+        self._check_name(codec.request.model)
+        return codec
+
+    def _replies(self, asked: ChatRequest | CompletionRequest, key: int | None) -> list[Reply]:
+        if isinstance(asked, ChatRequest):
+            return chat_replies(self._pipeline, asked, asked.tenant(key))
+        return completion_replies(self._pipeline, asked, asked.tenant(key))
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):

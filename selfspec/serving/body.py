@@ -1,4 +1,4 @@
-"""From a request's bytes to one of the types in `protocol`."""
+"""From a request's bytes to a JSON object."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from selfspec.errors import first_line
 from selfspec.serving.errors import ApiError
-from selfspec.serving.protocol import Parsed, validated
+from selfspec.serving.request import Json
 from selfspec.serving.settings import MOST_BODY_BYTES, MOST_NESTING
 
 TOO_DEEP = f"the body is nested more than {MOST_NESTING} levels deep"
@@ -29,7 +29,7 @@ async def receive(request: Request) -> bytearray:
     return body
 
 
-def parse(body: bytearray, kind: type[Parsed]) -> Parsed:
+def parse(body: bytearray) -> Json:
     try:
         value = msgspec.json.decode(body.decode("utf-8-sig"))
     except RecursionError as error:
@@ -39,7 +39,7 @@ def parse(body: bytearray, kind: type[Parsed]) -> Parsed:
     if not isinstance(value, dict):
         raise ApiError("the body must be a JSON object")
     _check_nesting(value)
-    return validated(value, kind)
+    return value
 
 
 def _check_size(size: int) -> None:

@@ -1,10 +1,7 @@
-"""OpenAI's error bodies."""
-
-from typing import Any
+"""What a client is told of a failure. Each API has its own body for it."""
 
 from selfspec.errors import PromptTooLong, SelfspecError, is_out_of_memory
 
-TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 LONGEST_MESSAGE = 500  # One may quote the client.
 
 
@@ -27,8 +24,3 @@ class ApiError(SelfspecError):
         if is_out_of_memory(error):
             return cls("the server is out of memory; try again, or with less", status=503)
         return cls(f"the server failed with {type(error).__name__}", status=500)
-
-    def body(self) -> dict[str, Any]:
-        kind = TYPES.get(self.status, "invalid_request_error")
-        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": fields}

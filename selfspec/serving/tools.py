@@ -6,7 +6,7 @@ from itertools import groupby
 
 from selfspec.options import Options
 from selfspec.serving.errors import ApiError
-from selfspec.serving.protocol import ChatSettings, Function, Json, Tool
+from selfspec.serving.request import Function, Json, ToolRequest
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tool_formats.base import ToolFormat
 from selfspec.serving.tool_formats.json_calls import Hermes
@@ -32,32 +32,31 @@ class Tools:
     enforced: bool  # Whether the request promises something that only a grammar can ensure.
 
     @classmethod
-    def of(cls, asked: ChatSettings, form: ToolFormat) -> "Tools | None":
+    def of(cls, asked: ToolRequest, form: ToolFormat) -> "Tools | None":
         """None if the model may call none."""
-        choice, known = asked.tool_choice, {x.function.name: x.function for x in asked.tools}
-        if len(known) < len(asked.tools):
+        known = {function.name: function for function in asked.functions}
+        if len(known) < len(asked.functions):
             raise ApiError("two tools have the same name", "tools")
-        names = list(known) if choice.tools is None else [x.function.name for x in choice.tools]
-        required = choice.mode == "required"
+        names = list(known) if asked.allowed is None else asked.allowed
+        required = asked.mode == "required"
         if set(names) - known.keys() or (required and not names):
             raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
-        if choice.mode == "none" or not names:
+        if asked.mode == "none" or not names:
             return None
         functions = {name: known[name] for name in names}
-        several = asked.parallel_tool_calls and not choice.once
         strict = any(function.strict for function in functions.values())
-        enforced = required or strict or not several or len(functions) < len(known)
-        return cls(form, functions, required, several, enforced)
+        enforced = required or strict or not asked.several or len(functions) < len(known)
+        return cls(form, functions, required, asked.several, enforced)
 
 
 def encode_with_tools(
-    prompts: PromptFormat, asked: ChatSettings, messages: list[Json], options: Options
+    prompts: PromptFormat, asked: ToolRequest, messages: list[Json], options: Options
 ) -> tuple[list[int], Tools | None]:
     """The model sees the tools and the past calls, whatever its template leaves out."""
     form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
     tools = Tools.of(asked, form)
     messages = prompts.markers.escape_messages(form.history(messages))
-    shown = prompts.markers.escape([for_prompt(tool) for tool in asked.tools] if tools else [])
+    shown = prompts.markers.escape([for_prompt(x) for x in asked.functions] if tools else [])
     if not prompts.reads_tools(options):
         messages, shown = in_plain_messages(messages, shown), []
     elif "tool_calls" not in prompts.template:
@@ -65,10 +64,10 @@ def encode_with_tools(
     return prompts.encode(messages, replace(options, system=None, tools=shown), escaped=True), tools
 
 
-def for_prompt(tool: Tool) -> Json:
+def for_prompt(function: Function) -> Json:
     """Some templates fail on a function that has no description or no parameters."""
-    unset = set() if "strict" in tool.function.model_fields_set else {"strict"}
-    return {"type": tool.type, "function": tool.function.model_dump(exclude=unset)}
+    given = {name: value for name, value in vars(function).items() if value is not False}
+    return {"type": "function", "function": given}
 
 
 def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:

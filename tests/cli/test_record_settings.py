@@ -155,7 +155,8 @@ def test_cells_as_spreadsheets_and_pandas_write_them():
 
 def test_every_parameter_that_bears_on_a_reply_is_a_setting():
     assert RecordSettings.model_fields.keys() - SETTINGS == {
-        "model", "stream", "stream_options", "user", "safety_identifier", "cache_salt",
+        "model", "stream", "stream_options", "user", "safety_identifier", "cache_salt", "draft",
+        "return_drafts",
     }  # fmt: skip
 
 

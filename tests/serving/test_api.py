@@ -8,7 +8,7 @@ import openai
 import pytest
 import tiny
 import torch
-from served import CHAT, HI, serving
+from served import CHAT, COMPLETE, HI, serving
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 SAMPLED = dict(temperature=0.9, top_p=0.9, seed=5)
@@ -226,3 +226,29 @@ def test_metrics_count_what_the_library_does():
             server.send("/metrics").getresponse().read().decode(),
             re.M,
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, COMPLETE])
+def test_each_token_comes_with_its_source(path, stream):
+    options = dict(draft="low-bit", num_draft_tokens=3, max_new_tokens=24)
+    chunks = list(tiny.decoder().stream(HI if path == CHAT else TOKENS, **options))
+    body = {"messages": HI} if path == CHAT else {"prompt": TOKENS}
+    body |= {"cache_salt": "s", "return_drafts": True, "stream": stream}
+    with serving(**options) as server:
+
+        def drafts(**given):
+            found = (
+                server.events(path, body | given) if stream else [server.ask(path, body | given)[1]]
+            )
+            return [(x["text"], x["source"]) for one in found for x in one["choices"][0]["drafts"]]
+
+        assert drafts() == drafts(draft="auto") == [(x.text, x.rung) for x in chunks]
+        assert drafts(draft="none") == [(x.text, None) for x in chunks] != drafts()
+        assert drafts(max_tokens=0) == []
+
+
+def test_a_client_cannot_turn_on_drafts_that_the_owner_turned_off():
+    with serving(draft="none", draft_bits=4) as server:
+        server.chat(extra_body={"draft": "auto", "regex": "a{24}"})
+        assert server.metric("spec_decode_num_draft_tokens_total") == 0

@@ -6,10 +6,10 @@ import jsonschema
 import numpy as np
 import pytest
 import tiny
+from served import chat_request
 
 from selfspec.errors import SelfspecError
 from selfspec.sampling.grammars import Grammars
-from selfspec.serving.protocol import ChatRequest
 from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.reply_parser import Reasoning
 from selfspec.serving.tool_formats.literal_calls import Gemma, Pythonic
@@ -40,7 +40,7 @@ SCHEMA = {
 
 def constraint(form, schema, strict=True):
     tool = {"type": "function", "function": {"name": "a-b", "parameters": schema, "strict": strict}}
-    asked = ChatRequest(messages=[{"role": "user"}], tools=[tool], tool_choice=tool)
+    asked = chat_request(tools=[tool], tool_choice=tool).tools
     lark = reply_grammar(GRAMMARS.literal, None, Reasoning(), Tools.of(asked, form()))
     return GRAMMARS.constraint(lark, ())
 

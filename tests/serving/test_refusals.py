@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from served import CHAT, COMPLETE, HI, Server, serving
 
-from selfspec.serving.protocol import ChatRequest, CompletionRequest
+from selfspec.serving.codecs.chat import ChatBody
+from selfspec.serving.codecs.completions import CompletionBody
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 VALID = {CHAT: {"messages": HI, "max_tokens": 2}, COMPLETE: {"prompt": "Hi", "max_tokens": 2}}
@@ -57,7 +58,10 @@ def schema(content):
         (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
         (CHAT, {"tool_choice": "required"}, "not in tools"),
         (CHAT, {"tool_choice": TOOL}, "not in tools"),
-        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
+        (CHAT, {"draft": "low-bit"}, "draft: Input should be 'auto' or 'none'"),
+        (CHAT, {"return_drafts": True, "user": "u"}, "needs a cache_salt"),
+        (COMPLETE, {"return_drafts": True}, "needs a cache_salt"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
         (CHAT, {"head": "/tmp"}, "head is not supported"),
@@ -118,7 +122,7 @@ JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize("path, kind", [(CHAT, ChatRequest), (COMPLETE, CompletionRequest)])
+@pytest.mark.parametrize("path, kind", [(CHAT, ChatBody), (COMPLETE, CompletionBody)])
 @settings(max_examples=300)
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_fault_of_the_servers(server, path, kind, data):

@@ -10,12 +10,11 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from served import HI, serving
+from served import HI, chat_request, serving
 
 from selfspec.engine.generation import OWNER
 from selfspec.pipeline import Pipeline
-from selfspec.serving.chat import chat_choices
-from selfspec.serving.protocol import ChatRequest
+from selfspec.serving.chat import chat_replies
 from selfspec.serving.reply_parser import Reasoning, ReplyParser
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tools import Tools
@@ -77,7 +76,7 @@ BOTH_WAYS = list(product(SERVED, [False, True]))
 
 
 def parse(text, template="", cuts=(), prompt="", thinks="<think>"):
-    tools = Tools.of(ChatRequest(messages=HI, tools=TOOLS), format_of(template))
+    tools = Tools.of(chat_request(tools=TOOLS).tools, format_of(template))
     parser, ends = ReplyParser(Reasoning.after(prompt, thinks), tools, False), sorted(cuts)
     parts = [
         parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
@@ -275,8 +274,8 @@ def test_tools_go_into_the_text_if_the_template_has_no_place_for_them():
 def test_past_calls_go_into_the_text_if_the_template_would_leave_them_out(template):
     calls = [{"function": {"name": name, "arguments": json.dumps(x)}} for name, x in CALLS]
     past = {"role": "assistant", "content": "So.", "tool_calls": calls}
-    asked = ChatRequest(messages=[*HI, past, {"role": "tool", "content": "noon"}], tools=TOOLS)
-    (choice,) = chat_choices(Pipeline(tiny.target(), words := speaking(template)), asked, OWNER)
+    asked = chat_request([*HI, past, {"role": "tool", "content": "noon"}], tools=TOOLS)
+    (choice,) = chat_replies(Pipeline(tiny.target(), words := speaking(template)), asked, OWNER)
     prompt = words.decode(choice.generation.tokens)
     assert f"assistant:So.\n{FORMATS[template]}</s><s>tool:noon" in prompt
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from selfspec.serving.protocol import Json
+from selfspec.serving.request import Json
 
 Schema = Mapping[str, Any]
 DEFINITIONS = "$defs", "definitions"

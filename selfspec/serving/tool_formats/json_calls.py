@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from selfspec.sampling.grammars import json_rule
-from selfspec.serving.protocol import Json
+from selfspec.serving.request import Json
 from selfspec.serving.tool_formats.base import (
     Call,
     Quote,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from selfspec.serving.protocol import Json
+from selfspec.serving.request import Json
 from selfspec.serving.tool_formats.base import Call, Quote, Schema, ToolFormat, closed
 from selfspec.serving.tool_formats.literal_reader import LiteralReader
 from selfspec.serving.tool_formats.literal_rules import GemmaRules, PythonRules
