@@ -25,7 +25,7 @@ from selfspec.planning.costs import Costs
 from selfspec.planning.drafts import Draft, Drafts
 from selfspec.planning.planner import Planner
 from selfspec.sampling.constraint import Constraint
-from selfspec.sampling.rules import Rejection, Rule, make_rule
+from selfspec.sampling.rules import Rule, make_rule, needs_fixed_drafts
 from selfspec.sampling.sampling import Bias, Sampling
 from selfspec.sampling.scoring import Scoring
 from selfspec.text.prompts import PLAIN, Prompt, PromptFormat
@@ -171,9 +171,7 @@ class Pipeline:
     def _planner(
         self, draft: Draft, context: Context, options: Options, tenant: Tenant = OWNER
     ) -> Planner:
-        # Under this rule the text depends on the drafts, so a seeded run must heed neither the
-        # clock nor any other text.
-        repeats = isinstance(context.rule, Rejection) and options.seed is not None
+        repeats = needs_fixed_drafts(context.rule, options.seed)
         costs = self._new_costs(fixed=True) if repeats else self.costs
         context.tenant = tenant.name
         if not (self._isolated or repeats):

@@ -47,8 +47,6 @@ class Recall(Source):
         note_likeliest(logits.values, scored := entries[unscored:])
         if logits.ids is not None:
             scored["next"] = np.take_along_axis(logits.ids, scored["next"], 1)
-        self._logits = logits.row(verified.last - unscored)
-        self._best_logit = self._logits.item(entries["next"][verified.last, 1])
         entries["next"][path[: len(following)], 0] = following[: len(path)]
         entries["rejected"] = 1
         entries["rejected"][path] = 0
@@ -56,9 +54,13 @@ class Recall(Source):
 
         if not start:
             self._bits = min(verified.final.shape[1], STATE_COLUMNS)
-            self._in_text = np.zeros(len(self._logits), bool)
+            self._in_text = np.zeros(logits.vocabulary or logits.values.shape[1], bool)
+            self._beginning = True
         # Many prompts begin alike, and each would store that beginning again.
-        self.context.store.add(self.context.tenant, tokens, entries, once=not start)
+        self.context.store.add(self.context.tenant, tokens, entries, once=self._beginning)
+        if len(logits.values):
+            self._logits, self._beginning = logits.row(verified.last - unscored), False
+            self._best_logit = self._logits.item(entries["next"][verified.last, 1])
         self._in_text.put(self.context.tokens[start:], True, mode="clip")
         self._root["before"] = entries["after"][verified.last]
         self._history = extended(int(entries["history"][verified.last]), tokens[verified.last])

@@ -60,7 +60,7 @@ class Verified(NamedTuple):
     parents: Sequence[int]
     last: int  # The row at which the text left them.
     final: np.ndarray  # Each one's final state, or at least its first `STATE_COLUMNS`.
-    logits: Logits  # Those of every row of a tree, or of a prompt's last.
+    logits: Logits  # Those of every row of a tree, or of a prompt's last, or none in mid-text.
 
 
 def final_columns(runner: Runner, state: State, start: int, parents: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A draft: a tree of guesses, of which some have rows in the next pass."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,13 +51,25 @@ class Node:
 class DraftTree(Tree):
     """Its root is the text's newest token."""
 
-    def __init__(self, state: State, token: int, room: int, batch_rows: int) -> None:
-        """A guess deeper than `room` is of no use. With no drafts, the pass has `batch_rows`."""
+    def __init__(
+        self,
+        state: State,
+        token: int,
+        room: int,
+        batch_rows: int,
+        has_time: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """With no drafts, the pass has `batch_rows`."""
         super().__init__(state, token)
-        self.room, self.batch_rows = room, batch_rows
+        self._room, self.batch_rows, self._has_time = room, batch_rows, has_time
         self.root = Node(token, row=0)
         self.nodes = [self.root]  # By row.
         self.steps: list[tuple[Drafter, int]] = []  # Each so far, with the rows that it ran.
+
+    @property
+    def room(self) -> int:
+        """How deep a new guess may be. When the time for drafting is over, none may be added."""
+        return self._room if self._has_time() else 0
 
     def step(self, drafter: Drafter) -> Generator[Drafter, Scores, Scores]:
         """Has the engine run `drafter` on the rows that are new to it, with other texts' rows."""

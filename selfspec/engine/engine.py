@@ -1,7 +1,7 @@
 """The one loop. Whoever wants tokens adds sequences, and has the engine step until they come."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
@@ -16,6 +16,7 @@ from selfspec.drafting.recalled.store import Store
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.scheduler import Scheduler
 from selfspec.engine.sequence import Sequence
+from selfspec.engine.time_slices import TimeSlices
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Turns
 from selfspec.planning.planner import Plan, resume
@@ -55,12 +56,12 @@ class Engine:
             try:
                 replies, chunks = self.scheduler.schedule()
                 self._batch, self._process = [*replies, *chunks], os.getpid()
-                began = perf_counter()
-                replies = _teach(replies)
+                began, slices = perf_counter(), TimeSlices()
+                replies = _teach(replies, slices)
                 taught = perf_counter()
                 _commit(replies)
                 committed = perf_counter()
-                trees = _draft(replies, len(replies) + sum(map(len, chunks.values())))
+                trees = _draft(_new_trees(replies, chunks, slices), slices)
                 drafted = perf_counter()
                 logits = _verify(trees | chunks)
                 verifying = perf_counter() - drafted + committed - taught
@@ -69,8 +70,10 @@ class Engine:
                 for sequence in trees:
                     sequence.stats.draft_seconds += drafted - committed + taught - began
                     sequence.stats.verify_seconds += verifying
+                behind = [x for x in self.scheduler.running if x.behind]
                 for sequence, tree in (trees | chunks).items():
                     _accept(sequence, tree, logits.get(sequence))
+                _advance([*behind, *trees, *chunks])
                 self._batch = []
             except BaseException as error:
                 self._abandon(error)
@@ -92,12 +95,16 @@ class Engine:
         self._batch = []
 
 
-def _teach(sequences: list[Sequence]) -> list[Sequence]:
-    """Brings up to date the sources that this round will ask. Returns those that did not fail."""
+def _teach(sequences: list[Sequence], slices: TimeSlices) -> list[Sequence]:
+    """Brings up to date the sources that this round will ask. Returns those that did not fail.
+
+    If a request's time runs out first, it has none left in which to ask them.
+    """
     for sequence in sequences:
         try:
             if not sequence.planner.resting:
-                sequence.teach()
+                with slices[sequence.drafts_for] as own:
+                    sequence.teach(own.has_time)
         except Exception as error:  # Such as running out of memory.
             sequence.fail(error)
     return [sequence for sequence in sequences if not sequence.error]
@@ -109,13 +116,31 @@ def _commit(sequences: list[Sequence]) -> None:
         runner.commit([(sequence.tree, sequence.node.row) for sequence in group])
 
 
-def _draft(sequences: list[Sequence], batch_rows: int) -> dict[Sequence, DraftTree]:
+def _new_trees(
+    replies: list[Sequence], chunks: dict[Sequence, Tree], slices: TimeSlices
+) -> dict[Sequence, DraftTree]:
+    """The drafts of one request are only as deep as fits in one chunk, with its prompts' rows."""
+    trees, batch_rows = {}, len(replies) + sum(map(len, chunks.values()))
+    siblings = Counter(x.request for x in replies)
+    for x in replies:
+        room, has_time = x.room, slices[x.drafts_for].has_time
+        if x.drafts_for:
+            read = sum(len(chunk) for other, chunk in chunks.items() if other.request is x.request)
+            room = min(room, max((x.runner.model.chunk - read) // siblings[x.request] - 1, 0))
+        trees[x] = DraftTree(x.state, x.tokens[-1], room, batch_rows, has_time)
+    return trees
+
+
+def _draft(trees: dict[Sequence, DraftTree], slices: TimeSlices) -> dict[Sequence, DraftTree]:
     """Each planner grows its tree. The drafter steps that they ask for run together."""
-    trees = {x: DraftTree(x.state, x.tokens[-1], x.room, batch_rows) for x in sequences}
-    plans = {x: x.planner.plan(trees[x]) for x in sequences}
-    scores: dict[Sequence, Any] = dict.fromkeys(sequences)
+    plans = {x: x.planner.plan(tree) for x, tree in trees.items()}
+    scores: dict[Sequence, Any] = dict.fromkeys(trees)
     while scores:
-        asking = {x: drafter for x in scores if (drafter := _resume(x, plans[x], scores[x]))}
+        asking = {}
+        for x in scores:
+            with slices[x.drafts_for]:
+                if drafter := _resume(x, plans[x], scores[x]):
+                    asking[x] = drafter
         scores = {}
         for drafter, group in _by(asking.get, asking):
             began = perf_counter()
@@ -152,9 +177,19 @@ def _accept(sequence: Sequence, tree: Tree, logits: Logits | None) -> None:
             sequence.verified(tree, logits)
         else:
             sequence.read(tree, logits)
-        sequence.advance()
     except Exception as error:
         sequence.fail(error)
+
+
+def _advance(sequences: list[Sequence]) -> None:
+    """Has each choose its tokens. One that fails ends alone."""
+    slices = TimeSlices()
+    for sequence in sequences:
+        try:
+            with slices[sequence.request] as own:
+                sequence.advance(own.has_time)
+        except Exception as error:
+            sequence.fail(error)
 
 
 def _learn(drafter: Drafter | None, rows: dict[Sequence, int], seconds: float) -> None:

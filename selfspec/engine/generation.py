@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from selfspec.planning.planner import Planner
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.logprobs import Logprob, logprob
 from selfspec.sampling.processors import process
+from selfspec.sampling.rules import needs_fixed_drafts
 from selfspec.sampling.sampling import Bias
 from selfspec.sampling.scoring import Scoring
 from selfspec.text.stream import TextStream
@@ -44,9 +46,10 @@ class Extras:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     tenant: Tenant = OWNER
+    request: object = field(default_factory=object)  # The same for all of one request's choices.
 
 
-NO_EXTRAS = Extras()
+NO_EXTRAS = Extras(request=None)
 
 
 class Generation(Sequence):
@@ -69,6 +72,9 @@ class Generation(Sequence):
         self.most_unread, self.scores_prompt = limit, extras.prompt_logprobs
         self.logprobs: list[Logprob] = []  # Of the new tokens, if the options ask.
         self.prompt_logprobs: list[Logprob] = []  # From its second token on.
+        self._unscored: deque[tuple[np.ndarray, int]] = deque()  # Its tokens, with their logits.
+        self.request = extras.request
+        self.drafts_for = None if needs_fixed_drafts(context.rule, options.seed) else self.request
         self._rule, self._ends, self._text = context.rule, context.ends, text
         self._pieces: list[str] = []
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
@@ -77,25 +83,36 @@ class Generation(Sequence):
         self.greedy = not (
             sampling.temperature or changed or options.logprobs or self.scores_prompt
         )
-        if not self.scores_prompt:
-            self._finish_if_empty()
+        if not self.scores_prompt and not options.max_new_tokens:
+            self._finish(Chunk(), "length")
 
     @property
     def wants_pass(self) -> bool:
-        return super().wants_pass and len(self.chunks) < self.most_unread
+        return super().wants_pass and len(self.chunks) < self.most_unread and not self._unscored
+
+    @property
+    def behind(self) -> bool:
+        return not self.finished and (self.logits is not None or bool(self._unscored))
 
     def read(self, chunk: Tree, logits: Logits | None) -> None:
         if self.scores_prompt and logits is not None:
-            scored = zip(logits.values, self.tokens[self.state.length + 1 :], strict=False)
-            self.prompt_logprobs += (logprob(_finite(row), x, self._top) for row, x in scored)
+            self._unscored += zip(logits.values, self.tokens[self.state.length + 1 :], strict=False)
         super().read(chunk, logits)
-        if self.decoding:
-            self._finish_if_empty()
 
-    def advance(self) -> None:
-        while self.logits is not None and not self.finished:
-            token = self._choose(_finite(self.logits))
-            self._emit(token, *self.push(token))
+    def advance(self, has_time: Callable[[], bool]) -> None:
+        while self.behind and has_time():
+            if self._unscored:
+                logits, token = self._unscored.popleft()
+                self.prompt_logprobs.append(logprob(_finite(logits), token, self._top))
+            elif self.logits is not None and self._options.max_new_tokens:
+                token = self._choose(_finite(self.logits))
+                self._emit(token, *self.push(token))
+            else:
+                self._finish(Chunk(), "length")
+
+    def leave(self) -> None:
+        super().leave()
+        self._unscored.clear()
 
     def _choose(self, logits: np.ndarray) -> int:
         rule, processors = self._rule, self._options.logits_processors
@@ -138,10 +155,6 @@ class Generation(Sequence):
             self._finish(chunk, "stop" if stops or self._text.stopped else "length")
         else:
             self.chunks.append(chunk)
-
-    def _finish_if_empty(self) -> None:
-        if self._options.max_new_tokens == 0:
-            self._finish(Chunk(), "length")
 
     def _finish(self, chunk: Chunk, reason: str) -> None:
         new = self.tokens[self.stats.num_prompt_tokens :]

@@ -7,6 +7,7 @@ from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
 from selfspec.engine.prefixes import Prefixes
 from selfspec.engine.sequence import Sequence
+from selfspec.engine.time_slices import TimeSlices
 from selfspec.errors import is_out_of_memory
 from selfspec.kernels.rows import MAX_ROWS
 
@@ -38,36 +39,40 @@ class Scheduler:
         """Lets go of the sequences that have finished, or were cancelled."""
         for sequence in [x for x in self.waiting.copy() if x.finished]:
             self.waiting.remove(sequence)
+        slices = TimeSlices()
         for sequence in [x for x in self.running if x.finished]:
-            self.running.remove(sequence)
             if not sequence.error:
-                try:
-                    sequence.teach()
-                except Exception as error:  # Its reply is whole, and only later drafts lose.
-                    if not is_out_of_memory(error):
-                        raise
+                if not _taught(sequence, slices):
+                    continue
                 self.prefixes.keep(sequence)
+            self.running.remove(sequence)
             sequence.leave()
 
     def schedule(self) -> tuple[list[Sequence], dict[Sequence, Tree]]:
         """The sequences that get a round, and the chunks of prompts that are read beside them."""
         self.retire()
-        batch: list[Sequence] = []
+        batch: list[Sequence] = []  # Those that wait for time keep their places in it.
         for sequence in self.running:
-            if sequence.wants_pass and _has_place(batch, sequence) and _reserve(sequence):
+            busy = sequence.wants_pass or sequence.behind or sequence.finished
+            if busy and _has_place(batch, sequence):
                 batch.append(sequence)
-        decoding = [sequence for sequence in batch if sequence.decoding]
-        reading = (sequence for sequence in batch.copy() if not sequence.decoding)
+        slices, ready = TimeSlices(), []
+        for sequence in batch:
+            with slices[sequence.request] as own:
+                if sequence.wants_pass and own.has_time() and _reserve(sequence):
+                    ready.append(sequence)
+        decoding = [sequence for sequence in ready if sequence.decoding]
+        reading = (sequence for sequence in ready if not sequence.decoding)
         # Prompts have half a pass at least, however many replies there are.
         chunks, rows = {}, max(self.model.chunk - len(decoding), self.model.chunk // 2)
-        while rows and (reader := next(reading, None) or self._admit(batch)):
+        while rows and (reader := next(reading, None) or self._admit(batch, slices)):
             chunk = reader.next_chunk(rows)
             chunks[reader], rows = Tree.chain(reader.state, chunk), rows - len(chunk)
             if reader.state.length + len(chunk) < len(reader.tokens):
                 break  # The next prompt may begin as this one does, and can then copy it.
         return decoding, chunks
 
-    def _admit(self, batch: list[Sequence]) -> Sequence | None:
+    def _admit(self, batch: list[Sequence], slices: TimeSlices) -> Sequence | None:
         """Moves the first waiting sequence into `batch`, if it fits."""
         while self.waiting:
             sequence = self.waiting[0]
@@ -76,16 +81,22 @@ class Scheduler:
                 continue
             if batch and not (_has_place(batch, sequence) and self._has_memory(sequence)):
                 return None
-            try:
-                sequence.join(*self.prefixes.resume(sequence, self.running))
-            except Exception as error:  # Such as running out of memory.
-                sequence.fail(error)
-                continue
-            self.running.append(self.waiting.popleft())
-            if _reserve(sequence):
-                batch.append(sequence)
-                return sequence
+            with slices[sequence.request] as own:
+                if not own.has_time():
+                    return None
+                if self._join(sequence):
+                    batch.append(sequence)
+                    return sequence
         return None
+
+    def _join(self, sequence: Sequence) -> bool:
+        try:
+            sequence.join(*self.prefixes.resume(sequence, self.running))
+        except Exception as error:  # Such as running out of memory.
+            sequence.fail(error)
+            return False
+        self.running.append(self.waiting.popleft())
+        return _reserve(sequence)
 
     def _has_memory(self, sequence: Sequence) -> bool:
         return self.reserved + sequence.runner.most_bytes(sequence.limit) <= self.memory_limit
@@ -93,6 +104,18 @@ class Scheduler:
 
 def _has_place(batch: list[Sequence], sequence: Sequence) -> bool:
     return all(len(batch) < x.batch_size for x in (sequence, *batch))
+
+
+def _taught(sequence: Sequence, slices: TimeSlices) -> bool:
+    """Shows its sources the rest of a finished text, for later ones. It may take some steps."""
+    try:
+        with slices[sequence.request] as own:
+            return sequence.teach(own.has_time)
+    except Exception as error:  # Its reply is whole, and only later drafts lose.
+        if is_out_of_memory(error):
+            return True
+        sequence.fail(error)
+        raise
 
 
 def _reserve(sequence: Sequence) -> bool:

@@ -1,5 +1,6 @@
 """One request in the engine: its tokens, its cache and its round."""
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +19,8 @@ from selfspec.planning.drafts import Draft
 from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import Candidate
 
+MOST_TAUGHT = 2048  # Positions of a long text that the sources are shown at a time.
+
 
 class Sequence:
     """Speculation behind the interface of plain decoding: read `logits`, then `push` a token.
@@ -31,6 +34,8 @@ class Sequence:
 
     state: State  # From when it joins the batch.
     greedy = False  # Whether its owner reads nothing from `logits` but the likeliest token.
+    request: object = None  # Whose time it spends; see `time_slices`.
+    drafts_for: object = None  # The same for its drafts. None if they must not heed the clock.
 
     def __init__(self, draft: Draft, planner: Planner, limit: int, batch_size: int) -> None:
         """It will have at most `limit` tokens, in a batch of at most `batch_size` texts."""
@@ -57,6 +62,11 @@ class Sequence:
     @property
     def wants_pass(self) -> bool:
         return self.logits is None and not self.finished
+
+    @property
+    def behind(self) -> bool:
+        """Whether `advance` has work left from an earlier step."""
+        return False
 
     @property
     def room(self) -> int:
@@ -116,13 +126,27 @@ class Sequence:
         self.tree, self.node, self._tree_logits = tree, tree.root, logits
         self.logits = logits.row(0)
 
-    def advance(self) -> None:
+    def advance(self, has_time: Callable[[], bool]) -> None:
         """The engine calls this when `logits` come. Here, they wait for the sequence's owner."""
 
-    def teach(self) -> None:
-        """Shows the sources the text that is new to them, and any tree that awaits its commit."""
+    def teach(self, has_time: Callable[[], bool]) -> bool:
+        """Shows the sources what is new to them. Returns whether there was time for it all."""
         if not self.planner.free or not self.decoding:
-            return
+            return True
+        while has_time():
+            if self.state.length - self._taught <= MOST_TAUGHT:
+                self._teach_rest()
+                return True
+            start, parents = self._taught, chain(MOST_TAUGHT)
+            self._taught += MOST_TAUGHT
+            tokens = self.tokens[start : self._taught]
+            final = final_columns(self.runner, self.state, start, parents)
+            none = Logits(np.empty((0, self.runner.model.vocabulary), np.float32))
+            self._show(Verified(start, tokens, parents, MOST_TAUGHT - 1, final, none))
+        return False
+
+    def _teach_rest(self) -> None:
+        """The end of the text, and any tree that awaits its commit."""
         start, length = self._taught, self.state.length
         tokens, parents = self.tokens[start:length], list(chain(count := length - start))
         last, self._taught = count - 1, length
@@ -134,8 +158,11 @@ class Sequence:
         final = self._tree_logits.final
         if count or final is None:
             final = final_columns(self.runner, self.state, start, parents)
+        self._show(Verified(start, tokens, parents, last, final, self._tree_logits))
+
+    def _show(self, verified: Verified) -> None:
         for source in self.planner.free:
-            source.observe(Verified(start, tokens, parents, last, final, self._tree_logits))
+            source.observe(verified)
 
     def final_state(self) -> np.ndarray:
         """The LM head's input that gave `logits`."""

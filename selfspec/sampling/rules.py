@@ -128,6 +128,11 @@ def _log(x: np.ndarray) -> np.ndarray:
     return logs
 
 
+def needs_fixed_drafts(rule: Rule, seed: int | None) -> bool:
+    """A seeded text that depends on its drafts cannot let them heed the clock or other texts."""
+    return isinstance(rule, Rejection) and seed is not None
+
+
 def make_rule(name: str | None, sampling: Sampling, seed: int | None, vocabulary: int) -> Rule:
     if sampling.temperature == 0:
         return Rule(sampling, 0)

@@ -1,8 +1,8 @@
 """From logits to the distribution that the user asked for, in transformers' order of steps."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -19,17 +19,17 @@ class Bias:
     logit_bias: Mapping[int, float]
 
     def add(self, logits: np.ndarray, history: Sequence[int], ids: np.ndarray | None) -> np.ndarray:
-        offsets = dict(self.logit_bias)
-        for token, count in Counter(history[self.prompt_length :]).items():
-            penalty = self.presence_penalty + count * self.frequency_penalty
-            offsets[token] = offsets.get(token, 0) - penalty
-        places = tokens = list(offsets)
-        if ids is not None:
-            places = np.flatnonzero(np.isin(ids, tokens)).tolist()
-            tokens = ids[places].tolist()
-        logits = logits.copy()
-        logits[..., places] += np.array([offsets[token] for token in tokens], logits.dtype)
-        return logits
+        biased, biases = self._arrays
+        said, counts = np.unique(np.array(history[self.prompt_length :], int), return_counts=True)
+        ids_end = logits.shape[-1] if ids is None else ids.max() + 1
+        offsets = np.zeros(max(ids_end, biased.max(initial=0) + 1, said.max(initial=0) + 1))
+        offsets[biased] = biases
+        offsets[said] -= self.presence_penalty + counts * self.frequency_penalty
+        return logits + (offsets if ids is None else offsets[ids]).astype(logits.dtype)
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.fromiter(self.logit_bias, int), np.fromiter(self.logit_bias.values(), float)
 
 
 @dataclass(frozen=True)
