@@ -1,7 +1,7 @@
 """Chat messages as clients send them, and as chat templates want them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +30,8 @@ def as_messages(prompt: Any) -> list[dict[str, Any]]:
 def _checked(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise SelfspecError('each message needs a "role" and a "content"')
+    if not isinstance(message.get("tool_calls") or [], Iterable):
+        raise SelfspecError('a message\'s "tool_calls" must be a list')
     content = message.get("content")
     if content is None and message.keys() & {"tool_calls", "function_call"}:
         content = ""  # Many templates would fail on None, or print it.

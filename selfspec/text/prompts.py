@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
 from selfspec.options import Options
 from selfspec.text import templates
+from selfspec.text.conversation import render_whole
 from selfspec.text.markers import ESCAPE, Markers, unescaped
 from selfspec.text.messages import Message, as_messages, for_template, with_system
+from selfspec.text.tool_schemas import followable
 
 Prompt = str | Sequence[Message] | Sequence[int]
 PLAIN, RAW = Options(), Options(raw=True)
@@ -109,14 +112,9 @@ class PromptFormat:
         if not self._templated(options):
             return "\n\n".join(message["content"] for message in messages)
         self._check_variables(options.chat_template_kwargs or {})
-        if any("tool_calls" in message for message in messages):
-            with suppress(Exception):  # A few templates, such as DeepSeek's, want the JSON text.
-                return self._apply_template([for_template(x) for x in messages], options)
-        try:
-            return self._apply_template(messages, options)
-        except Exception as error:  # A template is a program, and can raise anything.
-            reason = unescaped(first_line(error))
-            raise SelfspecError(f"the chat template refused it: {reason}") from error
+        tools = followable([_schema(tool) for tool in options.tools or ()], self._show_tools)
+        options = replace(options, tools=self.markers.escape(tools))
+        return render_whole(messages, lambda version: self._render_as_is(version, options))
 
     def tokenize(self, text: str, start: bool = False) -> list[int]:
         """`start` adds what the tokenizer puts before a document; templates add their own."""
@@ -136,8 +134,21 @@ class PromptFormat:
     def _templated(self, options: Options) -> bool:
         return self.chat and not options.raw
 
+    def _show_tools(self, tools: list[Any]) -> str:
+        return self._render_as_is(as_messages("Hi"), Options(tools=tools))
+
+    def _render_as_is(self, messages: Sequence[Message], options: Options) -> str:
+        if any("tool_calls" in message for message in messages):
+            with suppress(Exception):  # A few templates, such as DeepSeek's, want the JSON text.
+                return self._apply_template([for_template(x) for x in messages], options)
+        try:
+            return self._apply_template(messages, options)
+        except Exception as error:  # A template is a program, and can raise anything.
+            reason = unescaped(first_line(error))
+            raise SelfspecError(f"the chat template refused it: {reason}") from error
+
     def _apply_template(self, messages: Sequence[Message], options: Options) -> str:
-        tools = self.markers.escape([_schema(tool) for tool in options.tools or ()])
+        tools = list(options.tools or ())
         given = self.markers.escape(dict(options.chat_template_kwargs or {}))
         messages, variables = templates.with_tools(self.template, messages, tools)
         text = self.tokenizer.apply_chat_template(

@@ -1,0 +1,132 @@
+"""Rewrites a tool's schema for a chat template that spells it out, and knows few keywords."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from typing import Any
+
+from selfspec.errors import SelfspecError
+from selfspec.text.schemas import DEFINITIONS, Schema, referred, types_of, values_of, with_parts
+
+DEEPEST = 24  # References within references. A template recurses as deep as the schema goes.
+GROWTH = 4  # Copies of definitions that are shown already may add this many times the schema.
+UNIONS = "anyOf", "oneOf"
+
+
+def followable(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any]:
+    """`tools` without the keywords that the template does not follow. `render` shows it some."""
+    hidden = _hidden_keywords(render) if tools else ()
+
+    def rewritten(tool: Any) -> Any:
+        if not isinstance(tool, Mapping):
+            return tool
+        if "function" in tool:
+            return {**tool, "function": rewritten(tool["function"])}
+        if not isinstance(schema := tool.get("parameters"), Mapping):
+            return tool
+        return {**tool, "parameters": Flattener(schema).flat(schema, hidden, ("#",))}
+
+    try:
+        return [rewritten(tool) for tool in tools] if hidden else tools
+    except RecursionError as error:
+        raise SelfspecError("the parameters of a tool are too deep") from error
+
+
+def _hidden_keywords(render: Callable[[list[Any]], str]) -> set[str]:
+    """It is shown a tool that has a property behind each of them."""
+    names = {key: f"behind_{key.strip('$')}" for key in ("$ref", "allOf", "type", *UNIONS)}
+    objects = {
+        key: {"type": "object", "properties": {name: {"type": "string"}}}
+        for key, name in names.items()
+    }
+    properties: dict[str, Any] = {key.lower(): {key: [objects[key]]} for key in ("allOf", *UNIONS)}
+    properties["reference"] = {"$ref": "#/$defs/Inner"}
+    properties["optional"] = objects["type"] | {"type": ["object", "null"]}
+    schema = {"type": "object", "properties": properties, "$defs": {"Inner": objects["$ref"]}}
+    function = {"name": "probe", "description": "", "parameters": schema}
+    try:
+        text = render([{"type": "function", "function": function}])
+    except SelfspecError:
+        text = ""
+    return {key for key, name in names.items() if name not in text}
+
+
+class Flattener:
+    def __init__(self, root: Schema) -> None:
+        self._root, self._room = root, GROWTH * _size(root)
+        self._shown: set[str] = set()
+
+    def flat(self, schema: Any, hidden: Collection[str], within: tuple[str, ...]) -> Any:
+        """`within` holds the references that led to it."""
+        if not isinstance(schema, Mapping):
+            return schema
+        dropped = DEFINITIONS if "$ref" in hidden else ()
+        own = {key: value for key, value in schema.items() if key not in dropped}
+        unions = [x for x in UNIONS if x in hidden and isinstance(own.get(x), list)]
+        cases = [case for key in unions for case in own.pop(key)]
+        own = with_parts(own, lambda part: self.flat(part, hidden, within))
+        if "$ref" in hidden and "$ref" in own:
+            own = _merged(self._inlined(own.pop("$ref"), hidden, within), own)
+        if "allOf" in hidden and isinstance(own.get("allOf"), list):
+            own = _merged(*own.pop("allOf"), own)
+        if cases:
+            own = self._with_cases(own, cases, hidden, within)
+        if "type" in hidden and isinstance(own.get("type"), list):
+            own |= _typed(own["type"])
+        return own
+
+    def _inlined(self, pointer: Any, hidden: Collection[str], within: tuple[str, ...]) -> Any:
+        """Where that would have no end, or take too much room, it is only named."""
+        if (target := referred(self._root, pointer)) is None:
+            return {"$ref": pointer}
+        repeated = pointer in self._shown
+        if pointer in within or len(within) > DEEPEST or (repeated and self._room < 0):
+            name = pointer.rpartition("/")[2] if "/" in pointer else "set of these parameters"
+            kind = target.get("type")
+            return {"type": kind if isinstance(kind, str) else "object", "description": f"A {name}"}
+        self._room -= _size(target) if repeated else 0
+        self._shown.add(pointer)
+        return self.flat(target, hidden, (*within, pointer))
+
+    def _with_cases(
+        self, own: Schema, cases: list[Any], hidden: Collection[str], within: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """One case besides null takes the union's place. Several go into its description."""
+        others = [x for x in cases if not isinstance(x, Mapping) or types_of(x) != ["null"]]
+        nullable = {"nullable": True} if len(others) < len(cases) else {}
+        if len(others) == 1:
+            case = _merged(self.flat(others[0], hidden, within))
+            listed = {**_typed(types_of(case)), "enum": values_of(case)} if values_of(case) else {}
+            return _merged(case, listed, nullable, own)
+        shown = [_merged(self.flat(x, {"$ref"} & set(hidden), within)) for x in others]
+        listed_cases = json.dumps(shown, ensure_ascii=False, default=str)
+        description = f"{own.get('description', '')} One of: {listed_cases}".lstrip()
+        types = _typed([kind for case in shown for kind in types_of(case)])
+        return _merged(types, nullable, own, {"description": description})
+
+
+def _typed(types: list[Any]) -> dict[str, Any]:
+    """In OpenAPI's way, which such templates were written for."""
+    others = list(dict.fromkeys(x for x in types if isinstance(x, str) and x != "null"))
+    if not others:
+        return {}
+    nullable = {"nullable": True} if "null" in types else {}
+    return {"type": others[0] if len(others) == 1 else others, **nullable}
+
+
+def _merged(*schemas: Any) -> dict[str, Any]:
+    """It has the properties of them all. For any other keyword, the last wins."""
+    merged: dict[str, Any] = {}
+    for schema in (x for x in schemas if isinstance(x, Mapping)):
+        for key, value in schema.items():
+            if key == "properties" and type(merged.get(key)) is type(value) is dict:
+                merged[key].update(value)
+            elif key == "required" and type(merged.get(key)) is type(value) is list:
+                merged[key].extend(value)
+            else:
+                merged[key] = copy(value)
+    return merged
+
+
+def _size(schema: Schema) -> int:
+    return len(json.dumps(schema, default=str))
