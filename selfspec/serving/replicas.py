@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from ipaddress import ip_address
 
 from fastapi import FastAPI
 
@@ -23,14 +25,11 @@ def serve_replicas(
     make_app: Callable[[], FastAPI], settings: ServerSettings, replicas: int, cpus: int
 ) -> None:
     """On the cluster at RAY_ADDRESS, or else on one of its own. Each replica takes `cpus`."""
-    with listen(settings) as listener:  # Ray would be slow to find it busy, and cannot choose one.
-        settings = replace(settings, port=listener.getsockname()[1])
-    _connect(address := os.environ.get("RAY_ADDRESS"), replicas * cpus)
+    _connect(os.environ.get("RAY_ADDRESS"), replicas * cpus)
     from ray import serve
 
     def start_replica() -> FastAPI:
-        if not address:
-            _keep_replica_on_loopback()
+        _keep_replica_on_loopback()
         return make_app()
 
     deployment = serve.deployment(
@@ -43,18 +42,20 @@ def serve_replicas(
         max_constructor_retry_count=3,
         logging_config=QUIET,
     )
-    serve.start("EveryNode", {"host": settings.host, "port": settings.port}, logging_config=QUIET)
+    _claim = _claim_cluster()  # Held until this returns.
+    _leave_cluster()  # For an earlier command that was killed.
     stop = threading.Event()
     try:
+        port = _start_proxies(settings)
         serve.run(deployment.bind(), name=APPLICATION)
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
-        announce(settings, settings.port)
+        announce(settings, port)
         while not stop.wait(1):  # On Windows, Ctrl-C cannot end a wait that has no limit.
             pass
-    except RuntimeError as error:
+    except (RuntimeError, serve.exceptions.RayServeException) as error:
         raise SelfspecError(f"the replicas did not start: {first_line(error)}") from error
     finally:
-        serve.delete(APPLICATION)
+        _leave_cluster()
 
 
 def _connect(address: str | None, cpus: int) -> None:
@@ -71,8 +72,53 @@ def _connect(address: str | None, cpus: int) -> None:
     ray.init(address or "local", logging_level="warning", **own)
 
 
+def _claim_cluster() -> object:
+    """A named actor is a lock that Ray releases when its owner ends, even if that is killed."""
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Claim:
+        pass
+
+    try:
+        return Claim.options(name="claim", namespace=APPLICATION).remote()  # type: ignore[attr-defined]
+    except ValueError as error:
+        raise SelfspecError("another `selfspec serve` is using this Ray cluster") from error
+
+
+def _start_proxies(settings: ServerSettings) -> int:
+    """Gives their port. A cluster's applications share them, and Ray ignores a new address."""
+    from ray import serve
+
+    shared = bool(serve.status().applications)
+    # Ray would be slow to find a port busy, and cannot choose one.
+    with listen(replace(settings, port=0) if shared else settings) as listener:
+        port = listener.getsockname()[1]
+    serve.start("EveryNode", {"host": settings.host, "port": port}, logging_config=QUIET)
+    actual = serve.context._get_global_client().http_config
+    if actual.host != settings.host or settings.port not in (0, actual.port):
+        raise SelfspecError(
+            "the other applications on this Ray cluster have fixed its address; give "
+            f"--host {actual.host} --port {actual.port}, or use another cluster"
+        )
+    return int(actual.port)
+
+
+def _leave_cluster() -> None:
+    """Drains our replicas, and closes the port unless another application needs it."""
+    from ray import serve
+
+    while APPLICATION in serve.status().applications:
+        with suppress(TimeoutError):  # Ray waits a minute at most, and a drain may take longer.
+            serve.delete(APPLICATION)
+    if not serve.status().applications:
+        serve.shutdown()
+
+
 def _keep_replica_on_loopback() -> None:
     """Serve opens a port on all addresses for calls between deployments, with no setting for it."""
     from ray.serve._private import replica
+    from ray.util import get_node_ip_address
 
-    replica.add_port_to_grpc_server = lambda server, _: server.add_insecure_port("127.0.0.1:0")
+    if ip_address(get_node_ip_address()).is_loopback:
+        replica.add_port_to_grpc_server = lambda server, _: server.add_insecure_port("127.0.0.1:0")

@@ -1,0 +1,39 @@
+"""A Ray cluster on the loopback address. These run in a process of their own, which holds it."""
+
+import os
+import socket
+
+from selfspec.serving import replicas
+
+
+def start():
+    """Gives this process's id, and the environment for a command that is to use the cluster."""
+    replicas._connect(None, cpus=2)
+    import ray
+
+    return os.getpid(), os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
+def stop():
+    import ray
+
+    ray.shutdown()
+
+
+def deploy_another():
+    """Gives the port of an application that is not ours."""
+    from ray import serve
+
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Other:
+        def __init__(self):
+            replicas._keep_replica_on_loopback()
+
+        def __call__(self):
+            return {"still": "here"}
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.run(Other.bind(), name="other", route_prefix="/other")
+    return port
