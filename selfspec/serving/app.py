@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from selfspec.errors import SelfspecError
 from selfspec.pipeline import Pipeline
-from selfspec.serving import body
+from selfspec.serving import body, page
 from selfspec.serving.chat import chat_replies
 from selfspec.serving.codecs.base import Codec
 from selfspec.serving.codecs.chat import ChatCodec
@@ -86,12 +86,15 @@ class Service:
 def make_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     service = Service(pipeline, settings)
     app = FastAPI(lifespan=service.worker.lifespan, openapi_url=None)
+    app.state.worker = service.worker  # For a replica's health check.
     app.post("/v1/chat/completions")(service.chat)
     app.post("/v1/completions")(service.complete)
     app.get("/v1/models")(service.models)
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
+    for path in page.PATHS:
+        app.add_route(path, page.send_file)
     for kind in SelfspecError, HTTPException, MemoryError, Exception:  # The last is logged too.
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, settings)

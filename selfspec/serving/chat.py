@@ -32,7 +32,8 @@ def served_prompt(pipeline: Pipeline, asked: ChatRequest) -> ChatPrompt:
     if not pipeline.prompts.chat:
         raise ApiError(
             "the model has no chat template; start the server with --chat-template FILE, or use "
-            "/v1/completions"
+            "/v1/completions",
+            code="no_chat_template",
         )
     return chat_prompt(pipeline.prompts, asked, asked.options(pipeline.defaults))
 

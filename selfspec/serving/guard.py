@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from selfspec.serving import page
 from selfspec.serving.errors import ApiError
 from selfspec.serving.response import error_response
 from selfspec.serving.settings import ServerSettings
@@ -34,7 +35,7 @@ class Guard:
             message = f"this server does not answer to the name {host!r}; see its --allow-host"
             return ApiError(message, status=403)
         scope[KEY] = self._key_in(headers.get("authorization", ""))
-        if self._keys and scope[KEY] is None and scope["path"] != "/health":
+        if self._keys and scope[KEY] is None and scope["path"] not in ("/health", *page.PATHS):
             return ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
         return None
 
