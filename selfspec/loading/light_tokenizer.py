@@ -37,7 +37,10 @@ class LightTokenizer:
         self.reserved_names = saved.reserved_names
 
     def __call__(self, text: str, add_special_tokens: bool, **_: Any) -> dict[str, list[int]]:
-        found = self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (found,) = self.backend_tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
         return {"input_ids": found.ids, "special_tokens_mask": found.special_tokens_mask}
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False, **_: Any) -> str:

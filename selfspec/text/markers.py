@@ -80,10 +80,12 @@ class Markers:
         """The escaped markers are spelled as any text is. See `PromptFormat.tokenize`."""
         speller, originals = self._speller
         text = unescaped(self._insert(TWIN, text))
-        found, ids = speller.encode(text, add_special_tokens=start), []
-        for number, (begin, end) in zip(found.ids, found.offsets, strict=True):
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (found,), ids = speller.encode_batch([text], add_special_tokens=start), []
+        for place, number in enumerate(found.ids):
             # A vocabulary may hold a marker as a word too. Only its letters are safe then.
-            if number in self._tokens and (name := self._tokens[number].content) in text[begin:end]:
+            span = number in self._tokens and found.token_to_chars(place)
+            if span and (name := self._tokens[number].content) in text[slice(*span)]:
                 ids += [piece.id for letter in name for piece in speller.model.tokenize(letter)]
             else:
                 ids.append(originals.get(number, number))
