@@ -30,6 +30,7 @@ from selfspec.sampling.sampling import Bias, Sampling
 from selfspec.sampling.scoring import Scoring
 from selfspec.text.prompts import PLAIN, Prompt, PromptFormat
 from selfspec.text.stream import TextStream
+from selfspec.text.token_ids import ChatIds
 
 if TYPE_CHECKING:
     from selfspec.sampling.grammars import Grammars
@@ -49,6 +50,8 @@ class Pipeline:
         self._isolated, self.library = isolated, EMPTY if isolated else Library.find(target.facts)
         self.target, self.model, self.defaults, self.head = target, target.model, defaults, head
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
+        forgets = (x.kind == "recurrent" or x.block.reach() for x in self.model.route)
+        self.prompts.finds_landmarks = any(forgets)
         self.ends = {*target.facts.ends, *self.prompts.ends}
         self.drafts, self.engine = Drafts(target, head, self.prompts), Engine(self.model)
         gpu, bits = self.model.backend.device != "cpu", self.model.bits
@@ -140,7 +143,10 @@ class Pipeline:
         scoring = None
         if asked.processors != Processors():
             scoring = Scoring(asked.processors, ids, len(ids) + options.max_new_tokens, self.ends)
-        return Generation(draft, planner, options, text, constraint, extras, scoring)
+        made = Generation(draft, planner, options, text, constraint, extras, scoring)
+        if isinstance(ids, ChatIds):
+            made.landmarks = ids.landmarks
+        return made
 
     def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
         """Gives the engine one of `batch` sequences whose tokens the caller will choose."""

@@ -1,6 +1,6 @@
 """What a set of blocks remembers of one text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from selfspec.blocks.block import Arrays, Stateful
@@ -12,7 +12,7 @@ GRAIN = 256  # Caches grow in multiples of this many positions.
 GROWTH = 1.5  # And by at least this factor, so that a long text is not copied too often.
 STRIDE = 128  # A window slides once in this many positions.
 WINDOW_MARGIN = STRIDE + 2 * ALIGNMENT  # The most that it holds beyond its reach and a chunk.
-MOST_SNAPSHOTS, MOST_WINDOW_SNAPSHOTS = 8, 2  # A window is far larger than a summary.
+MOST_SNAPSHOTS, MOST_WINDOW_SNAPSHOTS = 8, 3  # A window is far larger than a summary.
 
 
 class Snapshot(NamedTuple):
@@ -68,19 +68,28 @@ class State:
         if self.window.reach and self.length + rows > self.window.end:
             self._slide(self.window)
 
-    def snapshot(self) -> None:
-        """Notes that it may return to this place."""
+    def snapshot(self, place: int | None = None, keep: Iterable[int] = ()) -> None:
+        """Notes that it may return to here, or to a `place` that it could go back to now.
+
+        The least recently used snapshot makes way, unless it is the one for a place to `keep`.
+        """
+        place = self.length if place is None else place
         pairs = zip(self._owners, self.summaries, strict=True)
         summaries = [block.backend.vector(x) for block, x in pairs]
-        self.snapshots[self.length] = Snapshot(summaries, self.window.slid(self.length, 0))
-        while len(self.snapshots) > self.most_snapshots:
-            del self.snapshots[next(iter(self.snapshots))]
+        self.snapshots[place] = Snapshot(summaries, self.window.slid(place, 0))
+        if len(self.snapshots) > self.most_snapshots:
+            kept = set(map(self.last_snapshot, keep))
+            del self.snapshots[next(x for x in self.snapshots if x not in kept)]
+
+    def last_snapshot(self, length: int) -> int:
+        """The place of the last one up to `length`, or 0."""
+        return max((place for place in self.snapshots if place <= length), default=0)
 
     def resumable(self, length: int) -> int:
         """The last place, up to `length`, that it can go back to."""
         if not self._needs_snapshot(length):
             return min(length, self.length)
-        return max((place for place in self.snapshots if place <= length), default=0)
+        return self.last_snapshot(length)
 
     def rewind(self, length: int) -> None:
         """`length` must be resumable."""

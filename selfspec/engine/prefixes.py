@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
 from selfspec.engine.sequence import Sequence
+from selfspec.text.token_ids import Landmarks, shared_length
 
 MOST_KEPT = 8
 KEPT_SHARE, LEAST_BYTES = 0.5, 64 << 20  # Kept states take this share of the weights' size.
@@ -54,15 +53,19 @@ class Prefixes:
     def clear(self) -> None:
         self.kept.clear()
 
-    def resume(self, sequence: Sequence, running: list[Sequence]) -> tuple[State, list[int]]:
-        """A state that has read all it can of the prompt, and where to take snapshots of it."""
+    def resume(
+        self, sequence: Sequence, running: list[Sequence]
+    ) -> tuple[State, list[int], list[int]]:
+        """A state that has read all it can of the prompt, and where to take and keep snapshots."""
         prompt = sequence.tokens[:-1]  # The last token must run, to give logits.
         if sequence.scores_prompt:
             prompt = []
         texts = [*reversed(self.kept), *(Text.of(x) for x in running if not x.error)]
         texts = [x for x in texts if (x.tenant, x.runner) == (sequence.tenant, sequence.runner)]
         texts = [x for x in texts if x.state.long == self.model.is_long(len(sequence.tokens))]
-        shared = [self._rounded(_shared(prompt, x.tokens[: x.state.length])) for x in texts]
+        shared = [
+            self._rounded(min(shared_length(prompt, x.tokens), x.state.length)) for x in texts
+        ]
         offers = list(map(self._offer, texts, shared))
         best = max(offers, key=lambda offer: (offer.length, offer.spare), default=None)
         if best and best.spare:
@@ -73,24 +76,36 @@ class Prefixes:
         else:
             state = sequence.runner.new_state(len(sequence.tokens))
         if not state.summaries and not 0 < state.window.reach < sequence.limit:
-            return state, []  # It will be able to go back anywhere.
-        return state, self._snapshots_due(state, len(prompt), max(shared, default=0))
+            return state, [], []  # It will be able to go back anywhere.
+        kept = self._snapshots_kept(sequence.landmarks)
+        for place in kept:  # An earlier text may have been too short to need them.
+            if state.last_snapshot(place) < place == state.resumable(place):
+                state.snapshot(place, kept)
+        return state, self._snapshots_due(state, len(prompt), max(shared, default=0), kept), kept
 
     def _offer(self, text: Text, shared: int) -> Offer:
         length = text.state.resumable(shared)
         return Offer(text, length, text in self.kept and text.state.length - length < MOST_LOST)
 
-    def _snapshots_due(self, state: State, end: int, parting: int) -> list[int]:
-        """Near the prompt's `end`, and at its `parting` from another: a third may part there."""
+    def _snapshots_kept(self, landmarks: Landmarks) -> list[int]:
+        """The question's snapshot is at the end of a chunk, where it costs no pass."""
+        question = max(landmarks.question // self.chunk * self.chunk, landmarks.opening)
+        return sorted({self._rounded(landmarks.opening), self._rounded(question)} - {0})
+
+    def _snapshots_due(self, state: State, end: int, parting: int, kept: list[int]) -> list[int]:
+        """Those to be `kept`, and as many as there is room for where the next prompt may part.
+
+        That is near this one's `end`, or at its own `parting` from another. A parting after the
+        question is only a step of a tool loop, which no third prompt will share.
+        """
         distances = WINDOW_DISTANCES if state.window.reach else SNAPSHOT_DISTANCES
-        due = {parting, *((end // self.chunk - back) * self.chunk for back in distances)}
-        first = state.length + WORTH_A_SNAPSHOT * self.chunk
-        return sorted(x for x in set(map(self._rounded, due)) if x >= first)
+        likely = [self._rounded((end // self.chunk - back) * self.chunk) for back in distances]
+        if not kept or parting < kept[-1]:
+            likely.insert(0, parting)
+        worth = WORTH_A_SNAPSHOT * self.chunk
+        due = {x for x in kept if x > state.length and x >= state.last_snapshot(x) + worth}
+        others = [x for x in likely if x >= state.length + worth and x not in kept]
+        return sorted(due.union(others[: state.most_snapshots - len(kept)]))
 
     def _rounded(self, length: int) -> int:
         return length - length % self.grain
-
-
-def _shared(a: list[int], b: list[int]) -> int:
-    count = min(len(a), len(b))
-    return int(np.append(np.not_equal(a[:count], b[:count]), True).argmax())

@@ -18,6 +18,7 @@ from selfspec.kernels.rows import Rows, chain
 from selfspec.planning.drafts import Draft
 from selfspec.planning.planner import Planner
 from selfspec.sampling.rules import Candidate
+from selfspec.text.token_ids import Landmarks
 
 MOST_TAUGHT = 2048  # Positions of a long text that the sources are shown at a time.
 
@@ -51,7 +52,9 @@ class Sequence:
         self.scores_prompt = False  # Whether it wants logits after every token of that.
         self.tenant = planner.context.tenant
         self.cached = 0  # Tokens of that which it did not have to read.
+        self.landmarks = Landmarks()
         self.snapshots_due: list[int] = []  # Places in the prompt, in order.
+        self.snapshots_kept: list[int] = []  # Places that its state must be able to go back to.
         self.draft_states: dict[Drafter, Any] = {}
         self.tree: DraftTree | None = None  # Verified, and not yet committed.
         self.node = Node(0)  # How far the text has followed it.
@@ -75,10 +78,10 @@ class Sequence:
         longest = (not self.state.long and model.longest_short) or model.max_positions
         return min(self.limit - 1, longest) - len(self.tokens)
 
-    def join(self, state: State, snapshots_due: list[int]) -> None:
-        """`state` has read some of the tokens, but not all."""
-        self.state, self.snapshots_due, self.joined = state, snapshots_due, perf_counter()
-        self.cached = state.length
+    def join(self, state: State, due: list[int], kept: list[int]) -> None:
+        """`state` has read some of the tokens, but not all. The others are places of snapshots."""
+        self.state, self.snapshots_due, self.snapshots_kept = state, due, kept
+        self.cached, self.joined = state.length, perf_counter()
 
     def read_again_if_long(self) -> None:
         """When a text becomes long, every position's RoPE changes, and its state is of no use."""
@@ -109,7 +112,7 @@ class Sequence:
         """Commits a chunk of the prompt that has run, and hears the logits of `scored_rows`."""
         self.runner.commit([(chunk, len(chunk) - 1)])
         if self.state.length in self.snapshots_due:
-            self.state.snapshot()
+            self.state.snapshot(keep=self.snapshots_kept)
         if logits is None or self.state.length < len(self.tokens):
             return
         self.draft_states = {x: x.start(self.state, self.tokens) for x in self.draft.drafters}

@@ -16,6 +16,7 @@ from selfspec.text import templates
 from selfspec.text.conversation import render_whole
 from selfspec.text.markers import ESCAPE, Markers, unescaped
 from selfspec.text.messages import Message, as_messages, for_template, with_system
+from selfspec.text.token_ids import ChatIds, Landmarks, shared_length
 from selfspec.text.tool_schemas import followable
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -30,6 +31,7 @@ class PromptFormat:
         self.tokenizer = tokenizer
         self.max_positions = max_positions
         self.vocabulary = vocabulary
+        self.finds_landmarks = False  # It takes time, and only some models have a use for them.
         self._warned_of_tools = False
 
     def with_template(self, template: str | None) -> "PromptFormat":
@@ -90,7 +92,27 @@ class PromptFormat:
             )
         if not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise SelfspecError(f"the prompt has a token id outside 0 to {self.vocabulary - 1}")
+        if self.finds_landmarks and self._templated(options) and not _is_ids(prompt):
+            ids = ChatIds(ids)
+            with suppress(SelfspecError):  # The template may refuse a part of the conversation.
+                ids.landmarks = self._landmarks(ids, as_messages(prompt), options, escaped)
         return ids
+
+    def _landmarks(
+        self, ids: list[int], messages: list[dict[str, Any]], options: Options, escaped: bool
+    ) -> Landmarks:
+        """Each is where `ids` part from a conversation that differs there, in any template."""
+        asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
+        if not asked:
+            return Landmarks()
+
+        def parting(place: int, content: str) -> int:
+            other = [*messages[:place], {"role": "user", "content": content}]
+            text = self.render(other, replace(options, continue_final_message=False), escaped)
+            return shared_length(ids, self.tokenize(text))
+
+        first, last = asked[0], asked[-1]
+        return Landmarks(parting(first, "?"), parting(last, messages[last]["content"] + "?"))
 
     def encode_ending(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
         """For our own prompts, which must fit any model: the ids that fill up to half of it."""
@@ -178,12 +200,16 @@ class PromptFormat:
         """Tokenising takes about a second a megabyte, so rule out what cannot fit."""
         if len(text) < 200_000:
             return
-        fewest = len(text) // max(map(len, self.tokenizer.get_vocab()))
+        fewest = len(text) // self._longest_token
         if fewest >= self.max_positions:
             raise PromptTooLong(
                 f"the prompt has {len(text)} characters, at least {fewest} tokens, but the "
                 f"model's context holds {self.max_positions}; shorten it"
             )
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
 
 
 def reserved_names(tokenizer: Any) -> Sequence[str]:

@@ -50,7 +50,7 @@ def test_the_cache_is_bounded_by_the_window(family):
         positions = state.memory["0.0.attention.values"].shape[2]
         assert positions <= 24 + 288 < len(TEXT) / 2
         assert state.bytes <= runner.most_bytes(len(TEXT))
-    assert len(state.snapshots) == 2
+    assert len(state.snapshots) == 3
 
 
 def test_a_chunk_that_is_long_enough_to_slide_the_window_itself():
