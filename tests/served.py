@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 
 import openai
 import tiny
@@ -23,6 +24,7 @@ from selfspec.serving.settings import ServerSettings
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def chat_request(messages=HI, **given):
@@ -38,6 +40,15 @@ class Server:
             api_key=key or "none",
             max_retries=0,
             timeout=120,
+        )
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # It is slow to import, and few tests need it.
+
+        url = f"http://127.0.0.1:{self.port}"
+        return anthropic.Anthropic(
+            base_url=url, api_key=self.client.api_key, max_retries=0, timeout=120
         )
 
     def chat(self, messages=HI, **given):
@@ -70,11 +81,15 @@ class Server:
         return response.status, json.load(response)
 
     def events(self, path, body):
-        """The data of a stream's events."""
+        """The data of a stream's events. One that has a type must be named by it."""
         response = self.send(path, body | {"stream": True}).getresponse()
         assert response.status == 200, response.read()
-        lines = response.read().decode("ascii").split("\n")
-        return [json.loads(x.removeprefix("data: ")) for x in lines if x.startswith("data: {")]
+        found = re.findall(
+            r"^(?:event: (.*)\n)?data: (\{.*)\n\n", response.read().decode("ascii"), re.M
+        )
+        events = [json.loads(data) for _, data in found]
+        assert [name for name, _ in found] == [event.get("type", "") for event in events]
+        return events
 
     def metric(self, name, **labels):
         text = self.send("/metrics", Authorization="Bearer a").getresponse().read().decode()

@@ -1,5 +1,6 @@
-"""Serve the OpenAI API."""
+"""Serve OpenAI's and Anthropic's APIs."""
 
+import logging
 import os
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from selfspec.cli import flags
+from selfspec.cli import flags, output
 from selfspec.errors import SelfspecError
 from selfspec.host.system import default_threads
 from selfspec.options import Options, check_number
@@ -73,7 +74,7 @@ def run(args: Namespace) -> None:
     flags.open_checkpoint(args, options)  # A fault is clearer here than in a replica's log.
     precompile.finish()  # Or every replica would compile the same kernels.
     args.threads = args.threads or max(default_threads() // args.replicas, 1)
-    serve_replicas(partial(_app, args, settings), settings, args.replicas, args.threads)
+    serve_replicas(partial(_replica, args, settings), settings, args.replicas, args.threads)
 
 
 def _settings(args: Namespace, options: Options) -> ServerSettings:
@@ -92,6 +93,15 @@ def _settings(args: Namespace, options: Options) -> ServerSettings:
 def _require(extra: str) -> None:
     if not all(map(find_spec, EXTRAS[extra])):
         raise SelfspecError(f"this needs selfspec[{extra}]; in the clone, pip install '.[{extra}]'")
+
+
+def _replica(args: Namespace, settings: ServerSettings) -> "FastAPI":
+    """It has a process of its own, whose standard error Ray passes on."""
+    log = logging.getLogger("selfspec.serving")
+    log.addHandler(output.Notes())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    return _app(args, settings)
 
 
 def _app(args: Namespace, settings: ServerSettings) -> "FastAPI":

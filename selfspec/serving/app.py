@@ -1,24 +1,28 @@
 """The routes. A request is checked and prepared in threads, and handed to the worker."""
 
 import asyncio
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from selfspec.errors import SelfspecError
 from selfspec.pipeline import Pipeline
 from selfspec.serving import body, page
-from selfspec.serving.chat import chat_replies
+from selfspec.serving.chat import chat_prompt, chat_replies
 from selfspec.serving.codecs.base import Codec
 from selfspec.serving.codecs.chat import ChatCodec
 from selfspec.serving.codecs.completions import CompletionCodec
+from selfspec.serving.codecs.messages import MessagesCodec
+from selfspec.serving.codecs.responses import ResponsesCodec
 from selfspec.serving.completions import completion_replies
-from selfspec.serving.errors import ApiError
-from selfspec.serving.guard import KEY, Guard
+from selfspec.serving.errors import NO_CONVERSATIONS, ApiError
+from selfspec.serving.guard import KEY, guarded
 from selfspec.serving.metrics import Metrics
 from selfspec.serving.replies import Reply
 from selfspec.serving.request import ChatRequest, CompletionRequest, Json
@@ -41,13 +45,37 @@ class Service:
     async def complete(self, request: Request) -> Response:
         return await self._generate(request, CompletionCodec)
 
+    async def respond(self, request: Request) -> Response:
+        return await self._generate(request, ResponsesCodec)
+
+    async def message(self, request: Request) -> Response:
+        return await self._generate(request, MessagesCodec)
+
+    async def count_input(self, request: Request) -> Json:
+        counted = await self._count(request, ResponsesCodec)
+        return {"object": "response.input_tokens", "input_tokens": counted}
+
+    async def count_message(self, request: Request) -> Json:
+        return {"input_tokens": await self._count(request, MessagesCodec)}
+
     async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(self._name)]}
+        """This and `model` have the fields of both OpenAI's API and Anthropic's."""
+        paging = {"first_id": self._name, "last_id": self._name, "has_more": False}
+        return {"object": "list", "data": [await self.model(self._name)]} | paging
 
     async def model(self, name: str) -> Json:
         self._check_name(name)
-        known = {"id": name, "object": "model", "created": self._created, "owned_by": "selfspec"}
-        return known | {"max_model_len": self._pipeline.model.max_positions}
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "selfspec",
+            "max_model_len": self._pipeline.model.max_positions,
+            "type": "model",
+            "created_at": datetime.fromtimestamp(self._created, UTC),
+            "display_name": name,
+            "lifecycle": "active",
+        }
 
     async def health(self) -> Json:
         if not self.worker.alive:
@@ -65,6 +93,15 @@ class Service:
             work = self._pool.submit(self._replies, codec.request, request.scope[KEY])
             replies = await asyncio.wrap_future(work)
         return GenerationResponse(self.worker, codec, replies, arrived)
+
+    async def _count(self, request: Request, kind: type[Codec]) -> int:
+        asked = (await self._decode(request, kind)).request
+        assert isinstance(asked, ChatRequest)
+        prompts, options = copy(self._pipeline.prompts), asked.options(self._pipeline.defaults)
+        prompts.max_positions = sys.maxsize  # A client counts to learn whether it would fit.
+        with self.worker.reserving(1):
+            work = self._pool.submit(chat_prompt, prompts, asked, options)
+            return len((await asyncio.wrap_future(work)).ids)
 
     async def _decode(self, request: Request, kind: type[Codec]) -> Codec:
         data = await body.receive(request)
@@ -89,6 +126,12 @@ def make_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     app.state.worker = service.worker  # For a replica's health check.
     app.post("/v1/chat/completions")(service.chat)
     app.post("/v1/completions")(service.complete)
+    app.post("/v1/responses")(service.respond)
+    app.post("/v1/responses/input_tokens")(service.count_input)
+    app.post("/v1/messages")(service.message)
+    app.post("/v1/messages/count_tokens")(service.count_message)
+    for path in "/v1/responses/{_:path}", "/v1/conversations{_:path}":
+        app.add_route(path, _refuse_state, ["GET", "POST", "DELETE"])
     app.get("/v1/models")(service.models)
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
@@ -97,13 +140,14 @@ def make_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
         app.add_route(path, page.send_file)
     for kind in SelfspecError, HTTPException, MemoryError, Exception:  # The last is logged too.
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, settings)
-    if origins := settings.allowed_origins:  # Outermost, since a browser asks without the key.
-        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
-    return app
+    return guarded(app, settings)
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse_state(_: Request) -> Response:
+    raise ApiError(NO_CONVERSATIONS, status=404)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.detail, status=error.status_code)
-    return error_response(ApiError.of(error))
+    return error_response(ApiError.of(error), request.scope)

@@ -2,6 +2,7 @@
 
 from selfspec.errors import PromptTooLong, SelfspecError, is_out_of_memory
 
+NO_CONVERSATIONS = "this server keeps nothing between requests, so send the whole conversation"
 LONGEST_MESSAGE = 500  # One may quote the client.
 
 

@@ -2,21 +2,24 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from selfspec.engine.results import Chunk
-from selfspec.serving.codecs import openai
+from selfspec.engine.stats import total
+from selfspec.serving.codecs import messages, openai
 from selfspec.serving.codecs.base import Codec, Frame
 from selfspec.serving.encoding import BLOCK_BYTES, blocks, event_pieces, json_pieces
 from selfspec.serving.errors import ApiError
 from selfspec.serving.events import Usage
 from selfspec.serving.replies import Reply
+from selfspec.serving.request_log import CLIENT_LEFT, SPEED, STATUS, USAGE
 from selfspec.serving.settings import SILENT_SECONDS, UNREAD_SECONDS
 from selfspec.serving.worker import Job, Worker
 
@@ -26,12 +29,17 @@ EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+RETRY = {"Retry-After": "1"}
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: RETRY, 503: RETRY}
 log = logging.getLogger(__name__)
 
 
-def error_response(error: ApiError) -> Response:
-    return JSONResponse(openai.error_body(error), error.status, ERROR_HEADERS.get(error.status))
+def error_response(error: ApiError, scope: Scope) -> Response:
+    """In the terms of the API that the client speaks."""
+    headers = Headers(scope=scope)
+    anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in headers
+    body = messages.error_body(error) if anthropic else openai.error_body(error)
+    return JSONResponse(body, error.status, ERROR_HEADERS.get(error.status))
 
 
 class Unread(Exception):
@@ -45,19 +53,22 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """If the client leaves first, the job is cancelled."""
-        with self._worker.running([x.generation for x in self._replies], self._arrived) as job:
+        generations = [reply.generation for reply in self._replies]
+        with self._worker.running(generations, self._arrived) as job:
             way = self._stream if self._codec.request.stream else self._whole
-            tasks = asyncio.create_task(way(job, send)), asyncio.create_task(_leaving(receive))
+            sending, leaving = map(asyncio.create_task, [way(job, send), _leaving(receive)])
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+                scope[STATUS] = sending.result() if sending.done() else CLIENT_LEFT
+            except Unread:
+                scope[STATUS] = CLIENT_LEFT
             finally:
-                for task in tasks:
-                    task.cancel()
-            with suppress(Unread):
-                for task in done:
-                    task.result()
+                sending.cancel()
+                leaving.cancel()
+                scope[USAGE] = self._usage()
+                scope[SPEED] = total(x.stats for x in generations).tokens_per_second
 
-    async def _whole(self, job: Job, send: Send) -> None:
+    async def _whole(self, job: Job, send: Send) -> int:
         chunks, last = [list[Chunk]() for _ in self._replies], False
         while not last:
             news, last = await job.read()
@@ -70,35 +81,33 @@ class GenerationResponse(Response):
             headers.append((b"content-length", b"%d" % len(first)))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _write(send, chain([first], body), last=True)
+        return 200
 
-    async def _stream(self, job: Job, send: Send) -> None:
+    async def _stream(self, job: Job, send: Send) -> int:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
             await self._send_events(job, send)
-            ending = self._codec.closing(self._usage())
+            ending, status = self._codec.closing(self._usage()), 200
         except Unread:
             raise
         except Exception as error:
             if (told := ApiError.of(error)).status >= 500:
                 log.error("A reply failed: %r", error)
-            ending = self._codec.failure(told)
-        await _write(send, blocks(event_pieces(ending)), last=True)
+            ending, status = self._codec.failure(told), told.status
+        await _write_frames(send, ending, last=True)
+        return status
 
     async def _send_events(self, job: Job, send: Send) -> None:
-        """A queue, a long prompt or a long call gives none for a while, which clients time out."""
-        clock, frames, last = asyncio.get_running_loop().time, self._codec.opening(), False
-        deadline = clock() + SILENT_SECONDS
-        while True:
-            if await _write(send, blocks(event_pieces(frames))):
-                deadline = clock() + SILENT_SECONDS
-            if last:
-                return
-            try:
-                async with asyncio.timeout_at(deadline):
-                    news, last = await job.read()
-                frames = self._frames(news)
-            except TimeoutError:
-                frames = self._codec.keep_alive()
+        """A queue, a long prompt or a long call gives none for a while, and clients time out."""
+        await _write_frames(send, self._codec.opening(self._usage()))
+        sent, last = time.monotonic(), False
+        while not last:
+            news, last = await job.read(patience=SILENT_SECONDS)
+            if await _write_frames(send, self._frames(news)):
+                sent = time.monotonic()
+            elif time.monotonic() - sent >= SILENT_SECONDS:
+                await _write_frames(send, self._codec.keep_alive())
+                sent = time.monotonic()
 
     def _frames(self, news: list[list[Chunk]]) -> Iterator[Frame]:
         for index, (reply, chunks) in enumerate(zip(self._replies, news, strict=True)):
@@ -113,6 +122,10 @@ class GenerationResponse(Response):
             cached=sum(x.cached for x in firsts),
             new=sum(len(x.tokens) - x.stats.num_prompt_tokens for x in generations),
         )
+
+
+async def _write_frames(send: Send, frames: Iterable[Frame], last: bool = False) -> bool:
+    return await _write(send, blocks(event_pieces(frames)), last)
 
 
 async def _write(send: Send, body: Iterable[bytes], last: bool = False) -> bool:

@@ -4,14 +4,20 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPMethod
 from ipaddress import ip_address
 from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
 from selfspec.errors import SelfspecError
+from selfspec.serving.errors import ApiError
+from selfspec.serving.guard import guarded
+from selfspec.serving.response import error_response
 from selfspec.serving.settings import DRAIN_SECONDS, ServerSettings
 
 log = logging.getLogger(__name__)
@@ -30,13 +36,37 @@ class _Server(uvicorn.Server):
 def serve(make_app: Callable[[], FastAPI], settings: ServerSettings) -> None:
     """Takes the port before the model is loaded, so that a busy one is found out at once."""
     with listen(settings) as listener:
+        with _loading(listener, settings):
+            app = make_app()
         config = uvicorn.Config(
-            make_app(), log_level="warning", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
+            app, log_level="warning", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS
         )
         server = _Server(config)
         signal.signal(signal.SIGTERM, server.handle_exit)  # Until uvicorn has done the same.
         announce(settings, listener.getsockname()[1])
         server.run([listener])
+
+
+@contextmanager
+def _loading(listener: socket.socket, settings: ServerSettings) -> Iterator[None]:
+    """Answers 503 until the block ends. It does so in a thread, and leaves the signals alone."""
+
+    async def refuse(request: Request) -> Response:
+        return error_response(ApiError("the model is loading", status=503), request.scope)
+
+    app = FastAPI(openapi_url=None)
+    app.add_route("/{_:path}", refuse, list(HTTPMethod))
+    config = uvicorn.Config(
+        guarded(app, settings), log_level="warning", ws="none", timeout_graceful_shutdown=1
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def listen(settings: ServerSettings) -> socket.socket:

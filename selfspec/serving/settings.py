@@ -13,7 +13,7 @@ MOST_TOP_LOGPROBS = 20
 PREFIX_GRAIN = 64  # Tokens. With a finer one, a client could guess a prompt a token at a time.
 MAX_QUEUE = 128  # The default of --max-queue.
 UNREAD_SECONDS = 60  # A client that reads nothing of its reply for this long is dropped.
-SILENT_SECONDS = 5  # A stream that has sent nothing for this long sends a sign of life.
+SILENT_SECONDS = 5  # A stream with nothing to say sends a sign of life within twice this.
 DRAIN_SECONDS = 300  # After SIGTERM, how long the replies under way may take.
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from selfspec.engine.engine import Engine
 from selfspec.engine.generation import Generation
@@ -46,9 +46,14 @@ class Job:
         self._ended = True
         self._news.set()
 
-    async def read(self) -> tuple[list[list[Chunk]], bool]:
-        """Waits for each generation's new chunks, and tells whether they are the last."""
-        await self._news.wait()
+    async def read(self, patience: float | None = None) -> tuple[list[list[Chunk]], bool]:
+        """Each generation's new chunks, and whether they are the last.
+
+        It waits until there are some, or for `patience` seconds.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._news.wait()
         self._news.clear()
         if errors := [generation.error for generation in self.generations if generation.error]:
             raise ApiError.of(errors[0]) if is_out_of_memory(errors[0]) else errors[0]

@@ -28,7 +28,7 @@ class Codec(ABC):
     @abstractmethod
     def whole(self, choices: Iterator[Iterator[Event]], usage: Usage) -> Json: ...
 
-    def opening(self) -> Iterable[Frame]:
+    def opening(self, usage: Usage) -> Iterable[Frame]:
         return ()
 
     @abstractmethod

@@ -19,7 +19,7 @@ from selfspec.serving.codecs.fields import (
 )
 from selfspec.serving.codecs.openai import ChoicesBody, ChoicesCodec, scored_token
 from selfspec.serving.errors import ApiError
-from selfspec.serving.events import Drafts, Event, Reasoning, Scores, Text
+from selfspec.serving.events import Drafts, Event, Reasoning, Scores, Text, Usage
 from selfspec.serving.request import ChatRequest, Json, ToolRequest
 from selfspec.serving.tool_formats.base import Call
 
@@ -125,7 +125,7 @@ class ChatCodec(ChoicesCodec):
         self._begin(given, model)
         self._calls = Counter[int]()  # How many each choice has made.
 
-    def opening(self) -> Iterator[Frame]:
+    def opening(self, usage: Usage) -> Iterator[Frame]:
         events: list[Event] = [Drafts([])] if self.request.return_drafts else []
         for index in range(self.request.n):
             yield self._frame(self._choice(index, events) | {"delta": EMPTY})

@@ -23,12 +23,19 @@ def listed(value: Any) -> Any:
     return [value] if ids or isinstance(value, str) else value
 
 
+def parts(value: Any) -> Any:
+    """Text is short for a list of one part."""
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
 Item = TypeVar("Item")
 Parsed = TypeVar("Parsed", bound=BaseModel)
 Many = Annotated[list[Item], Field(fail_fast=True)]
+OneOf = Annotated[Item, Field(discriminator="type")]
 Small = Annotated[Item, BeforeValidator(_small)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 Stops = Annotated[Many[Stop], Field(max_length=MOST_STOPS), BeforeValidator(listed)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Limit = Annotated[int, Field(ge=0)]
 Top = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -42,6 +49,8 @@ def validated(value: Json, kind: type[Parsed]) -> Parsed:
     param = ".".join(map(str, first["loc"]))[:100]
     if first["type"] == "extra_forbidden":
         raise ApiError(f"{param} is not supported", param, code="unsupported_parameter")
+    if first["type"] == "union_tag_invalid":
+        raise ApiError(f"{param}: the type {first['ctx']['tag']!r} is not supported", param)
     raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param)
 
 
@@ -69,7 +78,7 @@ class OpenPart(Part, extra="ignore"):
 
 
 class FunctionFields(OpenPart):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: Name
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}}
     strict: bool = False
