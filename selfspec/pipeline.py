@@ -139,7 +139,7 @@ class Pipeline:
         context = Context(list(ids), self._rule(options, extras.bias), ends)
         context.constraint = constraint and constraint.copy()
         planner = self._planner(draft, context, options, extras.tenant)
-        text = TextStream(tokenizer, stop, ids if continues else ())
+        text = TextStream(tokenizer, stop, ids if continues else (), extras.reasoning)
         scoring = None
         if asked.processors != Processors():
             scoring = Scoring(asked.processors, ids, len(ids) + options.max_new_tokens, self.ends)

@@ -23,6 +23,7 @@ from selfspec.sampling.processors import process
 from selfspec.sampling.rules import needs_fixed_drafts
 from selfspec.sampling.sampling import Bias
 from selfspec.sampling.scoring import Scoring
+from selfspec.text.reasoning import Reasoning
 from selfspec.text.stream import TextStream
 
 
@@ -42,6 +43,7 @@ class Extras:
 
     bias: Bias | None = None
     grammar: str | None = None  # In Lark. It takes the place of the options' schema or regex.
+    reasoning: Reasoning | None = None  # How the reply may reason. See `TextStream`.
     ignore_eos: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
@@ -85,6 +87,11 @@ class Generation(Sequence):
         )
         if not self.scores_prompt and not options.max_new_tokens:
             self._finish(Chunk(), "length")
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended it, if one did."""
+        return self._text.stop
 
     @property
     def wants_pass(self) -> bool:

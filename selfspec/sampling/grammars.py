@@ -14,15 +14,10 @@ from selfspec.host.locks import Lock
 from selfspec.options import Options
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.grammar_trial import survives
+from selfspec.sampling.keywords import assertions, without_idle
 
 # Between two of JSON's tokens. Left unbounded, a model that is at a loss writes spaces for ever.
 WHITESPACE = r" |\n[ \t]{0,20}"
-# With none of these, an object is an example or a wrapper, and as a schema would allow anything.
-KEYWORDS = {
-    "type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "properties",
-    "patternProperties", "additionalProperties", "required", "items", "prefixItems", "pattern",
-    "format", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems",
-}  # fmt: skip
 # llguidance's own limit of 2,000 would stop an object of 500 optional properties part way.
 MOST_ITEMS_IN_ROW = 20_000
 MOST_KEPT = 16
@@ -34,7 +29,7 @@ def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     """As a term of Lark. Unless it is `strict`, what cannot be enforced is passed over."""
     own = {"whitespace_pattern": WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
     try:  # The schema itself may not set llguidance's options.
-        return f"%json {json.dumps({**schema, 'x-guidance': own}, allow_nan=False)}"
+        return f"%json {json.dumps(without_idle(schema) | {'x-guidance': own}, allow_nan=False)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise SelfspecError(f"the schema is not made of JSON: {first_line(error)}") from error
 
@@ -44,7 +39,7 @@ def rule_of(options: Options) -> str | None:
     if options.regex is not None:
         (grammar,) = json.loads(LLMatcher.grammar_from_regex(options.regex))["grammars"]
         return str(grammar["lark_grammar"]).removeprefix("start: ")
-    if (schema := options.json_schema) and not schema.keys() & KEYWORDS:
+    if (schema := options.json_schema) and not assertions(schema):  # It would allow anything.
         advice = '; give just its "schema"' if "schema" in schema else ""
         raise SelfspecError(f'this is no JSON schema: it has no keyword such as "type"{advice}')
     return None if schema is None else json_rule(schema)

@@ -49,9 +49,9 @@ def replies_to(
 ) -> list[Reply]:
     ids, continues, options, tools = prompt
     grammar, reasoning = grammar_after(pipeline, ids, options, tools, tenant.name)
-    extras = Extras(grammar=grammar, tenant=tenant)
+    extras = Extras(grammar=grammar, reasoning=reasoning, tenant=tenant)
     return [
-        ChatReply(pipeline, asked, generation, ReplyParser(reasoning, tools, bool(grammar)))
+        ChatReply(pipeline, asked, generation, ReplyParser(reasoning, tools))
         for generation in generations(pipeline, asked, ids, continues, options, extras)
     ]
 

@@ -42,7 +42,9 @@ class Reply(ABC):
     def _content(self, chunks: list[Chunk], last: bool) -> Iterator[Event]: ...
 
     def _end(self, result: Result) -> End:
-        return End("stop" if result.finish_reason == "stop" else "length")
+        return End(
+            "stop" if result.finish_reason == "stop" else "length", self.generation.stop_string
+        )
 
 
 class ChatReply(Reply):

@@ -2,14 +2,16 @@
 
 import re
 
+from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.grammars import rule_of
-from selfspec.serving.reply_parser import Reasoning
-from selfspec.serving.tool_formats.base import Quote, until
+from selfspec.sampling.keywords import enforceable
+from selfspec.serving.tool_formats.base import Quote, spelled, until
 from selfspec.serving.tools import Tools
+from selfspec.text.reasoning import Reasoning
 
-TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*([^\s{](?s:.)*)?/"]
+TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/"]
 
 
 def grammar_after(
@@ -21,7 +23,21 @@ def grammar_after(
     reasoning = Reasoning.after(ending, prompts.template)
     if (content := rule_of(options)) and tools and tools.required:
         pipeline.grammars.constraint(f"start: {content}", (), tenant)  # Unused, but it may be bad.
-    return reply_grammar(pipeline.grammars.literal, content, reasoning, tools), reasoning
+    grammar = reply_grammar(pipeline.grammars.literal, content, reasoning, tools)
+    if grammar and tools:
+        _check(pipeline, grammar, tools, tenant)
+    return grammar, reasoning._replace(possible=bool(reasoning.tags or not grammar))
+
+
+def _check(pipeline: Pipeline, grammar: str, tools: Tools, tenant: str) -> None:
+    """llguidance names the keyword that it refuses, but not the function."""
+    try:
+        pipeline.grammars.constraint(grammar, (), tenant)
+    except SelfspecError as error:
+        for name, (schema, enforced) in tools.parameters.items():
+            if enforced and enforceable(schema) != schema:
+                raise SelfspecError(f"{name} cannot be strict: {error}") from error
+        raise
 
 
 def reply_grammar(
@@ -30,35 +46,55 @@ def reply_grammar(
     """In Lark, or None if nothing is to be enforced. `content` is a term, or None for any text."""
     if content is None and not (tools and tools.enforced):
         return None
-    rules = _with_tools(quote, content, tools) if tools else [f"answer: {content}"]
+    rules = [f"answer: {content}"]
+    if tools:
+        rules = [*_answer(quote, content, tools), *_calls(quote, tools)]
+    return "\n".join([*_start(quote, reasoning, tools), *rules, *TERMINALS])
+
+
+def _start(quote: Quote, reasoning: Reasoning, tools: Tools | None) -> list[str]:
+    """A call within the reasoning is enforced too, since it counts if no answer follows."""
     if not reasoning.tags:
-        return "\n".join(["start: answer", *rules, *TERMINALS])
-    opener, closer = _tag(quote, reasoning.tags[0]), quote(reasoning.tags[1])
-    thinking = "thought GAP?" if reasoning.begun else f"({opener} thought GAP?)?"
-    return "\n".join([f"start: {thinking} answer", until("thought", closer), *rules, *TERMINALS])
+        return ["start: answer"]
+    opener, closer = reasoning.tags
+    start = "thinking" if reasoning.begun else f"{_tag(quote, opener)} thinking | answer"
+    thinking = "thought GAP? answer"
+    if tools:
+        thinking += " | preface calls thinking?"
+    return [f"start: {start}", f"thinking: {thinking}", until("thought", [closer], quote)]
 
 
-def _with_tools(quote: Quote, content: str | None, tools: Tools) -> list[str]:
-    form, calls = tools.format, []
-    for name, function in tools.functions.items():
-        # By JSON Schema's own default, a model could invent arguments beside those listed.
-        closed = {"additionalProperties": False} if "properties" in function.parameters else {}
-        own = {"type": "object", **closed, **function.parameters}
-        schema = own if function.strict or tools.required else form.any_arguments(own)
-        calls.append(form.rule(name, schema, function.strict, quote))
-    opener = quote(form.openers[0])
+def _answer(quote: Quote, content: str | None, tools: Tools) -> list[str]:
+    form = tools.format
+    opener = f"({' | '.join(map(quote, form.openers))} | {spelled(form.openers)})"
+    called = f"{opener}{'?' if form.bare else ''} calls"
+    if tools.required:
+        return [f"answer: {called}"]
+    if content:
+        return [f"answer: {called} | {content}"]
+    if form.bare:  # After a call, the parser would take any brace for another.
+        unopened = f"~(TEXT {spelled(form.openers)} TEXT)"
+        prose = rf"PROSE: /\s*([^\s{form.bare}](?s:.)*)?/ & {unopened}"
+        return [f"answer: {called} | PROSE", prose]
+    return [f"answer: {'(preface calls)*' if tools.several else 'preface calls |'} TEXT"]
+
+
+def _calls(quote: Quote, tools: Tools) -> list[str]:
+    """`calls` follows an opener, and `preface` is any text that ends in one."""
+    form, named = tools.format, {}
+    for number, (name, (schema, enforced)) in enumerate(tools.parameters.items()):
+        own = schema if enforced else {"type": "object"}
+        named[f"call{number}"] = form.rule(name, own, tools.functions[name].strict, quote)
     before, between, after = (
         " ".join(map(quote, parts)) for parts in (form.before, form.between, form.after)
     )
     others = f"({between} call)*" if tools.several else ""
-    named = {f"call{number}": call for number, call in enumerate(calls)}
-    rules = [f"calls: {before} call {others} {after}", f"call: {' | '.join(named)}", form.rules]
-    rules += [f"{name}: {call}" for name, call in named.items()]
-    if tools.required:
-        return [f"answer: {opener} calls", *rules]
-    if content or form.leading:
-        return [f"answer: {opener} calls | {content or 'PROSE'}", *rules]
-    return ["answer: preface calls | TEXT", until("preface", opener), *rules]
+    return [
+        f"calls: {before} call {others} {after}",
+        f"call: {' | '.join(named)}",
+        *(f"{name}: {call}" for name, call in named.items()),
+        until("preface", form.openers, quote),
+    ]
 
 
 def _tag(quote: Quote, tag: str) -> str:

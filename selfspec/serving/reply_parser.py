@@ -1,32 +1,13 @@
 """Parts a chat reply, as it comes, into reasoning, content and tool calls."""
 
-from collections.abc import Sequence
+import re
 from typing import NamedTuple
 
 from selfspec.serving.tool_formats.base import Call
 from selfspec.serving.tools import Tools
-from selfspec.text.stream import settled
+from selfspec.text.reasoning import WRAPPER, Reasoning, ReasoningReader, before, settled
 
-# Of reasoning, by its opener.
-CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
-# Granite 3.2's. Any model might say these, so they count only if its template does.
-PHRASES = {"Here is my thought process:": "Here is my response:"}
-WRAPPER = "<response>", "</response>"  # Granite 3.3 puts these around what follows its reasoning.
-
-
-class Reasoning(NamedTuple):
-    tags: tuple[str, str] | None = None  # If the reply is expected to begin with reasoning.
-    begun: bool = False  # Whether the prompt has written the opener.
-    wraps: bool = False  # Whether the content after it may come in a `WRAPPER`.
-
-    @classmethod
-    def after(cls, prompt: str, template: str) -> "Reasoning":
-        """A template that is told not to think closes the reasoning in the prompt."""
-        for opener, closer in (CLOSERS | PHRASES).items():
-            if (opener in template or closer in template) and not prompt.rstrip().endswith(closer):
-                begun = prompt.rstrip().endswith(opener)
-                return cls((opener, closer), begun, WRAPPER[0] in template)
-        return cls()
+MOST_FAILURES = 64  # Each try at a call may read all the rest of the reply.
 
 
 class Parts(NamedTuple):
@@ -41,69 +22,52 @@ class ReplyParser:
     Calls are given at the end: until then one may turn out to be malformed, and so be content.
     """
 
-    def __init__(self, reasoning: Reasoning, tools: Tools | None, constrained: bool) -> None:
-        self._tools, self._text = tools, ""
-        self._closer = reasoning.tags[1] if reasoning.tags and reasoning.begun else None
-        # Whether reasoning may yet begin. Under a grammar that has none, a tag is content.
-        self._undecided = not self._closer and bool(reasoning.tags or not constrained)
-        self._after_tag = bool(self._closer)  # The white space there belongs to no part.
-        self._has_content = self._calling = self._has_reasoned = False
-        self._closers = CLOSERS | dict([reasoning.tags] if reasoning.tags else [])
+    def __init__(self, reasoning: Reasoning, tools: Tools | None) -> None:
+        self._reader, self._tools = ReasoningReader(reasoning), tools
+        self._thought, self._answer = HeldText(tools), HeldText(tools, answer=True)
         self._unwrapper = Unwrapper() if reasoning.wraps else None
+        self._answered = False
 
     def push(self, text: str, last: bool) -> Parts:
-        parts = self._parts(text, last)
-        if self._unwrapper and self._has_reasoned:
-            return parts._replace(content=self._unwrapper.push(parts.content, last))
-        return parts
+        thought, answer = self._reader.push(text, last)
+        self._answered |= bool(answer)
+        reasoning = self._thought.push(thought, last or self._answered)
+        content, calls = self._answer.push(answer, last), list[Call]()
+        if self._answered:  # So any call in the reasoning was only a draft.
+            reasoning += self._thought.take()
+        if self._tools and last and self._answered:
+            rest, calls = _all_calls(self._answer.take(), self._tools)
+            content += rest
+        elif self._tools and last:
+            rest, calls = _last_calls(self._thought.take(), self._tools)
+            reasoning += rest
+        if self._unwrapper and self._reader.closed:
+            content = self._unwrapper.push(content, last)
+        return Parts(reasoning, content, calls)
 
-    def _parts(self, text: str, last: bool) -> Parts:
+
+class HeldText:
+    """Lets text through up to where a call may begin, and holds the rest."""
+
+    def __init__(self, tools: Tools | None, answer: bool = False) -> None:
+        self._text, self._calling = "", False
+        # What begins a call at the start of the text, and anywhere.
+        self._first = tools.starts if tools and answer else ()
+        self._anywhere = tools.format.openers if tools and not (answer and tools.shaped) else ()
+
+    def push(self, text: str, last: bool) -> str:
         self._text += text
-        if self._undecided and not self._decide(last):
-            return Parts("", "", [])
-        reasoning = self._reasoning(self._closer, last) if self._closer else ""
-        content = "" if self._closer or self._calling else self._content(last)
-        if self._tools and self._calling and last:
-            calls, rest = _read_calls(self._text, self._tools)
-            return Parts(reasoning, content + rest, calls)
-        return Parts(reasoning, content, [])
-
-    def _decide(self, last: bool) -> bool:
+        if self._calling:
+            return ""
         start = self._text.lstrip()
-        if opener := next((x for x in self._closers if start.startswith(x)), None):
-            self._text, self._closer = start.removeprefix(opener), self._closers[opener]
-            self._after_tag = True
-        self._undecided = not (opener or last) and any(x.startswith(start) for x in self._closers)
-        return not self._undecided
-
-    def _reasoning(self, closer: str, last: bool) -> str:
-        taken, found = self._take([closer], last)
-        if found:
-            self._text = self._text.lstrip().removeprefix(closer)
-            self._closer, self._after_tag, self._has_reasoned = None, True, True
+        possible = any(x.startswith(start) or start.startswith(x) for x in self._first)
+        taken, self._calling = before(self._text, self._first if possible else self._anywhere, last)
+        self._text, self._first = self._text[len(taken) :], () if taken else self._first
         return taken
 
-    def _content(self, last: bool) -> str:
-        form = self._tools and self._tools.format
-        openers = form.openers if form else ()
-        if form and form.leading:
-            start = self._text.lstrip()
-            possible = any(x.startswith(start) or start.startswith(x) for x in openers)
-            openers = openers if possible and not self._has_content else ()
-        taken, self._calling = self._take(openers, last)
-        self._has_content |= bool(taken)
-        return taken
-
-    def _take(self, tags: Sequence[str], last: bool) -> tuple[str, bool]:
-        """The text that is sure to come before any of `tags`, and whether one follows it."""
-        text = self._text.lstrip() if self._after_tag else self._text
-        found = [text.index(tag) for tag in tags if tag in text]
-        if found or (tags and not last):
-            taken = text[: min(found) if found else settled(text, tags)].rstrip()
-        else:
-            taken = text
-        self._text, self._after_tag = text[len(taken) :], self._after_tag and not taken
-        return taken, bool(found)
+    def take(self) -> str:
+        text, self._text = self._text, ""
+        return text
 
 
 class Unwrapper:
@@ -127,16 +91,43 @@ class Unwrapper:
         return text[:end]
 
 
-def _read_calls(text: str, tools: Tools) -> tuple[list[Call], str]:
-    """From the first that is malformed, cut short or of an unknown tool, the text is content."""
-    schemas = {name: function.parameters for name, function in tools.functions.items()}
+class Found(NamedTuple):
+    start: int
+    end: int
+    calls: list[Call]
+
+
+def _all_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    """The text around the calls, and the calls."""
+    prose, calls, at = "", list[Call](), 0
+    for found in _find_calls(text, tools):
+        prose, calls, at = prose + text[at : found.start].rstrip(), calls + found.calls, found.end
+    return prose + (text[at:].rstrip() if calls else text), calls
+
+
+def _last_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    """The text before the calls that end it, and those calls."""
     calls: list[Call] = []
-    while text.lstrip().startswith(tools.format.openers):
+    for found in reversed(_find_calls(text, tools)):
+        if text[found.end :].strip():
+            break
+        text, calls = text[: found.start].rstrip(), found.calls + calls
+    return text, calls if tools.several else calls[:1]
+
+
+def _find_calls(text: str, tools: Tools) -> list[Found]:
+    """One that is malformed, cut short or of an unknown tool is passed over."""
+    starts = re.compile("|".join(map(re.escape, tools.starts)))
+    found, at, failures = list[Found](), 0, 0
+    while failures < MOST_FAILURES and (start := starts.search(text, at)):
         try:
-            found, rest = tools.format.read(text.lstrip(), schemas)
+            calls, rest = tools.format.read(text[start.start() :], tools.parameters)
         except (ValueError, RecursionError):
-            break
-        if any(call.name not in schemas for call in found):
-            break
-        calls, text = calls + found, rest
-    return calls, text.rstrip() if calls else text
+            at, failures = start.end(), failures + 1
+            if not found and start[0] == tools.format.bare:  # It is an answer in JSON.
+                break
+            continue
+        at = len(text) - len(rest)
+        if all(call.name in tools.parameters for call in calls):
+            found.append(Found(start.start(), at, calls))
+    return found

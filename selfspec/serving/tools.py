@@ -2,16 +2,18 @@
 
 import json
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 from selfspec.options import Options
+from selfspec.sampling.keywords import assertions, enforceable, without_idle
 from selfspec.serving.errors import ApiError
 from selfspec.serving.request import Function, Json, ToolRequest
 from selfspec.serving.tool_formats import format_of
-from selfspec.serving.tool_formats.base import ToolFormat
+from selfspec.serving.tool_formats.base import Parameters, ToolFormat
 from selfspec.serving.tool_formats.json_calls import Hermes
-from selfspec.text.messages import for_template, with_system
+from selfspec.text.conversation import with_calls_in_text, with_results_in_text
+from selfspec.text.messages import with_system
 from selfspec.text.prompts import PromptFormat
+from selfspec.text.schemas import Schema, referred
 
 INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -20,19 +22,25 @@ To call one, write its name and arguments in this form:
 <tool_call>
 {{"name": "...", "arguments": {{...}}}}
 </tool_call>"""
-RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 @dataclass(frozen=True)
 class Tools:
     format: ToolFormat
     functions: dict[str, Function]  # Those that may be called, by name.
+    parameters: dict[str, Parameters]  # Theirs.
     required: bool  # Whether the reply must be a call.
     several: bool  # Whether it may hold more than one.
     enforced: bool  # Whether the request promises something that only a grammar can ensure.
+    shaped: bool  # Whether content must fit a schema or a regex. No call can then follow it.
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """What a call begins with, if nothing comes before it."""
+        return tuple(filter(None, [*self.format.openers, self.format.bare]))
 
     @classmethod
-    def of(cls, asked: ToolRequest, form: ToolFormat) -> "Tools | None":
+    def of(cls, asked: ToolRequest, form: ToolFormat, shaped: bool = False) -> "Tools | None":
         """None if the model may call none."""
         known = {function.name: function for function in asked.functions}
         if len(known) < len(asked.functions):
@@ -46,7 +54,24 @@ class Tools:
         functions = {name: known[name] for name in names}
         strict = any(function.strict for function in functions.values())
         enforced = required or strict or not asked.several or len(functions) < len(known)
-        return cls(form, functions, required, asked.several, enforced)
+        parameters = {name: _parameters(x, required) for name, x in functions.items()}
+        return cls(form, functions, parameters, required, asked.several, enforced, shaped)
+
+
+def _parameters(function: Function, required: bool) -> Parameters:
+    schema: Schema = without_idle(function.parameters)
+    if assertions(schema) - {"type"} == {"$ref"}:  # As pydantic writes a model that holds itself.
+        own = {key: value for key, value in schema.items() if key != "$ref"}
+        schema = {**target, **own} if (target := referred(schema, schema["$ref"])) else schema
+    # By JSON Schema's own default, a model could invent arguments beside those listed.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    schema = {"type": "object", **closed, **schema}
+    if required and not function.strict:
+        schema = enforceable(schema)
+        listed = schema.get("properties", {})
+        if unlisted := [key for key in schema.get("required", ()) if key not in listed]:
+            schema = {**schema, "properties": listed | {key: {} for key in unlisted}}
+    return Parameters(schema, enforced=required or function.strict)
 
 
 def encode_with_tools(
@@ -54,13 +79,15 @@ def encode_with_tools(
 ) -> tuple[list[int], Tools | None]:
     """The model sees the tools and the past calls, whatever its template leaves out."""
     form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
-    tools = Tools.of(asked, form)
+    tools = Tools.of(
+        asked, form, shaped=options.json_schema is not None or options.regex is not None
+    )
     messages = prompts.markers.escape_messages(form.history(messages))
     shown = prompts.markers.escape([for_prompt(x) for x in asked.functions] if tools else [])
     if not prompts.reads_tools(options):
         messages, shown = in_plain_messages(messages, shown), []
     elif "tool_calls" not in prompts.template:
-        messages = with_calls_in_text(messages, form)
+        messages = with_calls_in_text(messages, form.write)
     return prompts.encode(messages, replace(options, system=None, tools=shown), escaped=True), tools
 
 
@@ -72,34 +99,9 @@ def for_prompt(function: Function) -> Json:
 
 def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
     """For a chat template that knows nothing of tools, they go into the text."""
-    messages = _with_results_in_text(with_calls_in_text(messages, Hermes()))
+    messages = with_results_in_text(with_calls_in_text(messages, Hermes().write))
     if not tools:
         return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     systems = [message["content"] for message in messages if message["role"] == "system"]
     return with_system(messages, "\n\n".join([*systems, INSTRUCTIONS.format(tools=listed)]))
-
-
-def with_calls_in_text(messages: list[Json], form: ToolFormat) -> list[Json]:
-    """For a chat template that would leave a message's calls out."""
-
-    def plain(message: Json) -> Json:
-        calls = form.write([call["function"] for call in for_template(message)["tool_calls"]])
-        text = "\n".join(filter(None, [message["content"], calls]))
-        return {"role": message["role"], "content": text}
-
-    return [plain(x) if x.get("tool_calls") else x for x in messages]
-
-
-def _with_results_in_text(messages: list[Json]) -> list[Json]:
-    """Results and the user's words beside them make one turn, since roles may have to alternate."""
-    plain: list[Json] = []
-    for _, group in groupby(messages, lambda x: x["role"] in ("tool", "user")):
-        run = list(group)
-        if any(x["role"] == "tool" for x in run):
-            texts = (
-                RESULT.format(x["content"]) if x["role"] == "tool" else x["content"] for x in run
-            )
-            run = [{"role": "user", "content": "\n".join(texts)}]
-        plain += run
-    return plain

@@ -4,25 +4,44 @@ from collections.abc import Sequence
 from typing import Any
 
 from selfspec.text.detokenizer import Detokenizer
+from selfspec.text.reasoning import Reasoning, ReasoningReader, settled
 
 
 class TextStream:
     """Holds back whatever may turn out to begin a stop string. With no tokenizer it is empty."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], prompt: Sequence[int] = ()) -> None:
-        """`prompt` is the text that this one continues; a chat reply continues none."""
-        self.stops, self.stopped = stops, False
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[str],
+        prompt: Sequence[int] = (),
+        reasoning: Reasoning | None = None,
+    ) -> None:
+        """`prompt` is the text that this one continues; a chat reply continues none.
+
+        With `reasoning`, stop strings count only after it, unless one holds its closing tag.
+        """
+        self.stops = stops
+        self.stop: str | None = None  # The one that ended the text.
         self._source = None if tokenizer is None else Detokenizer(tokenizer, prompt)
         self._held = ""
+        self._reader = ReasoningReader(reasoning) if reasoning else None  # Until the answer begins.
+        if self._reader and any(x in stop for x in self._reader.closers.values() for stop in stops):
+            self._reader = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def push(self, token: int) -> str:
         if not self._source:
             return ""
         if not self._source.drops(token):
             return self._release(self._source.push(token), last=False)
-        if self._source.name(token) not in self.stops:
+        if (name := self._source.name(token)) not in self.stops:
             return ""
-        rest, self.stopped = self.close(), True
+        rest = self.close()
+        self.stop = self.stop or name
         return rest
 
     def close(self) -> str:
@@ -33,16 +52,17 @@ class TextStream:
     def _release(self, new: str, last: bool) -> str:
         if not self.stops:
             return new
-        text = self._held + new
-        if found := [text.index(stop) for stop in self.stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
+        text, thought = self._held + new, ""
+        if self._reader:
+            _, answer = self._reader.push(new, last)
+            if self._reader.undecided:
+                self._held = text
+                return ""
+            thought, text = text.removesuffix(answer), answer
+            self._reader = None if answer else self._reader
+        if found := [stop for stop in self.stops if stop in text]:
+            self.stop = min(found, key=text.index)
+            return thought + text[: text.index(self.stop)]
         end = len(text) if last else settled(text, self.stops)
         self._held = text[end:]
-        return text[:end]
-
-
-def settled(text: str, marks: Sequence[str]) -> int:
-    """How much of `text` comes before an ending that may be the start of one of `marks`."""
-    places = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
-    return next((i for i in places if any(x.startswith(text[i:]) for x in marks)), len(text))
+        return thought + text[:end]

@@ -33,22 +33,23 @@ def followable(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any
 
 
 def _hidden_keywords(render: Callable[[list[Any]], str]) -> set[str]:
-    """It is shown a tool that has a property behind each of them."""
-    names = {key: f"behind_{key.strip('$')}" for key in ("$ref", "allOf", "type", *UNIONS)}
-    objects = {
-        key: {"type": "object", "properties": {name: {"type": "string"}}}
-        for key, name in names.items()
-    }
-    properties: dict[str, Any] = {key.lower(): {key: [objects[key]]} for key in ("allOf", *UNIONS)}
-    properties["reference"] = {"$ref": "#/$defs/Inner"}
-    properties["optional"] = objects["type"] | {"type": ["object", "null"]}
-    schema = {"type": "object", "properties": properties, "$defs": {"Inner": objects["$ref"]}}
-    function = {"name": "probe", "description": "", "parameters": schema}
-    try:
-        text = render([{"type": "function", "function": function}])
-    except SelfspecError:
-        text = ""
-    return {key for key, name in names.items() if name not in text}
+    """The template is shown a tool that has a property behind each of them."""
+    inner = {"type": "object", "properties": {"inner_property": {"type": "string"}}}
+
+    def show(own: Schema) -> str | None:
+        defined = {"$defs": {"Inner": inner}} if "$ref" in own else {}
+        schema = {"type": "object", "properties": {"outer": own}, **defined}
+        function = {"name": "probe", "description": "", "parameters": schema}
+        try:
+            return render([{"type": "function", "function": function}])
+        except SelfspecError:
+            return None
+
+    if show({"type": "string"}) is None:  # It fails for some other reason.
+        return set()
+    probes: dict[str, Schema] = {key: {key: [inner]} for key in ("allOf", *UNIONS)}
+    probes |= {"$ref": {"$ref": "#/$defs/Inner"}, "type": inner | {"type": ["object", "null"]}}
+    return {key for key, own in probes.items() if "inner_property" not in (show(own) or "")}
 
 
 class Flattener:

@@ -11,9 +11,9 @@ from served import chat_request
 from selfspec.errors import SelfspecError
 from selfspec.sampling.grammars import Grammars
 from selfspec.serving.reply_grammar import reply_grammar
-from selfspec.serving.reply_parser import Reasoning
 from selfspec.serving.tool_formats.literal_calls import Gemma, Pythonic
 from selfspec.serving.tools import Tools
+from selfspec.text.reasoning import Reasoning
 
 WORDS = tiny.tokenizer()
 GRAMMARS = Grammars(WORDS, 259)

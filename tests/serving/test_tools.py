@@ -15,9 +15,10 @@ from served import HI, chat_request, serving
 from selfspec.engine.generation import OWNER
 from selfspec.pipeline import Pipeline
 from selfspec.serving.chat import chat_replies
-from selfspec.serving.reply_parser import Reasoning, ReplyParser
+from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tools import Tools
+from selfspec.text.reasoning import Reasoning
 
 TIME = {
     "type": "object",
@@ -70,6 +71,7 @@ SPECIAL = {
     "<|channel>thought": ["<|channel>", "<channel|>"],
 }
 HERMES = FORMATS["<tool_call>"]
+FIRST = HERMES[: HERMES.index("\n<tool_call>")]
 # Starting a server is slow, so the later formats, which share these ones' code, get fewer.
 SERVED = list(FORMATS)[:5]
 BOTH_WAYS = list(product(SERVED, [False, True]))
@@ -77,7 +79,7 @@ BOTH_WAYS = list(product(SERVED, [False, True]))
 
 def parse(text, template="", cuts=(), prompt="", thinks="<think>"):
     tools = Tools.of(chat_request(tools=TOOLS).tools, format_of(template))
-    parser, ends = ReplyParser(Reasoning.after(prompt, thinks), tools, False), sorted(cuts)
+    parser, ends = ReplyParser(Reasoning.after(prompt, thinks), tools), sorted(cuts)
     parts = [
         parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
     ]
@@ -97,8 +99,8 @@ def test_each_format_is_read(template, cuts):
     "text, template",
     [
         (" a <think> b <tool_ \n", ""), ("<thin", ""), ("See <tool_call>{broken", ""),
-        (HERMES.replace("time", "other"), ""), (HERMES.replace("[1]", "NaN"), ""),
-        (HERMES.replace("[1]", "1e999"), ""),
+        (FIRST.replace("time", "other"), ""), (FIRST.replace("[1]", "NaN"), ""),
+        (FIRST.replace("[1]", "1e999"), ""),
         ("<tool_call>" + "[" * 5000, ""), ('{"name": "time", "age": 3}', "ipython"),
         ('Try {"name": "time", "parameters": {}}', "ipython"),
         *((f"<|tool_call_start|>[{x}]<|tool_call_end|>", "<|tool_call_start|>") for x in (

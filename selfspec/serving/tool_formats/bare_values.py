@@ -1,62 +1,146 @@
 """Arguments as Qwen3.5 writes them: text has no quotes, so only a schema can tell 1 from "1".
 
-A grammar has no way to bound text without quotes. So text with a pattern or a length keeps them.
+A grammar cannot hold bare text to a pattern or a format. So it has such text written as JSON.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from selfspec.sampling.grammars import json_rule
-from selfspec.serving.tool_formats.base import NOTES, Schema, json_prefix
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-PYTHONS = {"True": "true", "False": "false", "None": "null"}  # Templates write these.
+from selfspec.sampling.keywords import assertions, without_idle
+from selfspec.serving.tool_formats.base import json_prefix, part_rule
+from selfspec.serving.tool_formats.literal_reader import WORDS, LiteralReader
+from selfspec.text.schemas import Schema, referred, type_of, types_of, values_of
 
-
-class Kinds(NamedTuple):
-    free: bool  # Whether any text will do.
-    words: list[str]  # The texts among its enums.
-    types: list[Any]  # Of all its cases. None is one that names no type.
-
-
-def read(text: str, schema: Schema) -> Any:
-    free, words, types = _kinds(schema)
-    if text not in words:
-        with suppress(ValueError):
-            value, rest = json_prefix(PYTHONS.get(text, text))
-            if value is None:
-                meant = "null" in types or None in types
-            else:
-                textual = all(kind in ("string", "null") for kind in types)
-                meant = not free and (isinstance(value, str) or not textual)
-            if meant and not rest.strip():
-                return value
-    return text
+MOST_STEPS = 64  # Through unions and references, which may have no end.
+TEXT_KEYWORDS = {"type", "minLength", "maxLength"}
+BRACKETS = {"array": "[", "object": "{"}
 
 
-def rule(schema: Schema, strict: bool) -> str | None:
-    """In Lark, or None for any text."""
-    free, words, _ = _kinds(schema)
-    bare = (json.dumps(word, ensure_ascii=False) for word in words if word)
-    return None if free else " | ".join([*bare, json_rule(schema, strict)])
+class BareValue:
+    def __init__(self, schema: Any, root: Schema) -> None:
+        """Its references point into `root`."""
+        self._schema, self._root = schema if isinstance(schema, Mapping) else {}, root
+        self._cases = list(_cases(self._schema, root))
+        self._types = [case.get("type") for case in self._cases]  # None is for any.
+        self._words = [x for case in self._cases for x in values_of(case) if isinstance(x, str)]
+        self._any = any(assertions(x) == {"type"} and x["type"] is None for x in self._cases)
+        self._texts = [x for x in self._cases if x.get("type") == "string" and not values_of(x)]
+
+    def read(self, text: str, enforced: bool) -> Any:
+        """It is the text as it stands, unless the schema asks for the value that it spells."""
+        if text in self._words:
+            return text
+        try:
+            value = _literal(text)
+        except (ValueError, RecursionError):
+            return text
+        kind = type_of(value)
+        kinds = [kind, "number"] if kind == "integer" else [kind]
+        wanted = [x for x in self._cases if x.get("type") in (*kinds, None)]
+        if not self._may_be(text, enforced):
+            textual = all(x in ("string", "null") for x in self._types)
+            return value if wanted or not (textual or value is None) else text
+        if enforced and kind not in BRACKETS:  # It may have passed as text, and be out of bounds.
+            wanted = [x for x in wanted if assertions(x) <= {"type"}]
+        return value if wanted and kind != "string" else text
+
+    def text_term(self) -> str | None:
+        """In Lark, with its line break: the bare text that a grammar allows, if any."""
+        if self._any:
+            return "/(?s:.*)/"
+        if (case := self._bare_case()) is None:
+            return None
+        if assertions(case) == {"type"}:
+            taken = "".join(f"\\{x}" for kind, x in BRACKETS.items() if self._allows(kind))
+            return rf"(/(?s:.*)/ & ~/\s*[{taken}](?s:.*)/)" if taken else "/(?s:.*)/"
+        bounds = f"{case.get('minLength', 0)},{case.get('maxLength', '')}"
+        null = "|null|None" if "null" in self._types else ""
+        return rf"/((?s:.){{{bounds}}}{null})\n/"
+
+    def json_term(self, strict: bool) -> str | None:
+        """In Lark: whatever else is allowed."""
+        any_text = self._schema.get("type") == "string" and assertions(self._schema) == {"type"}
+        if any_text or not assertions(self._schema):
+            return None
+        words = (json.dumps(word, ensure_ascii=False) for word in self._words if word)
+        return " | ".join([*words, part_rule(self._schema, self._root, strict)])
+
+    def _allows(self, kind: str) -> bool:
+        return kind in self._types or None in self._types
+
+    def _bare_case(self) -> Schema | None:
+        """Text with a length would hide a number that is shorter, so it may only stand by null."""
+        alone = len(self._cases) - self._types.count("null") == 1
+        for case in self._texts:
+            counts = all(type(case.get(key, 0)) is int for key in ("minLength", "maxLength"))
+            bounded = alone and counts and assertions(case) <= TEXT_KEYWORDS
+            if bounded or assertions(case) == {"type"}:
+                return case
+        return None
+
+    def _may_be(self, text: str, enforced: bool) -> bool:
+        """Whether it fits as text, with any quotes that it has."""
+        cases = [self._bare_case()] if enforced else self._texts
+        return any(case and _fits(text, case) for case in cases)
 
 
-def _kinds(schema: Schema) -> Kinds:
-    cases = list(_cases(schema))
-    free = any(x.get("type") == "string" and not x.keys() - NOTES - {"type"} for x in cases)
-    listed = (x.get("enum", [x.get("const")]) for x in cases)
-    words = [word for x in listed if isinstance(x, list) for word in x if isinstance(word, str)]
-    return Kinds(free, words, [case.get("type") for case in cases])
+def _cases(schema: Schema, root: Schema) -> Iterator[Schema]:
+    """Its alternatives, each of one type. One that cannot be followed has none."""
+    waiting: list[Any] = [schema]
+    for _ in range(MOST_STEPS):
+        if not waiting:
+            return
+        if (case := waiting.pop(0)) is False:
+            continue
+        case = case if isinstance(case, Mapping) else {}
+        if (inner := _alternatives(case, root)) is not None:
+            waiting += inner
+        else:
+            yield from (without_idle({**case, "type": x}) for x in types_of(case) or [None])
+    if waiting:
+        yield {"$ref": "#"}
 
 
-def _cases(schema: Schema) -> Iterator[Schema]:
-    """Its alternatives, each of one type. They go as deep as pydantic's optional enum does."""
-    union = schema.get("anyOf") if schema.keys() - NOTES == {"anyOf"} else None
-    for case in union if isinstance(union, list) else [schema]:
-        with suppress(AttributeError, KeyError, TypeError, ValueError):  # It is malformed.
-            if case.keys() - NOTES == {"$ref"}:
-                _, group, name = case["$ref"].split("/")
-                case = schema[group][name]
-            types = case.get("type")
-            yield from ({**case, "type": x} for x in (types if type(types) is list else [types]))
+def _alternatives(schema: Schema, root: Schema) -> list[Any] | None:
+    """If it is nothing but a reference or a union."""
+    if assertions(schema) == {"$ref"}:
+        target = referred(root, schema["$ref"])
+        return None if target is None else [target]
+    for key in "anyOf", "oneOf", "allOf":
+        if assertions(schema) == {key} and isinstance(cases := schema[key], list):
+            return cases if key != "allOf" or len(cases) == 1 else None
+    return None
+
+
+def _literal(text: str) -> Any:
+    """In JSON, or as Python prints it, which is how some templates write a past call."""
+    if (text := text.strip()) in WORDS:
+        return WORDS[text]
+    with suppress(ValueError):
+        value, rest = json_prefix(text)
+        if not rest:
+            return value
+    if text.startswith(("[", "{")):
+        value = (reader := LiteralReader(text)).value()
+        if not reader.rest:
+            return value
+    raise ValueError("this is no literal")
+
+
+def _fits(text: str, case: Schema) -> bool:
+    """pydantic's patterns take linear time, where Python's could hang on a client's."""
+    if "format" in case:  # Only text that spells a literal comes here, and no format is like that.
+        return False
+    bounds = core_schema.str_schema(
+        pattern=case.get("pattern"),
+        min_length=case.get("minLength"),
+        max_length=case.get("maxLength"),
+    )
+    try:
+        return SchemaValidator(bounds).isinstance_python(text)
+    except SchemaError:
+        return True

@@ -4,14 +4,13 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from selfspec.sampling.grammars import json_rule
 from selfspec.serving.request import Json
+from selfspec.text.schemas import Schema
 
-Schema = Mapping[str, Any]
-DEFINITIONS = "$defs", "definitions"
-NOTES = {"title", "description", "default", "examples", "$schema", "$comment", *DEFINITIONS}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 Quote = Callable[[str], str]  # From text to a term of Lark. See `Grammars.literal`.
 
@@ -21,17 +20,21 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Parameters(NamedTuple):
+    schema: Schema
+    enforced: bool = False  # Whether a grammar holds the arguments to it.
+
+
 class ToolFormat(ABC):
-    openers: tuple[str, ...]  # A grammar writes the first.
-    leading = False  # Whether an opener counts only at the start of the content.
+    openers: tuple[str, ...]  # The ways to begin a call.
+    bare = ""  # How one begins that has no opener. That counts only at the start of the content.
     # What a grammar writes after the opener, between two calls, and after the last.
     before: tuple[str, ...] = ()
     between: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
-    rules = ""  # In Lark: any that all calls share.
 
     @abstractmethod
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    def read(self, text: str, known: Mapping[str, Parameters]) -> tuple[list[Call], str]:
         """The calls that `text` begins with, and the rest of it. Raises ValueError if none."""
 
     @abstractmethod
@@ -40,10 +43,6 @@ class ToolFormat(ABC):
 
         Unless it is `strict`, what cannot be enforced is passed over.
         """
-
-    def any_arguments(self, schema: Schema) -> Schema:
-        """The schema that `rule` gets for a function whose own is not to be enforced."""
-        return {"type": "object"}
 
     def write(self, functions: list[Json]) -> str:
         """Past calls, for a template that would leave them out. Most formats have no such one."""
@@ -54,9 +53,28 @@ class ToolFormat(ABC):
         return messages
 
 
-def until(name: str, term: str) -> str:
-    """A rule for any text up to the first `term`. No text holds a special token."""
-    return f"{name}{'' if term.startswith('<') else '[lazy]'}: TEXT {term}"
+def spelled(tags: Sequence[str]) -> str:
+    """A term for any of `tags` as ordinary text."""
+    return f"({' | '.join(json.dumps(tag, ensure_ascii=False) for tag in tags)})"
+
+
+def until(name: str, tags: Sequence[str], quote: Quote) -> str:
+    """Rules for any text up to the first of `tags`.
+
+    A model may spell out a tag that has a special token, and the reply's text is then the same.
+    """
+    tokens = [f"TEXT {term}" for term in map(quote, tags) if term.startswith("<")]
+    cases = " | ".join([*tokens, f"{name}_spelled"])
+    return f"{name}: {cases}\n{name}_spelled[lazy]: TEXT {spelled(tags)}"
+
+
+def part_rule(schema: Any, root: Schema, strict: bool) -> str:
+    """JSON for a `schema` whose references point into `root`."""
+    whole = {"allOf": [schema]}
+    if '"$ref"' in json.dumps(schema):
+        text = json.dumps(whole | {"$defs": {"root": root}})
+        whole = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return json_rule(whole, strict)
 
 
 def match(pattern: str, text: str) -> re.Match[str]:
@@ -67,8 +85,10 @@ def match(pattern: str, text: str) -> re.Match[str]:
 
 def closed(rest: str, tag: str) -> str:
     """What follows the closing tag, which may be missing or cut short."""
-    rest = rest.lstrip()
-    return "" if tag.startswith(rest) else rest.removeprefix(tag)
+    start = rest.lstrip()
+    if start.startswith(tag):
+        return start.removeprefix(tag)
+    return "" if tag.startswith(start) else rest
 
 
 def json_prefix(text: str) -> tuple[Any, str]:

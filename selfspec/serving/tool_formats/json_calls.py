@@ -9,13 +9,15 @@ from selfspec.sampling.grammars import json_rule
 from selfspec.serving.request import Json
 from selfspec.serving.tool_formats.base import (
     Call,
+    Parameters,
     Quote,
-    Schema,
     ToolFormat,
     closed,
     json_prefix,
     match,
 )
+from selfspec.text.conversation import tagged_calls
+from selfspec.text.schemas import Schema
 
 
 class JsonCalls(ToolFormat):
@@ -23,12 +25,13 @@ class JsonCalls(ToolFormat):
 
     closer = ""
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    def read(self, text: str, known: Mapping[str, Parameters]) -> tuple[list[Call], str]:
         calls, rest = _calls(text.removeprefix(next(x for x in self.openers if text.startswith(x))))
         return calls, closed(rest, self.closer) if self.closer else rest
 
     def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
-        return _object_rule(f'{{"name": "{name}", "arguments": ', schema, strict)
+        head = f'{{"name": "{name}", "arguments": '
+        return f'{json.dumps(head)} {json_rule(schema, strict)} "}}"'
 
 
 class Hermes(JsonCalls):
@@ -42,8 +45,7 @@ class Hermes(JsonCalls):
     between = *after, "\n", *openers, *before
 
     def write(self, functions: list[Json]) -> str:
-        calls = (json.dumps(function, ensure_ascii=False) for function in functions)
-        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+        return tagged_calls(functions)
 
 
 class Listed(JsonCalls):
@@ -104,7 +106,7 @@ class MistralSmall(Mistral):
 
     before, between, after = (), Mistral.openers, ()
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    def read(self, text: str, known: Mapping[str, Parameters]) -> tuple[list[Call], str]:
         head = match(r"\[TOOL_CALLS\]\s*([^\s\[]+)\s*(\[CALL_ID\]\w*)?\[ARGS\]", text)
         arguments, rest = json_prefix(text[head.end() :])
         return [_call({"name": head[1], "arguments": arguments})], rest
@@ -117,14 +119,17 @@ class MistralSmall(Mistral):
 class Llama(ToolFormat):
     """Llama 3: the whole reply is {"name": "f", "parameters": {...}}."""
 
-    openers, leading, between = ("{", "<|python_tag|>"), True, ("; ", "{")
+    openers, bare = ("<|python_tag|>",), "{"
+    before, between = ("{",), ("; ", "{")
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    def read(self, text: str, known: Mapping[str, Parameters]) -> tuple[list[Call], str]:
         calls, rest = _calls(text.removeprefix("<|python_tag|>"))
         return calls, rest.removeprefix(";")
 
     def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
-        return _object_rule(f'"name": "{name}", "parameters": ', schema, strict)
+        # In JSON's own pieces, or content that began alike could not part from it.
+        pieces = '"name"', ":", " ", f'"{name}"', ",", " ", '"parameters"', ":", " "
+        return f'{" ".join(map(json.dumps, pieces))} {json_rule(schema, strict)} "}}"'
 
     def history(self, messages: list[Json]) -> list[Json]:
         """A message may have only one call."""
@@ -132,10 +137,6 @@ class Llama(ToolFormat):
             [x | {"tool_calls": [y]} for y in x.get("tool_calls", ())] or [x] for x in messages
         )
         return [message for part in parts for message in part]
-
-
-def _object_rule(head: str, schema: Schema, strict: bool) -> str:
-    return f'{json.dumps(head)} {json_rule(schema, strict)} "}}"'
 
 
 def _calls(text: str) -> tuple[list[Call], str]:

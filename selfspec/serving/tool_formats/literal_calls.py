@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from selfspec.serving.request import Json
-from selfspec.serving.tool_formats.base import Call, Quote, Schema, ToolFormat, closed
+from selfspec.serving.tool_formats.base import Call, Parameters, Quote, ToolFormat, closed
 from selfspec.serving.tool_formats.literal_reader import LiteralReader
 from selfspec.serving.tool_formats.literal_rules import GemmaRules, PythonRules
+from selfspec.text.schemas import Schema
 
 NAME = r"[\w.:/-]+"
 
@@ -16,7 +17,7 @@ class Gemma(ToolFormat):
     openers, after = ("<|tool_call>",), ("<tool_call|>",)
     between = *after, *openers
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    def read(self, text: str, known: Mapping[str, Parameters]) -> tuple[list[Call], str]:
         reader = LiteralReader(text.removeprefix("<|tool_call>"))
         call = Call(reader.need(rf"call:({NAME})\s*\{{")[1], reader.members(":", "}"))
         return [call], closed(reader.rest, "<tool_call|>")
@@ -35,7 +36,7 @@ class Pythonic(ToolFormat):
     openers = ("<|tool_call_start|>",)
     before, between, after = ("[",), (", ",), ("]", "<|tool_call_end|>")
 
-    def read(self, text: str, schemas: Mapping[str, Schema]) -> tuple[list[Call], str]:
+    def read(self, text: str, known: Mapping[str, Parameters]) -> tuple[list[Call], str]:
         reader = LiteralReader(text.removeprefix("<|tool_call_start|>"))
         reader.need(rf"\[(?=\s*{NAME})")
         calls = reader.items(

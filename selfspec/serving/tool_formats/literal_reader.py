@@ -47,17 +47,17 @@ class LiteralReader:
             if (key := self._string()) is None:
                 key = self.need(f"({BARE_KEY})")[1]
             self.need(sign)
-            return key, self._value()
+            return key, self.value()
 
         return dict(self.items(member, closer))
 
-    def _value(self) -> Any:
+    def value(self) -> Any:
         if (text := self._string()) is not None:
             return text
         if self._take(r"\{"):
             return self.members(":", "}")
         if bracket := self._take(r"([\[(])"):
-            return self.items(self._value, "]" if bracket[1] == "[" else ")")
+            return self.items(self.value, "]" if bracket[1] == "[" else ")")
         word = self.need(r"([\w.+-]+)")[1]
         value, rest = (WORDS[word], "") if word in WORDS else json_prefix(word)
         if rest:

@@ -8,13 +8,13 @@ import json
 import re
 import zlib
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Any
 
 from selfspec.errors import SelfspecError
-from selfspec.sampling.grammars import json_rule
-from selfspec.serving.tool_formats.base import NOTES, OBJECT_KEYWORDS, Quote, Schema, until
+from selfspec.sampling.keywords import assertions
+from selfspec.serving.tool_formats.base import OBJECT_KEYWORDS, Quote, part_rule, until
 from selfspec.serving.tool_formats.literal_reader import BARE_KEY
+from selfspec.text.schemas import Schema, referred
 
 TYPES = "string", "number", "boolean", "null", "array", "object"
 ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
@@ -48,7 +48,7 @@ class LiteralRules(ABC):
     def call(self, head: str, sign: str, tail: str) -> str:
         """`sign` stands between an argument's name and its value."""
         root = self._root
-        if not _has_plain_properties(root) or (self._strict and _keys(root) - OBJECT_KEYWORDS):
+        if not _has_plain_properties(root) or (self._strict and assertions(root) - OBJECT_KEYWORDS):
             raise SelfspecError(
                 f"for this model, {self._name} must have plain properties as parameters"
             )
@@ -63,16 +63,17 @@ class LiteralRules(ABC):
         if key not in self._names:
             name = self._names[key] = f"{self._prefix}_value{len(self._names)}"
             own = self._own(schema) if isinstance(schema, dict) else None
-            self._add(f"{name}: {own or self._json(schema)}")
+            self._add(f"{name}: {own or part_rule(schema, self._root, self._strict)}")
         return self._names[key]
 
     def _own(self, schema: Schema) -> str | None:
         """In the model's own way of writing, if that can be enforced."""
-        keys, kind = _keys(schema), schema.get("type", TYPES)
+        keys, kind = assertions(schema), schema.get("type", TYPES)
         if keys == {"$ref"}:
-            return self._referred(schema["$ref"])
+            target = referred(self._root, schema["$ref"])
+            return None if target is None else self._value(target)
         if keys == {"anyOf"} and isinstance(schema["anyOf"], list):
-            return " | ".join(map(self._value, schema["anyOf"]))
+            return " | ".join(self._value(x) for x in schema["anyOf"] if x is not False)
         if keys - {"type"} in ({"enum"}, {"const"}):
             return self._choices(schema.get("enum", [schema.get("const")]), kind)
         if isinstance(kind, list | tuple) and ("type" in keys or not keys):
@@ -87,12 +88,6 @@ class LiteralRules(ABC):
             return self._array(schema)
         if kind == "object" and keys <= OBJECT_KEYWORDS and _has_plain_properties(schema):
             return f'"{{" {self._members(schema, self.colon, self.bare_keys)} "}}"'
-        return None
-
-    def _referred(self, pointer: Any) -> str | None:
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            start, group, name = pointer.split("/")
-            return self._value(self._root[group][name]) if start == "#" else None
         return None
 
     def _choices(self, values: Any, kind: Any) -> str | None:
@@ -132,13 +127,6 @@ class LiteralRules(ABC):
             later = self._named(f"({self.comma} {member}){'?' if optional else ''} {later}")
         return first
 
-    def _json(self, schema: Any) -> str:
-        whole = {"allOf": [schema]}
-        if '"$ref"' in json.dumps(schema):  # It points into the function's schema.
-            text = json.dumps(whole | {"$defs": {"root": self._root}})
-            whole = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        return json_rule(whole, self._strict)
-
     def _named(self, term: str) -> str:
         name = f"{self._prefix}_part{len(self._rules)}"
         self._add(f"{name}: {term}")
@@ -157,7 +145,7 @@ class GemmaRules(LiteralRules):
 
     def _any_text(self) -> str:
         mark, name = self._quote(self.MARK), f"{self._prefix}_text"
-        if (rule := until(name, mark)) not in self._rules:
+        if (rule := until(name, [self.MARK], self._quote)) not in self._rules:
             self._add(rule)
         return f"{mark} {name}"
 
@@ -183,10 +171,6 @@ class PythonRules(LiteralRules):
 
 def _term(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _keys(schema: Schema) -> set[str]:
-    return schema.keys() - NOTES
 
 
 def _has_plain_properties(schema: Schema) -> bool:
