@@ -136,8 +136,7 @@ def make_app(pipeline: Pipeline, settings: ServerSettings) -> FastAPI:
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.metrics)
-    for path in page.PATHS:
-        app.add_route(path, page.send_file)
+    page.add_routes(app)
     for kind in SelfspecError, HTTPException, MemoryError, Exception:  # The last is logged too.
         app.add_exception_handler(kind, _refuse)
     return guarded(app, settings)

@@ -15,6 +15,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from selfspec.errors import SelfspecError
+from selfspec.serving import page
 from selfspec.serving.errors import ApiError
 from selfspec.serving.guard import guarded
 from selfspec.serving.response import error_response
@@ -55,6 +56,7 @@ def _loading(listener: socket.socket, settings: ServerSettings) -> Iterator[None
         return error_response(ApiError("the model is loading", status=503), request.scope)
 
     app = FastAPI(openapi_url=None)
+    page.add_routes(app)  # The page waits for the model.
     app.add_route("/{_:path}", refuse, list(HTTPMethod))
     config = uvicorn.Config(
         guarded(app, settings), log_level="warning", ws="none", timeout_graceful_shutdown=1
@@ -84,4 +86,5 @@ def listen(settings: ServerSettings) -> socket.socket:
 
 def announce(settings: ServerSettings, port: int) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("To chat in a browser, open http://%s:%d/", host, port)
     log.info("Serving %s at http://%s:%d/v1", settings.name, host, port)

@@ -2,8 +2,7 @@
 
 from importlib.resources import files
 
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import FastAPI, Request, Response
 
 PATHS = {
     "/": ("index.html", "text/html"),
@@ -25,6 +24,11 @@ HEADERS = {
 }
 
 
-async def send_file(request: Request) -> Response:
+def add_routes(app: FastAPI) -> None:
+    for path in PATHS:
+        app.add_route(path, _send_file)
+
+
+async def _send_file(request: Request) -> Response:
     name, media_type = PATHS[request.scope["path"]]
     return Response((files(__name__) / name).read_bytes(), headers=HEADERS, media_type=media_type)

@@ -13,7 +13,7 @@ const [message, send, notice, unlock] = ["message", "send", "notice", "unlock"].
 let model = null;
 let hasTemplate = true;
 let salt = newSalt(); // The server keeps this conversation apart from everyone else's.
-let turns = []; // Those that the model still sees.
+let turns = [];
 let running = null; // The AbortController of the work under way.
 
 // Waits until the server is ready, or asks for a key.
@@ -40,26 +40,28 @@ function showKeyForm(shown) {
 }
 
 function ask(question) {
-  if (running || !model || !question.trim()) return;
-  const turn = { question, element: fromTemplate("turn") };
+  if (running || !model || !question.trim()) return false;
+  const last = turns.findLast(({ reply }) => reply.content.text);
+  const earlier = last && hasTemplate ? [...last.earlier, last] : []; // The turns that the model is to see.
+  const turn = { question, earlier, element: fromTemplate("turn") };
   turn.element.querySelector(".question").textContent = question;
-  turn.element.querySelector(".again").onclick = () => answer(turn);
+  turn.element.querySelector(".again").onclick = () => answer(turn, turn.reply);
   turn.element.querySelector(".compare").onclick = () => compare(turn);
   turns.push(turn);
   byId("turns").append(turn.element);
-  answer(turn);
+  answer(turn, last?.reply);
+  return true;
 }
 
-// Writes a reply to the last turn, in place of any that it has.
-function answer(turn) {
-  const used = Math.max(0, ...turns.map(({ reply }) => reply?.usage?.total_tokens ?? 0));
-  notice.textContent = "";
-  if (hasTemplate && used > FULL * model.max_model_len) forgetOldest();
+// Writes a reply, in place of any that the turn has. The `previous` one tells how full the context is.
+function answer(turn, previous) {
   const reply = (turn.reply = new Reply());
   turn.element.querySelector(".answer").replaceChildren(reply.element);
   turn.element.querySelector(".comparison")?.remove();
-  return run(reply, async (signal) => {
-    await writeFitted(turn, signal);
+  notice.textContent = "";
+  if (previous?.usage?.total_tokens > FULL * model.max_model_len) forgetOldest(turn);
+  run(reply, async (signal) => {
+    await write(turn, signal);
     if (reply.finishReason === "length") {
       const full = reply.usage.total_tokens >= model.max_model_len;
       reply.note = full ? "Cut short: the context is full." : "Cut short at the server's limit for a reply.";
@@ -69,45 +71,44 @@ function answer(turn) {
 }
 
 // Asks again, in another way, if the model has no chat template or the conversation is too long.
-async function writeFitted(turn, signal) {
-  turn.body = { ...(hasTemplate ? { messages: messages() } : { prompt: turn.question }), seed: newSeed() };
+async function write(turn, signal) {
+  turn.body = { ...(hasTemplate ? { messages: messages(turn) } : { prompt: turn.question }), seed: newSeed() };
   try {
     await turn.reply.write({ ...turn.body, cache_salt: salt }, signal);
   } catch (error) {
     if (error.code === "no_chat_template") {
       hasTemplate = false;
       notice.textContent = "This model has no chat template, so it carries on from each message alone.";
-      return writeFitted(turn, signal);
+    } else if (error.code === "context_length_exceeded" && turn.earlier.length) {
+      forgetOldest(turn);
+    } else {
+      if (!turn.reply.tokens.length) notice.textContent = ""; // A refused turn changes nothing.
+      throw error;
     }
-    if (error.code !== "context_length_exceeded" || !hasTemplate || !forgetOldest()) throw error;
-    return writeFitted(turn, signal);
+    await write(turn, signal);
   }
 }
 
-function messages() {
-  const earlier = turns.slice(0, -1).filter(({ reply }) => reply.content.text);
+function messages({ earlier, question }) {
   const pairs = earlier.flatMap(({ question, reply }) => [
     { role: "user", content: question },
     { role: "assistant", content: reply.content.text },
   ]);
-  return [...pairs, { role: "user", content: turns.at(-1).question }];
+  return [...pairs, { role: "user", content: question }];
 }
 
 // Drops half of the earlier turns at once, since the server must read again all that stay.
-function forgetOldest() {
-  const dropped = turns.splice(0, Math.floor(turns.length / 2));
-  if (!dropped.length) return false;
-  for (const { element } of dropped) element.classList.add("forgotten");
-  for (const { reply } of turns) if (reply) reply.usage = null;
+function forgetOldest(turn) {
+  if (!turn.earlier.length) return;
+  turn.earlier = turn.earlier.slice(Math.ceil(turn.earlier.length / 2));
   notice.textContent = "The context is full, so the model forgets the oldest turns.";
-  return true;
 }
 
 function compare(turn) {
   const comparison = new Comparison();
   turn.element.querySelector(".comparison")?.remove();
   turn.element.querySelector(".actions").before(comparison.element);
-  return run(comparison, (signal) => comparison.write(turn.body, signal));
+  run(comparison, (signal) => comparison.write(turn.body, signal));
 }
 
 // Does one piece of work, which Stop can end. It gives the text for a screen reader to say.
@@ -131,9 +132,7 @@ async function run(view, work) {
 }
 
 function submit() {
-  if (running || !model || !message.value.trim()) return;
-  ask(message.value);
-  message.value = "";
+  if (ask(message.value)) message.value = "";
 }
 
 // The view follows the text as it grows, unless the reader has scrolled up.
