@@ -21,6 +21,15 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}
 NO_HTTP = {"http_proxy": "http://", "no_proxy": "", "NO_PROXY": "", "grpc_proxy": ""}
 
 
+class Replica:
+    app: FastAPI  # Ray sets it.
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica that fails this three times in a row."""
+        if not self.app.state.worker.alive:
+            raise RuntimeError("the engine has stopped")
+
+
 def serve_replicas(
     make_app: Callable[[], FastAPI], settings: ServerSettings, replicas: int, cpus: int
 ) -> None:
@@ -33,12 +42,13 @@ def serve_replicas(
         return make_app()
 
     deployment = serve.deployment(
-        serve.ingress(start_replica)(),
+        serve.ingress(start_replica)(Replica),
         name="replica",
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus},
         max_ongoing_requests=2 * settings.capacity,  # So the excess gets our 429, not Ray's queue.
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        health_check_period_s=1,
         max_constructor_retry_count=3,
         logging_config=QUIET,
     )

@@ -69,11 +69,8 @@ class Worker:
         self._engine, self._metrics, self._capacity = engine, metrics, capacity
         self._jobs: set[Job] = set()
         self._reserved, self._stopping, self._wake = 0, False, threading.Event()
-        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
-
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive()
+        self.alive = True  # Until the thread ends.
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     @asynccontextmanager
     async def lifespan(self, _app: object) -> AsyncIterator[None]:
@@ -110,6 +107,8 @@ class Worker:
         for generation in generations:
             self._engine.add(generation)
         self._wake.set()
+        if not self.alive:
+            self._fail_jobs()
         try:
             yield job
         finally:
@@ -119,6 +118,20 @@ class Worker:
     def _collect(self) -> None:
         for job in self._jobs:
             job.collect()
+
+    def _fail_jobs(self) -> None:
+        """Or they would wait for ever, and Ray would wait for them to replace a replica."""
+        self.alive = False
+        for job in self._jobs:
+            for generation in job.generations:
+                generation.fail(ApiError("the engine has stopped", status=503))
+            job.cancel()
+
+    def _run(self) -> None:
+        try:
+            self._work()
+        finally:
+            self._loop.call_soon_threadsafe(self._fail_jobs)
 
     def _work(self) -> None:
         scheduler = self._engine.scheduler
