@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 
 from selfspec.serving import replicas
 
@@ -37,3 +38,21 @@ def deploy_another():
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     serve.run(Other.bind(), name="other", route_prefix="/other")
     return port
+
+
+def replica_names():
+    import ray
+
+    return [x["name"] for x in ray.util.list_named_actors(True) if "SERVE_REPLICA" in x["name"]]
+
+
+def break_engine(name):
+    """Its thread ends at the next step, as it would for a panic in a library written in Rust."""
+    import ray
+
+    def in_replica(_):
+        from selfspec.engine.engine import Engine
+
+        Engine.step = lambda _: sys.exit()
+
+    ray.get(ray.get_actor(name, namespace="serve").__ray_call__.remote(in_replica))

@@ -48,6 +48,7 @@ def test_replicas_agree_and_killing_one_loses_only_its_requests(tmp_path, folder
         assert all(ip_address(x.removeprefix("::ffff:")).is_loopback for x in listening)
         with ThreadPoolExecutor(8) as pool:
             assert set(pool.map(reply, range(24))) == {text}
+        assert server.send("/").getresponse().status == 200
         assert server.ask("/health", Host="page.example")[0] == 403
 
         victim, _ = (x for x in family if "ServeReplica" in "".join(x.cmdline()))
@@ -89,7 +90,9 @@ def cluster():
         holder.submit(ray_cluster.stop).result()
 
 
-def test_a_cluster_takes_one_server_at_a_time_each_at_its_own_address(cluster, folder, tmp_path):
+def test_a_cluster_takes_one_server_at_a_time_at_its_own_address_and_replaces_a_dead_engine(
+    cluster, folder, tmp_path
+):
     flags = "--model", folder, "--replicas", 1, "--threads", 1, "--draft", "none"
     start = partial(served.command, tmp_path / "log", *flags, env=cluster.environment)
     with start("--host", "127.0.0.2") as (process, server):
@@ -100,6 +103,13 @@ def test_a_cluster_takes_one_server_at_a_time_each_at_its_own_address(cluster, f
     assert cluster.hosts_on(port) == {"127.0.0.2"}
     with start("--port", port) as (process, server):
         assert cluster.hosts_on(port) == {"127.0.0.1"} and server.chat(max_tokens=1)
+
+        (broken,) = cluster.run(ray_cluster.replica_names)
+        cluster.run(ray_cluster.break_engine, broken)
+        with pytest.raises(openai.InternalServerError, match="engine has stopped"):
+            server.chat(max_tokens=1)
+        served.until(lambda: broken not in cluster.run(ray_cluster.replica_names))
+        assert server.chat(max_tokens=1)
     assert process.returncode == 0 and not cluster.hosts_on(port)
 
 
