@@ -1,5 +1,6 @@
 """Serve OpenAI's and Anthropic's APIs."""
 
+import gc
 import logging
 import os
 from argparse import ArgumentParser, Namespace
@@ -119,4 +120,6 @@ def _app(args: Namespace, settings: ServerSettings) -> "FastAPI":
             pipeline = load.result()
         except KeyboardInterrupt:
             os._exit(130)  # The thread cannot be interrupted, and Python would wait for it.
+    gc.collect()
+    gc.freeze()  # Or each full collection would stop every stream to go over what the load left.
     return make_app(pipeline, settings)

@@ -1,5 +1,6 @@
 """From a request's bytes to a JSON object."""
 
+import gc
 from typing import Any
 
 import msgspec
@@ -31,7 +32,7 @@ async def receive(request: Request) -> bytearray:
 
 def parse(body: bytearray) -> Json:
     try:
-        value = msgspec.json.decode(body.decode("utf-8-sig"))
+        value = _decode(body.decode("utf-8-sig"))
     except RecursionError as error:
         raise ApiError(TOO_DEEP) from error
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -40,6 +41,15 @@ def parse(body: bytearray) -> Json:
         raise ApiError("the body must be a JSON object")
     _check_nesting(value)
     return value
+
+
+def _decode(text: str) -> Any:
+    """This holds Python's lock. Over a million small lists, the collector would take far longer."""
+    gc.disable()
+    try:
+        return msgspec.json.decode(text)
+    finally:
+        gc.enable()
 
 
 def _check_size(size: int) -> None:

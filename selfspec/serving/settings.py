@@ -6,6 +6,7 @@ from selfspec.options import Options
 
 MOST_BODY_BYTES = 4 << 20
 MOST_NESTING = 64
+MOST_FIELDS = 256  # Of an object that the API defines. Each unknown one makes an error.
 MOST_CHOICES = 128  # Of one request: its prompts times n.
 MOST_STOPS, LONGEST_STOP = 16, 256
 MOST_SCHEMA_BYTES = 128 << 10  # As JSON: for a schema, for a regex, and for all the tools together.

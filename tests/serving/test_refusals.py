@@ -64,6 +64,7 @@ def schema(content):
         (COMPLETE, {"return_drafts": True}, "needs a cache_salt"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
+        (CHAT, dict.fromkeys(map(str, range(300)), 1), "the body: it has more than 256 fields"),
         (CHAT, {"head": "/tmp"}, "head is not supported"),
         (CHAT, {"json_schema": "schema.json"}, "json_schema"),
         (COMPLETE, {"best_of": 2}, "best_of is not supported"),

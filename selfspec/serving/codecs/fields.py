@@ -8,7 +8,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from selfspec.options import SAMPLING
 from selfspec.serving.errors import ApiError
 from selfspec.serving.request import Function, Json
-from selfspec.serving.settings import LONGEST_STOP, MOST_SCHEMA_BYTES, MOST_STOPS, MOST_TOP_LOGPROBS
+from selfspec.serving.settings import (
+    LONGEST_STOP,
+    MOST_FIELDS,
+    MOST_SCHEMA_BYTES,
+    MOST_STOPS,
+    MOST_TOP_LOGPROBS,
+)
 
 
 def _small(value: Any) -> Any:
@@ -51,7 +57,8 @@ def validated(value: Json, kind: type[Parsed]) -> Parsed:
         raise ApiError(f"{param} is not supported", param, code="unsupported_parameter")
     if first["type"] == "union_tag_invalid":
         raise ApiError(f"{param}: the type {first['ctx']['tag']!r} is not supported", param)
-    raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param)
+    cause = first["msg"].removeprefix("Value error, ")
+    raise ApiError(f"{param or 'the body'}: {cause}", param or None)
 
 
 class Part(BaseModel):
@@ -66,6 +73,8 @@ class Part(BaseModel):
     def _given(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             raise ValueError("it must be an object")
+        if len(value) > MOST_FIELDS:
+            raise ValueError(f"it has more than {MOST_FIELDS} fields")
         return {
             name: x
             for name, x in value.items()

@@ -183,6 +183,9 @@ def _tool_choice(value: Any) -> Any:
     return {"type": "allowed_tools", "mode": value} if isinstance(value, str) else value
 
 
+ToolChoice = Annotated[OneOf[Allowed | Chosen], BeforeValidator(_tool_choice)]
+
+
 class PlainFormat(OpenPart):
     type: Literal["text", "json_object"]
 
@@ -192,7 +195,7 @@ class PlainFormat(OpenPart):
 
 class SchemaFormat(OpenPart):
     type: Literal["json_schema"]
-    content: Small[Json] = Field(alias="schema")
+    content: Json = Field(alias="schema")
 
     def decode(self) -> Structure:
         return Structure(self.content)
@@ -208,7 +211,7 @@ class ReasoningSettings(OpenPart):
 
 class ResponsesBody(Body):
     # The last three bear only on built-in tools, or on a prompt that we refuse as too long.
-    harmless = HARMLESS | {
+    harmless = HARMLESS - {"metadata"} | {
         "client_metadata",
         "stream_options",
         "storage_routing",
@@ -226,12 +229,11 @@ class ResponsesBody(Body):
     instructions: str | None = None
     max_output_tokens: Limit | None = None
     tools: Small[Many[OneOf[FunctionTool | CustomTool | Namespace]]] = []
-    tool_choice: Annotated[OneOf[Allowed | Chosen], BeforeValidator(_tool_choice)] = Allowed(
-        type="allowed_tools"
-    )
+    tool_choice: Small[ToolChoice] = Allowed(type="allowed_tools")
     parallel_tool_calls: bool = True
-    text: TextSettings = TextSettings()
-    reasoning: ReasoningSettings = ReasoningSettings()
+    text: Small[TextSettings] = TextSettings()
+    reasoning: Small[ReasoningSettings] = ReasoningSettings()
+    metadata: Small[Json] = {}  # The response repeats it, as it does all that is `Small` here.
     include: Many[str] = []
     top_logprobs: Top = 0
     user: Any = None
