@@ -205,7 +205,7 @@ def test_each_request_is_logged_without_a_word_of_the_clients(caplog):
         assert (
             logged(f"{CHAT}?secret", {"model": "secret", "messages": HI}) == f"POST {CHAT} 404 X s"
         )
-        assert logged("/v1/models/secret%0AGET", method="PROPFIND") == "- - 405 X s"
+        assert logged("/v1/models/secret%0AGET", method="PROPFIND") == "- - 404 X s"
         for stream in False, True:
             assert " 500 " in logged(COMPLETE, {"prompt": [7], "stream": stream})
         endless = {"prompt": "a", "n": 99, "max_tokens": 999, "stream": True, "ignore_eos": True}
