@@ -132,8 +132,9 @@ async def _write(send: Send, body: Iterable[bytes], last: bool = False) -> bool:
     """Tells whether there was anything. A send waits only for those before it to be read."""
     wrote = False
     for block in body:
+        if wrote:  # Other clients' turn, even if this one reads as fast as we write.
+            await asyncio.sleep(0)
         await _send_block(send, block, more=True)
-        await asyncio.sleep(0)  # Other clients' turn, even if this one reads as fast as we write.
         wrote = True
     if last:
         await _send_block(send, b"", more=False)

@@ -177,7 +177,7 @@ def test_a_large_reply_takes_turns_with_other_clients(monkeypatch, stream):
     with serving(draft="none") as server:
         found = server.events(COMPLETE, body) if stream else [server.ask(COMPLETE, body)[1]]
     assert [len(x["logprobs"]["top_logprobs"]) for y in found for x in y["choices"]] == [500] * 3
-    assert sum(written) == 1500 and max(written) < 200
+    assert sum(written) == 1500 and max(written) < 300
 
 
 def test_each_request_is_logged_without_a_word_of_the_clients(caplog):
