@@ -57,11 +57,10 @@ def _start(quote: Quote, reasoning: Reasoning, tools: Tools | None) -> list[str]
     if not reasoning.tags:
         return ["start: answer"]
     opener, closer = reasoning.tags
-    start = "thinking" if reasoning.begun else f"{_tag(quote, opener)} thinking | answer"
-    thinking = "thought GAP? answer"
-    if tools:
-        thinking += " | preface calls thinking?"
-    return [f"start: {start}", f"thinking: {thinking}", until("thought", [closer], quote)]
+    rules = [until("thought", [closer], quote), f"opener[lazy]: {spelled([opener])}"]
+    start = "thinking" if reasoning.begun else f"(opener | {_tag(quote, opener)}) thinking | answer"
+    calling = " | preface calls thinking?" if tools else ""
+    return [f"start: {start}", f"thinking: thought GAP? answer{calling}", *rules]
 
 
 def _answer(quote: Quote, content: str | None, tools: Tools) -> list[str]:

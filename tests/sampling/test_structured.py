@@ -143,6 +143,33 @@ def test_what_is_unsupported_is_refused_before_any_output(options, cause):
         tiny.decoder().stream("Go", **options)
 
 
+@pytest.mark.parametrize(
+    "idle, binding",
+    [
+        (
+            {"propertyNames": {"type": "string", "title": "Key"}},
+            {"propertyNames": {"maxLength": 1}},
+        ),
+        ({"uniqueItems": False}, {"uniqueItems": True}),
+        ({"type": "integer", "uniqueItems": True}, {"type": "array", "uniqueItems": True}),
+        ({"format": "binary"}, {"format": "json-pointer"}),
+        ({"unevaluatedProperties": True}, {"unevaluatedProperties": False}),
+        ({"dependentRequired": {"a": []}}, {"dependentRequired": {"a": ["b"]}}),
+        ({"if": {"const": 1}, "minContains": 2}, {"if": {"const": 1}, "then": False}),
+        ({"anyOf": [{"not": {}}, {"type": "null"}]}, {"anyOf": [{"not": {"const": 1}}]}),
+    ],
+)
+def test_only_a_keyword_that_rules_something_out_is_refused(idle, binding):
+    def within(schema):
+        items = {"$ref": "#/$defs/uniqueItems"}  # A name is no keyword.
+        return {"type": "array", "items": items, "$defs": {"uniqueItems": schema}}
+
+    decoder = tiny.decoder()
+    assert decoder.generate("Go", json_schema=within(idle), max_new_tokens=1).text == "["
+    with pytest.raises(SelfspecError, match="unsupported schema"):
+        decoder.stream("Go", json_schema=within(binding))
+
+
 def test_a_long_schema_is_taken():
     schema = {"enum": [f"colour {n}" for n in range(1000)]}
     assert json.loads(tiny.decoder().generate("Go", json_schema=schema).text) in schema["enum"]

@@ -1,6 +1,7 @@
 """Arguments as Qwen3.5 writes them: text has no quotes, so only a schema can tell 1 from "1".
 
-A grammar cannot hold bare text to a pattern or a format. So it has such text written as JSON.
+A grammar cannot hold bare text to a pattern, a format or a greatest length, so it has such text
+written as JSON.
 """
 
 import json
@@ -16,7 +17,7 @@ from selfspec.serving.tool_formats.literal_reader import WORDS, LiteralReader
 from selfspec.text.schemas import Schema, referred, type_of, types_of, values_of
 
 MOST_STEPS = 64  # Through unions and references, which may have no end.
-TEXT_KEYWORDS = {"type", "minLength", "maxLength"}
+MIN_LENGTHS = range(256)  # Of bare text. The work for each token grows with it.
 BRACKETS = {"array": "[", "object": "{"}
 
 
@@ -57,9 +58,8 @@ class BareValue:
         if assertions(case) == {"type"}:
             taken = "".join(f"\\{x}" for kind, x in BRACKETS.items() if self._allows(kind))
             return rf"(/(?s:.*)/ & ~/\s*[{taken}](?s:.*)/)" if taken else "/(?s:.*)/"
-        bounds = f"{case.get('minLength', 0)},{case.get('maxLength', '')}"
         null = "|null|None" if "null" in self._types else ""
-        return rf"/((?s:.){{{bounds}}}{null})\n/"
+        return rf"/((?s:.){{{int(case['minLength'])},}}{null})\n/"
 
     def json_term(self, strict: bool) -> str | None:
         """In Lark: whatever else is allowed."""
@@ -76,9 +76,8 @@ class BareValue:
         """Text with a length would hide a number that is shorter, so it may only stand by null."""
         alone = len(self._cases) - self._types.count("null") == 1
         for case in self._texts:
-            counts = all(type(case.get(key, 0)) is int for key in ("minLength", "maxLength"))
-            bounded = alone and counts and assertions(case) <= TEXT_KEYWORDS
-            if bounded or assertions(case) == {"type"}:
+            bounded = alone and case.get("minLength") in MIN_LENGTHS
+            if assertions(case) == ({"type", "minLength"} if bounded else {"type"}):
                 return case
         return None
 

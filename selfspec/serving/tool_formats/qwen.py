@@ -30,7 +30,7 @@ PARAMETER = re.compile(
     )""",
     re.DOTALL | re.VERBOSE,
 )
-GOES_PAST_AN_END = rf"/(?s:.*)<\/parameter>{GAP}(<parameter=|<\/function>)(?s:.+)/"
+HOLDS_AN_END = rf"/(?s:.*)<\/parameter>{GAP}(<parameter=|<\/function>)(?s:.*)/"
 
 
 class Qwen(Hermes):
@@ -89,8 +89,8 @@ def _ended(
             cases.append(f'({other}) "\\n</parameter>\\n" {json.dumps(tag)} {rest}')
         if text:
             terminal = f"{name.upper()}_TEXT{number}"
-            whole = f'{text} "</parameter>" /{GAP}/ {json.dumps(tag)}'
-            terminals.append(f"{terminal}: ({whole}) & ~{GOES_PAST_AN_END}")
+            end = f'"</parameter>" /{GAP}/ {json.dumps(tag)}'
+            terminals.append(f"{terminal}: ({text} & ~{HOLDS_AN_END}) {end}")
             cases.append(f"{terminal} {rest}")
     return " | ".join(cases), terminals
 
