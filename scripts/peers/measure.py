@@ -43,6 +43,9 @@ def parse() -> argparse.Namespace:
     other.add_argument("prompts", metavar="FILE", help="texts, in the formats of `generate`")
     other.add_argument("files", nargs="+", metavar="GGUF")
     server = command("server", "one client of the server, beside the library", prompts=True)
+    server.add_argument(
+        "--pauses", action="store_true", help="instead, how long heavy requests hold up its stream"
+    )
     clients = command("clients", "eight clients, beside llama.cpp's server", prompts=True)
     clients.add_argument("llama_server", metavar="LLAMA_SERVER", help="--model must be a GGUF file")
     for sub in server, clients:

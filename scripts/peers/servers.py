@@ -15,6 +15,7 @@ from typing import Any
 from selfspec.errors import SelfspecError
 
 SELFSPEC = sys.executable, "-m", "selfspec", "serve"
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Server:
         body = {"prompt": ids, "max_tokens": most, "temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True}
         text, times = "", [time.perf_counter()]
-        with closing(self.send("/v1/completions", body)) as connection:
+        with closing(self.send(COMPLETE, body)) as connection:
             for event in events(connection.getresponse()):
                 if piece := "".join(choice["text"] for choice in event["choices"]):
                     text += piece
