@@ -1,18 +1,20 @@
 """The part of a transformers tokenizer that we use, without the seconds that importing it takes."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError, UndefinedError
 from tokenizers import Tokenizer
 
 from selfspec.description import Data
 from selfspec.loading.chat_template import compile_template, is_plain
 
-CHAT_KEYS = {"role", "content"}
-TOOL_KEYS = CHAT_KEYS | {"name", "tool_calls", "tool_call_id"}
-FEATURES = "chat", "tools", "continue"
+CHAT_KEYS, TOOL_KEYS = {"role", "content"}, {"name", "tool_calls", "tool_call_id"}
+REASONING = "reasoning_content"
+FEATURES = "chat", "tools", "continue", "reasoning", "documents"
+# How a template refuses a conversation. transformers would say the same, after a slow import.
+REFUSALS = TemplateError, UndefinedError, TypeError, ValueError
 # Marks where a message that is to be continued ends. Some templates look for transformers' mark.
 END = "CONTINUE_FINAL_MESSAGE_TAG"
 
@@ -56,14 +58,21 @@ class LightTokenizer:
         # A template that was swapped in could be compared only by importing transformers.
         swapped = self.chat_template != self._saved.chat_template
         if features(messages, arguments) <= set(FEATURES if swapped else self._saved.features):
-            with suppress(Exception):  # transformers will name the fault, or know better.
+            try:
                 return self.render(messages, **arguments)
+            except Exception as error:
+                if type(error) in REFUSALS:  # Of any other, transformers may know better.
+                    raise
         return str(self._full.apply_chat_template(messages, **arguments))
 
     def render(
         self, messages: Sequence[Any], tokenize: bool, continue_final_message: bool, **given: Any
     ) -> str:
         variables = self._saved.special_tokens | {"documents": None} | given
+        if not all(isinstance(x, dict) for x in variables["documents"] or ()):
+            raise TypeError("documents must be a list of objects")
+        # Some templates know reasoning by another name.
+        messages = [{"thinking": x[REASONING]} | x if REASONING in x else x for x in messages]
         if not continue_final_message:
             return str(self._template.render(variables, messages=messages))
         *earlier, last = messages
@@ -89,12 +98,14 @@ def features(messages: Sequence[Any], arguments: dict[str, Any]) -> set[str]:
     """What a conversation asks of a template. transformers tidies "other" things in its own way."""
     keys = {key for message in messages for key in message}
     unusual = any(value is None for message in messages for value in message.values())
-    unusual |= "documents" in arguments or not is_plain([*messages, arguments])
+    unusual |= not is_plain([*messages, arguments])
     asked = {
         "chat": True,
-        "tools": arguments["tools"] or keys - CHAT_KEYS,
+        "tools": arguments["tools"] or keys & TOOL_KEYS,
         "continue": arguments["continue_final_message"],
-        "other": unusual or keys - TOOL_KEYS,
+        "reasoning": REASONING in keys,
+        "documents": "documents" in arguments,
+        "other": unusual or keys - CHAT_KEYS - TOOL_KEYS - {REASONING},
     }
     return {name for name, wanted in asked.items() if wanted}
 

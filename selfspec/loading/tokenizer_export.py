@@ -30,11 +30,17 @@ CALL = {
     "type": "function",
     "function": {"name": "time", "arguments": {"zone": "é"}},
 }
+GIVEN: tuple[dict[str, Any], ...] = (
+    {"tools": None},
+    {"tools": [TOOL]},
+    {"tools": None, "documents": [{"title": "é", "text": "It is <noon>."}]},
+)
 CONVERSATIONS: tuple[list[Any], ...] = (
     [USER],
     [SYSTEM, USER],
     [USER, ASSISTANT],
     [USER, ASSISTANT, USER],
+    [USER, ASSISTANT | {"reasoning_content": "Hm."}],
     [
         USER,
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -78,12 +84,12 @@ def _ids_and_texts(subject: Any, original: Any) -> list[Any]:
 def _agreed(light: LightTokenizer, tokenizer: Any) -> tuple[str, ...]:
     """The features that are in no conversation which the two render differently."""
     agreed = set(FEATURES)
-    for tools, going_on, messages in product((None, [TOOL]), (False, True), CONVERSATIONS):
-        arguments = {"tools": tools, "tokenize": False, "add_generation_prompt": not going_on}
+    for given, going_on, messages in product(GIVEN, (False, True), CONVERSATIONS):
+        arguments = given | {"tokenize": False, "add_generation_prompt": not going_on}
         arguments["continue_final_message"] = going_on
         asked = features(messages, arguments)
-        ours = _rendered(light.render, messages, arguments) if asked <= agreed else None
-        if ours not in (None, _rendered(tokenizer.apply_chat_template, messages, arguments)):
+        renderers = light.render, tokenizer.apply_chat_template
+        if asked <= agreed and len({_rendered(x, messages, arguments) for x in renderers}) > 1:
             agreed -= asked - {"chat"} or asked
     return tuple(sorted(agreed))
 
