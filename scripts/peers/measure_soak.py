@@ -8,13 +8,14 @@ import random
 import time
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 import psutil
 from measure_schemas import CASES
-from servers import SELFSPEC, Server, events, started
+from servers import CHAT, COMPLETE, SELFSPEC, Server, events, started
 from tqdm import tqdm
 
 from selfspec.cli import output
@@ -22,22 +23,34 @@ from selfspec.errors import SelfspecError
 from selfspec.prompt_file import read_prompts
 
 CLIENTS, DISTINCT, READINGS = 12, 200, 10
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-TOOL = {"type": "function", "function": {"name": "file", "parameters": CASES["review"]["schema"]}}
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+REVIEW, PERSON = CASES["review"]["schema"], CASES["person"]["schema"]
+TOOL = {"type": "function", "function": {"name": "file", "parameters": REVIEW}}
+RESPONSES_TOOL = {"type": "function", "name": "file", "parameters": REVIEW}
+MESSAGES_TOOL = {"name": "file", "input_schema": REVIEW}
+FORMAT = {"format": {"type": "json_schema", "name": "person", "schema": PERSON}}
 KINDS: list[tuple[str, dict[str, Any]]] = [
     (CHAT, {}),
     (CHAT, {"n": 2, "stop": ["\n\n", " the "]}),
     (CHAT, {"logprobs": True, "top_logprobs": 2, "frequency_penalty": 0.5}),
-    (CHAT, {"json_schema": CASES["person"]["schema"]}),
+    (CHAT, {"json_schema": PERSON}),
     (CHAT, {"tools": [TOOL], "tool_choice": "required", "max_tokens": 80}),
     (COMPLETE, {"regex": "( [a-z]+){3,9}[.]", "logit_bias": {"260": -5}}),
     (COMPLETE, {"echo": True, "logprobs": 1}),
+    (RESPONSES, {"instructions": "Be brief.", "top_logprobs": 2}),
+    (RESPONSES, {"text": FORMAT}),
+    (RESPONSES, {"tools": [RESPONSES_TOOL], "tool_choice": "required", "max_output_tokens": 80}),
+    (MESSAGES, {"system": "Be brief.", "stop_sequences": ["\n\n", " the "]}),
+    (MESSAGES, {"output_config": FORMAT}),
+    (MESSAGES, {"tools": [MESSAGES_TOOL], "tool_choice": {"type": "any"}, "max_tokens": 80}),
 ]
 FAULTS: list[Any] = [
     b'{"messages": [', b"[" * 10_000, b"\xff", {"n": 0}, {"temperature": "hot"}, {"best_of": 3},
     {"json_schema": {"not": {}}}, {"logit_bias": {"999999999": 1}}, {"stop": [""]},
     {"messages": [{"role": "user", "content": "word " * 200_000}]}, {"model": "other"},
+    {"previous_response_id": "resp_1"}, {"tools": [{"type": "web_search"}]},
 ]  # fmt: skip
+RANDOM_FIELDS = "id", "call_id"
 
 
 def main(args: Namespace) -> None:
@@ -46,9 +59,13 @@ def main(args: Namespace) -> None:
     with started([*SELFSPEC, "--model", args.model, "--draft", "none"]) as server:
         alone = [_reply(server, *request) for request in tqdm(requests, "Alone")]
 
-    def client(number: int) -> str:
+    def client(number: int) -> tuple[str, str]:
         rng = random.Random(-number)
-        path, body = requests[which := rng.randrange(len(requests))]
+        which = rng.randrange(len(requests))
+        return requests[which][0], outcome_of(number, which, rng)
+
+    def outcome_of(number: int, which: int, rng: random.Random) -> str:
+        path, body = requests[which]
         if number % 10 == 0:
             fault = rng.choice(FAULTS)
             bad = fault if isinstance(fault, bytes) else body | fault
@@ -61,12 +78,18 @@ def main(args: Namespace) -> None:
         return "the same" if _reply(server, path, body) == alone[which] else "WRONG"
 
     outcomes, memory = Counter[str](), []
+    by_route = Counter[tuple[str, str]]()
     with started([*SELFSPEC, "--model", args.model]) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        for outcome in tqdm(pool.map(client, range(args.requests)), "Together", args.requests):
+        for path, outcome in tqdm(
+            pool.map(client, range(args.requests)), "Together", args.requests
+        ):
             outcomes[outcome] += 1
+            by_route[path, outcome] += 1
             if outcomes.total() % max(args.requests // READINGS, 1) == 0:
                 memory.append(psutil.Process(server.pid).memory_info().rss // 10**6)
-    output.table([("outcome", "requests"), *outcomes.items()])
+    paths = CHAT, COMPLETE, RESPONSES, MESSAGES
+    rows = [(x, count, *(by_route[path, x] for path in paths)) for x, count in outcomes.items()]
+    output.table([("outcome", "requests", *paths), *rows])
     print("\nResident MB, at each tenth of the run:", *memory)
     if outcomes["WRONG"]:
         raise SelfspecError(f"{outcomes['WRONG']} requests had the wrong outcome")
@@ -74,31 +97,60 @@ def main(args: Namespace) -> None:
 
 def _request(rng: random.Random, texts: list[str]) -> tuple[str, dict[str, Any]]:
     (path, own), text = rng.choice(KINDS), rng.choice(texts)
-    body = {"max_tokens": rng.randrange(1, 32), "stream": rng.random() < 0.5}
+    limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
+    body = {limit: rng.randrange(1, 32), "stream": rng.random() < 0.5}
     sampling: Any = rng.choice(
         [{"temperature": 0}, {"temperature": 0.8, "seed": rng.randrange(99)}]
     )
-    prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+    prompt = {COMPLETE: {"prompt": text}, RESPONSES: {"input": text}}.get(
+        path, {"messages": [{"role": "user", "content": text}]}
+    )
     return path, body | sampling | prompt | own
 
 
-def _reply(server: Server, path: str, body: dict[str, Any]) -> dict[int, Any]:
-    """Its choices. Where a stream is cut into events depends on the drafts, so they are joined."""
-    found: dict[int, Any] = {}
+def _reply(server: Server, path: str, body: dict[str, Any]) -> dict[Any, Any]:
+    """Its parts. Where a stream is cut into events depends on the drafts, so they are joined."""
+    found: dict[Any, Any] = {}
     with closing(server.send(path, body)) as connection:
         if (response := connection.getresponse()).status != 200:
             raise SelfspecError(f"status {response.status}: {response.read()!r}")
         for event in events(response) if body["stream"] else [json.load(response)]:
-            for choice in event["choices"]:
-                found[choice["index"]] = _joined(found.get(choice["index"]), choice)
+            for key, part in _parts(event):
+                found[key] = _joined(found.get(key), part)
+    if not found:
+        raise SelfspecError(f"a reply of {path} was empty")
     return found
 
 
+def _parts(event: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """What an event or a whole reply adds to each choice, item or block, and how it ends."""
+    match event:
+        case {"error": dict(error)}:
+            raise SelfspecError(f"a reply failed: {error}")
+        case {"choices": choices}:
+            yield from ((choice["index"], choice) for choice in choices)
+        case {"type": "response.completed" | "response.incomplete", "response": response}:
+            yield from _parts(response)
+        case {"object": "response", "status": status, "output": items}:
+            yield status, items
+        case {"output_index": index, "delta": text}:
+            yield index, text
+        case {"type": "message", "stop_reason": reason, "content": blocks}:
+            yield reason, blocks
+        case {"type": "content_block_start", "index": index, "content_block": block}:
+            yield index, block
+        case {"type": "content_block_delta", "index": index, "delta": delta}:
+            yield index, {name: x for name, x in delta.items() if name != "type"}
+        case {"type": "message_delta", "delta": ending}:
+            yield "end", ending
+
+
 def _joined(earlier: Any, later: Any) -> Any:
-    """Without the ids of tool calls, which are random."""
+    """Without the ids of items and tool calls."""
     if isinstance(later, dict):
         known = earlier or {}
-        return known | {k: _joined(known.get(k), x) for k, x in later.items() if k != "id"}
+        fixed = {name: x for name, x in later.items() if name not in RANDOM_FIELDS}
+        return known | {name: _joined(known.get(name), x) for name, x in fixed.items()}
     if isinstance(later, list):
         return (earlier or []) + [_joined(None, x) for x in later]
     return (earlier or "") + later if isinstance(later, str) else later
