@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -84,6 +84,12 @@ class Pipeline:
         from selfspec.sampling.grammars import Grammars  # A start need not wait for llguidance.
 
         return Grammars(self.prompts.tokenizer, self.model.vocabulary)
+
+    def prepare(self) -> None:
+        """Indexes the vocabulary now. Later, that would hold Python's lock and stop streams."""
+        self.prompts.prepare()
+        with suppress(SelfspecError):  # A request that needs the index will be told.
+            _ = self.grammars.index
 
     def __reduce__(self) -> NoReturn:
         raise SelfspecError(

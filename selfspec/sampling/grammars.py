@@ -69,12 +69,13 @@ class Grammars:
     @cached_property
     def index(self) -> LLTokenizer:
         """It knows the bytes of each token."""
-        arguments = self._index_arguments()
+        arguments = self._index_arguments
         try:
             return LLTokenizer(*arguments)
         except ValueError as error:
             raise SelfspecError(f"llguidance refuses the tokenizer: {first_line(error)}") from error
 
+    @cached_property
     def _index_arguments(self) -> tuple[str, int, int]:
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise SelfspecError("structured output needs a tokenizer of the tokenizers library")
@@ -87,7 +88,7 @@ class Grammars:
 
     def _compile(self, lark: str, tenant: str) -> LLMatcher:
         """Each tenant has its own, or a quick reply would show that another had sent the same."""
-        if len(lark) > LONGEST_UNTRIED and not survives(self._index_arguments(), lark):
+        if len(lark) > LONGEST_UNTRIED and not survives(self._index_arguments, lark):
             raise SelfspecError("unsupported schema or regex: it is too large or too deep")
         limits = LLParserLimits(max_items_in_row=MOST_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self.index, lark, log_level=0, limits=limits)

@@ -34,6 +34,7 @@ from selfspec.serving.worker import Worker
 class Service:
     def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
+        pipeline.prepare()
         pipeline.engine.scheduler.prefixes.grain = PREFIX_GRAIN
         self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
         self.worker = Worker(pipeline.engine, self._metrics, settings.capacity)

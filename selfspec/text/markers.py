@@ -57,6 +57,11 @@ class Markers:
         self._initials = {name[0] for name in self._names}
         self._deleted = _DELETES.findall(template)
 
+    def prepare(self) -> None:
+        """Does now the slow work that the first typed marker would need."""
+        if self._core:
+            self.tokenize("", start=False)
+
     def escape_messages(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """A reply keeps its tags in its text, so in an assistant's content they stay tokens."""
         escaped: list[dict[str, Any]] = self.escape([dict(message) for message in messages])

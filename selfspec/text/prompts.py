@@ -71,6 +71,11 @@ class PromptFormat:
     def markers(self) -> Markers:
         return Markers(self.tokenizer, self.template)
 
+    def prepare(self) -> None:
+        """Does now the slow work that an unusual prompt would need."""
+        self.markers.prepare()
+        _ = self._longest_token
+
     def encode(self, prompt: Prompt, options: Options = PLAIN, escaped: bool = False) -> list[int]:
         """Checked ids for text, chat messages or ready-made ids.
 
