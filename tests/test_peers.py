@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import tiny
 
+from selfspec.loading.opening import open_checkpoint
+
 SCRIPT = Path(__file__).parents[1] / "scripts" / "peers" / "run.py"
 
 
@@ -104,9 +106,21 @@ def test_measuring_the_server(tmp_path):
         "the library's" in x for x in measure("server", prompts, "--model", model, "--turns", 1)
     )
     rows = measure("soak", prompts, "--model", model, "--requests", 30)
-    assert [rows[x] for x in ("refused", "cancelled", "the same")] == [["3"], ["6"], ["21"]]
+    assert [rows[x][0] for x in ("refused", "cancelled", "the same")] == ["3", "6", "21"]
+    assert len(rows["the same"]) == 5 and "0" not in rows["the same"]  # On each route.
     rows = measure("schemas", "--model", model, "--turns", 1, "--samples", 2)
     assert rows["person"][-3:] == ["0", "2", "0"]  # Six tokens are too few for any.
+
+
+def test_measuring_pauses(monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    script, model = import_module("measure_server"), tiny.save(tmp_path, vocab_size=300)
+    monkeypatch.setattr(script, "LARGE_BODY", 4000)
+    monkeypatch.setattr(script, "LONG_PROMPT", 20)
+    script._print_pauses(model, open_checkpoint(str(model)).prompts, [[1, 2, 3]])
+    rows = (re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[1:-2])
+    refused = [name for name, status, *_ in rows if status != "200"]
+    assert refused and all("forced bytes" in name or "4 MB" in name for name in refused)
 
 
 @pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the peers extra")

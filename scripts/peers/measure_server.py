@@ -94,7 +94,7 @@ def _heavy_requests(long: list[int], vocabulary: int) -> dict[str, Request]:
         "slow masks": complete(json_schema={"anyOf": lists}),
         "4 MB of text": complete("1" * LARGE_BODY, n=1),
         "4 MB of markers": chat("<|endoftext|><|end_of_text|></s>" * (LARGE_BODY // 32)),
-        "100,000 messages": chat("Hi", 100_001),
+        "4 MB of short messages": chat("Hi", LARGE_BODY // 40 + 1),
         "128 long prompts": complete([long] * 128, n=1, most=1),
         "a long prompt, 15 choices": complete(long, most=8, user="someone"),
         "a repetitive prompt": complete(long[:2] * (len(long) // 2), temperature=0),
