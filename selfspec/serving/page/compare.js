@@ -31,5 +31,6 @@ function verdict(on, off) {
   const same = "The two texts are identical";
   if (!on.guessed) return `${same}, and nothing was guessed.`;
   if (!on.speed || !off.speed) return `${same}, but too short to time.`;
-  return `${same}, and guessing ran at ${(on.speed / off.speed).toFixed(2)} times the speed.`;
+  const speeds = `${on.speed.toFixed(1)} tokens/s against ${off.speed.toFixed(1)}`;
+  return `${same}. Guessing gave ${speeds}, or ${(on.speed / off.speed).toFixed(2)} times the speed.`;
 }
