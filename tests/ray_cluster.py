@@ -12,7 +12,8 @@ def start():
     replicas._connect(None, cpus=2)
     import ray
 
-    return os.getpid(), os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    return os.getpid(), dict(os.environ)
 
 
 def stop():

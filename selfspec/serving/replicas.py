@@ -121,8 +121,8 @@ def _leave_cluster() -> None:
     while APPLICATION in serve.status().applications:
         with suppress(TimeoutError):  # Ray waits a minute at most, and a drain may take longer.
             serve.delete(APPLICATION)
-    if not serve.status().applications:
-        serve.shutdown()
+    if os.environ.get("RAY_ADDRESS") and not serve.status().applications:
+        serve.shutdown()  # A Ray of our own ends with us, and more quietly.
 
 
 def _keep_replica_on_loopback() -> None:
