@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -122,4 +123,6 @@ def _app(args: Namespace, settings: ServerSettings) -> "FastAPI":
             os._exit(130)  # The thread cannot be interrupted, and Python would wait for it.
     gc.collect()
     gc.freeze()  # Or each full collection would stop every stream to go over what the load left.
+    # Each kernel gives up Python's lock, and waits this long for a thread that renders a template.
+    sys.setswitchinterval(0.001)
     return make_app(pipeline, settings)
