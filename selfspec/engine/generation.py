@@ -19,6 +19,7 @@ from selfspec.planning.drafts import Draft
 from selfspec.planning.planner import Planner
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.logprobs import Logprob, logprob
+from selfspec.sampling.openers import at_own_odds
 from selfspec.sampling.processors import process
 from selfspec.sampling.rules import needs_fixed_drafts
 from selfspec.sampling.sampling import Bias
@@ -44,6 +45,7 @@ class Extras:
     bias: Bias | None = None
     grammar: str | None = None  # In Lark. It takes the place of the options' schema or regex.
     reasoning: Reasoning | None = None  # How the reply may reason. See `TextStream`.
+    openers: tuple[int, ...] = ()  # Tokens that begin a call in the answer's place.
     ignore_eos: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
@@ -79,6 +81,7 @@ class Generation(Sequence):
         self.drafts_for = None if needs_fixed_drafts(context.rule, options.seed) else self.request
         self._rule, self._ends, self._text = context.rule, context.ends, text
         self._pieces: list[str] = []
+        self._openers = extras.openers
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
         self._scoring, sampling = scoring, context.rule.sampling
         changed = sampling.penalises or options.logits_processors or constraint or scoring
@@ -127,8 +130,10 @@ class Generation(Sequence):
         if processors:
             scores = process(processors, self.tokens, scores)
         if self._constraint:
-            scores = self._constraint.mask(scores)
+            free, scores = scores, self._constraint.mask(scores)
             self._constraint.check()
+            if self._openers and not self._text.answering:
+                scores = at_own_odds(self._openers, free, scores)
         if (processors or self._constraint or self._scoring) and not np.isfinite(scores.max()):
             raise SelfspecError("the grammar or the logits processors leave no token to choose")
         token = rule.choose(scores, len(self.tokens), self.candidates())

@@ -9,7 +9,7 @@ from selfspec.pipeline import Pipeline
 from selfspec.serving.errors import ApiError
 from selfspec.serving.generations import generations
 from selfspec.serving.replies import ChatReply, Reply
-from selfspec.serving.reply_grammar import grammar_after
+from selfspec.serving.reply_grammar import grammar_after, opening_tokens
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.request import ChatRequest, Json, Request
 from selfspec.serving.tools import Tools, encode_with_tools
@@ -49,7 +49,8 @@ def replies_to(
 ) -> list[Reply]:
     ids, continues, options, tools = prompt
     grammar, reasoning = grammar_after(pipeline, ids, options, tools, tenant.name)
-    extras = Extras(grammar=grammar, reasoning=reasoning, tenant=tenant)
+    openers = opening_tokens(pipeline, tools) if tools and tools.shaped else ()
+    extras = Extras(grammar=grammar, reasoning=reasoning, openers=openers, tenant=tenant)
     return [
         ChatReply(pipeline, asked, generation, ReplyParser(reasoning, tools))
         for generation in generations(pipeline, asked, ids, continues, options, extras)

@@ -29,6 +29,14 @@ def grammar_after(
     return grammar, reasoning._replace(possible=bool(reasoning.tags or not grammar))
 
 
+def opening_tokens(pipeline: Pipeline, tools: Tools) -> tuple[int, ...]:
+    """The first token of an opener, however it is spelled."""
+    starts = {tag[: end + 1] for tag in tools.format.openers for end in range(len(tag))}
+    tokenize = pipeline.grammars.index.tokenize_str
+    firsts = {tokenize(start, parse_special=True)[0] for start in starts}
+    return tuple(token for token in firsts if token < pipeline.model.vocabulary)
+
+
 def _check(pipeline: Pipeline, grammar: str, tools: Tools, tenant: str) -> None:
     """llguidance names the keyword that it refuses, but not the function."""
     try:

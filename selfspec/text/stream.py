@@ -26,8 +26,13 @@ class TextStream:
         self._source = None if tokenizer is None else Detokenizer(tokenizer, prompt)
         self._held = ""
         self._reader = ReasoningReader(reasoning) if reasoning else None  # Until the answer begins.
-        if self._reader and any(x in stop for x in self._reader.closers.values() for stop in stops):
-            self._reader = None
+        closers = self._reader.closers.values() if self._reader else ()
+        self._waits = not any(closer in stop for closer in closers for stop in stops)
+
+    @property
+    def answering(self) -> bool:
+        """Whether the answer has begun."""
+        return self._reader is None
 
     @property
     def stopped(self) -> bool:
@@ -50,16 +55,15 @@ class TextStream:
         return self._release(self._source.close(), last=True)
 
     def _release(self, new: str, last: bool) -> str:
-        if not self.stops:
-            return new
         text, thought = self._held + new, ""
-        if self._reader:
-            _, answer = self._reader.push(new, last)
-            if self._reader.undecided:
-                self._held = text
-                return ""
-            thought, text = text.removesuffix(answer), answer
-            self._reader = None if answer else self._reader
+        if reader := self._reader:
+            _, answer = reader.push(new, last)
+            self._reader = None if answer else reader
+            if self.stops and self._waits:
+                if reader.undecided:
+                    self._held = text
+                    return ""
+                thought, text = text.removesuffix(answer), answer
         if found := [stop for stop in self.stops if stop in text]:
             self.stop = min(found, key=text.index)
             return thought + text[: text.index(self.stop)]

@@ -98,6 +98,8 @@ class Flattener:
         if len(others) == 1:
             case = _merged(self.flat(others[0], hidden, within))
             listed = {**_typed(types_of(case)), "enum": values_of(case)} if values_of(case) else {}
+            if own.get("default", "") is None:  # Some templates fail on it, beside an enum.
+                own = {key: value for key, value in own.items() if key != "default"}
             return _merged(case, listed, nullable, own)
         shown = [_merged(self.flat(x, {"$ref"} & set(hidden), within)) for x in others]
         listed_cases = json.dumps(shown, ensure_ascii=False, default=str)

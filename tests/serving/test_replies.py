@@ -9,6 +9,7 @@ import numpy as np
 import openai
 import pytest
 import tiny
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from served import chat_request, serving
@@ -325,6 +326,22 @@ def test_a_stop_string_waits_for_the_answer(reasoning, text, stops, wanted):
     stream = TextStream(BYTES, stops, reasoning=reasoning)
     said = "".join(stream.push(token) for token in BYTES.encode(text) if not stream.stopped)
     assert (said + stream.close(), stream.stop) == wanted
+
+
+@pytest.mark.parametrize("opened", ["", "<think>"])
+def test_a_model_that_wants_prose_gives_the_schemas_content_and_no_call(opened):
+    reciter = Reciter(words := speaking("<think>", opened))
+
+    def leaning(ids, scores):
+        return scores + 50 * (torch.arange(259) == words.encode("<")[0])
+
+    thought = "<think>Hm</think>\n" if opened else ""
+    shaped = dict(tools=TOOLS, extra_body={"json_schema": {"const": 7}})
+    with serving(words, logits_processors=[leaning, reciter], max_new_tokens=300) as server:
+        reciter.script = f"{thought}It is seven."
+        assert server.chat(**shaped).choices[0].message.content == "7"
+        reciter.script = thought + written("<tool_call>")
+        assert len(server.chat(**shaped).choices[0].message.tool_calls) == 2
 
 
 def test_the_server_stops_after_the_reasoning_and_names_a_function_that_it_refuses():

@@ -153,6 +153,17 @@ def test_a_schema_is_spelled_out_for_a_template_that_cannot_follow_it(own, wante
     assert whole["properties"]["a"] == own and whole["$defs"] == DEFINED
 
 
+def test_a_template_that_fails_on_any_tool_of_ours_has_hidden_nothing():
+    template = "{{ tools[0].function.parameters.properties.a | tojson }}"
+    assert json.loads(shown(template, PLACE)) == PLACE
+
+
+def test_an_optional_enum_loses_its_null_default():
+    template = SPELLING.replace("{{ x.enum }}", "{{ x.enum }}{{ '=' + x.default | default('') }}")
+    own = {"anyOf": [{"enum": ["x"]}, NULL], "default": None}
+    assert shown(template, own) == "object(a:string?['x']= )"
+
+
 @pytest.mark.parametrize("keyword", ["properties", "anyOf", "allOf"])
 @pytest.mark.parametrize("count", [20, 2000])
 def test_references_that_double_at_each_step_keep_the_prompt_in_proportion(keyword, count):
