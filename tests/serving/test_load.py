@@ -153,11 +153,13 @@ def test_a_stream_is_kept_alive_while_a_call_is_written(monkeypatch, path):
 
     def counting(_, scores):
         passes.append(1)
+        if len(passes) % 20 == 0:
+            server.ask("/health")  # So the event loop has had a turn.
         return scores
 
     words = tiny.tokenizer()
     words.chat_template = "{# tools <tool_call> #}" + tiny.TEMPLATE
-    with serving(words, logits_processors=[counting], max_new_tokens=200) as server:
+    with serving(words, logits_processors=[counting], max_new_tokens=200, draft="none") as server:
         assert server.send(path, body | {"stream": True}).getresponse().read().count(sign) > 2
 
 
