@@ -300,6 +300,12 @@ def test_a_loose_function_may_be_malformed(template, schema):
     assert not asked.allows("No call.")
 
 
+def test_bare_values_that_would_make_a_huge_grammar_are_refused():
+    properties = {f"p{number}": {"$ref": "#/$defs/some"} for number in range(3000)}
+    with pytest.raises(SelfspecError, match="too large for this model"):
+        Asked(QWEN, tool(properties, strict=True, **DEFINED)).constraint()
+
+
 def test_parameters_may_be_a_reference():
     node = {"type": "object", "properties": {"a": TEXT, "next": {"$ref": "#/$defs/node"}}}
     schema = {"$ref": "#/$defs/node", "$defs": {"node": node}}

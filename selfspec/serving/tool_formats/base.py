@@ -3,15 +3,18 @@
 import json
 import math
 import re
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from selfspec.errors import SelfspecError
 from selfspec.sampling.grammars import json_rule
 from selfspec.serving.request import Json
 from selfspec.text.schemas import Schema
 
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+LONGEST = 4 << 20  # Characters. Each part that is JSON may hold a copy of the whole schema.
 Quote = Callable[[str], str]  # From text to a term of Lark. See `Grammars.literal`.
 
 
@@ -51,6 +54,26 @@ class ToolFormat(ABC):
     def history(self, messages: list[Json]) -> list[Json]:
         """A conversation as this format's templates insist on having it."""
         return messages
+
+
+class Rules:
+    """Those of Lark that one function's call refers to. Their names begin with the `prefix`."""
+
+    def __init__(self, function: str) -> None:
+        self.prefix, self.lines = f"of_{zlib.crc32(function.encode()):x}", list[str]()
+        self._function, self._length = function, 0
+
+    def named(self, term: str, terminal: bool = False) -> str:
+        name = f"{self.prefix}_part{len(self.lines)}"
+        name = name.upper() if terminal else name
+        self.add(f"{name}: {term}")
+        return name
+
+    def add(self, rule: str) -> None:
+        self.lines.append(rule)
+        self._length += len(rule)
+        if self._length > LONGEST:
+            raise SelfspecError(f"the parameters of {self._function} are too large for this model")
 
 
 def spelled(tags: Sequence[str]) -> str:

@@ -6,19 +6,17 @@ What these rules cannot enforce, such as a text's pattern, is enforced as JSON. 
 
 import json
 import re
-import zlib
 from abc import ABC, abstractmethod
 from typing import Any
 
 from selfspec.errors import SelfspecError
 from selfspec.sampling.keywords import assertions
-from selfspec.serving.tool_formats.base import OBJECT_KEYWORDS, Quote, part_rule, until
+from selfspec.serving.tool_formats.base import OBJECT_KEYWORDS, Quote, Rules, part_rule, until
 from selfspec.serving.tool_formats.literal_reader import BARE_KEY
 from selfspec.text.schemas import Schema, referred
 
 TYPES = "string", "number", "boolean", "null", "array", "object"
 ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
-LONGEST = 4 << 20  # Characters. Each part that is JSON may hold a copy of the whole schema.
 KEY = r"/[A-Za-z_][A-Za-z0-9_.-]*/"
 
 
@@ -31,10 +29,8 @@ class LiteralRules(ABC):
 
     def __init__(self, name: str, schema: Schema, strict: bool, quote: Quote) -> None:
         self._name, self._root, self._strict, self._quote = name, schema, strict, quote
-        self._prefix = f"of_{zlib.crc32(name.encode()):x}"
         self._names: dict[str, str] = {}
-        self._rules: list[str] = []
-        self._length = 0
+        self._rules = Rules(name)
 
     @abstractmethod
     def _any_text(self) -> str: ...
@@ -56,14 +52,14 @@ class LiteralRules(ABC):
             members = self._members(root, sign, bare=True)
         except RecursionError as error:
             raise SelfspecError(f"the parameters of {self._name} are too deep") from error
-        return "\n".join([f"{_term(head)} {members} {_term(tail)}", *self._rules])
+        return "\n".join([f"{_term(head)} {members} {_term(tail)}", *self._rules.lines])
 
     def _value(self, schema: Any) -> str:
         key = json.dumps(schema := {} if schema is True else schema)
         if key not in self._names:
-            name = self._names[key] = f"{self._prefix}_value{len(self._names)}"
+            name = self._names[key] = f"{self._rules.prefix}_value{len(self._names)}"
             own = self._own(schema) if isinstance(schema, dict) else None
-            self._add(f"{name}: {own or part_rule(schema, self._root, self._strict)}")
+            self._rules.add(f"{name}: {own or part_rule(schema, self._root, self._strict)}")
         return self._names[key]
 
     def _own(self, schema: Schema) -> str | None:
@@ -123,20 +119,9 @@ class LiteralRules(ABC):
                 head = f"{self._constant(key)} {_term(sign)}"
             member = f"{head} {self._value(schema['properties'][key])}"
             optional = key not in schema.get("required", ())
-            first = self._named(f"{member} {later}{f' | {first}' if optional else ''}")
-            later = self._named(f"({self.comma} {member}){'?' if optional else ''} {later}")
+            first = self._rules.named(f"{member} {later}{f' | {first}' if optional else ''}")
+            later = self._rules.named(f"({self.comma} {member}){'?' if optional else ''} {later}")
         return first
-
-    def _named(self, term: str) -> str:
-        name = f"{self._prefix}_part{len(self._rules)}"
-        self._add(f"{name}: {term}")
-        return name
-
-    def _add(self, rule: str) -> None:
-        self._rules.append(rule)
-        self._length += len(rule)
-        if self._length > LONGEST:
-            raise SelfspecError(f"the parameters of {self._name} are too large for this model")
 
 
 class GemmaRules(LiteralRules):
@@ -144,9 +129,9 @@ class GemmaRules(LiteralRules):
     MARK = '<|"|>'
 
     def _any_text(self) -> str:
-        mark, name = self._quote(self.MARK), f"{self._prefix}_text"
-        if (rule := until(name, [self.MARK], self._quote)) not in self._rules:
-            self._add(rule)
+        mark, name = self._quote(self.MARK), f"{self._rules.prefix}_text"
+        if (rule := until(name, [self.MARK], self._quote)) not in self._rules.lines:
+            self._rules.add(rule)
         return f"{mark} {name}"
 
     def _constant(self, value: str | bool | None) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from selfspec.serving.tool_formats.base import (
     Call,
     Parameters,
     Quote,
+    Rules,
     closed,
     match,
 )
@@ -21,8 +21,8 @@ from selfspec.serving.tool_formats.json_calls import Hermes
 from selfspec.text.schemas import Schema
 
 KEY = r"[^>\n]+"
-# Nothing is escaped, so a closing tag ends a value only if what follows it belongs to the call.
 GAP = r"[ \t\r\n]*"
+# Nothing is escaped, so a closing tag ends a value only if what follows it belongs to the call.
 PARAMETER = re.compile(
     rf"""\s*<parameter=({KEY})>\n?(.*?)
     (?: \n</parameter>(?=\n</function>)
@@ -49,50 +49,42 @@ class Qwen(Hermes):
         return [Call(head[1], arguments)], closed(text[at + tail.end() :], "</tool_call>")
 
     def rule(self, name: str, schema: Schema, strict: bool, quote: Quote) -> str:
-        """A value's term takes in the tag that follows it, so each leads on to the next."""
+        """Bare text ends only at the tag after its own, so each value's term takes that in too."""
         keys, required = list(_properties(schema)), schema.get("required", [])
         plain = isinstance(required, list) and all(x in keys for x in required)
         plain &= all(re.fullmatch(KEY, key) for key in keys)
         if not plain or (strict and assertions(schema) - OBJECT_KEYWORDS):
             raise SelfspecError(f"for this model, {name} must have plain properties as parameters")
-        prefix, rules = f"of_{zlib.crc32(name.encode()):x}", list[str]()
-        following, may_end = "", True  # The rule for the parameters that are left, if any.
+        rules, (parameter, end) = Rules(name), ("<parameter=", "</function>")
+        # From the last parameter back: the tags that may come next, and the rule that follows each.
+        sequels = {end: ""}
         if not keys and schema.get("additionalProperties") is not False:
-            following = prefix
-            value, terminals = _ended(prefix, _value(schema, ""), strict, following, may_end)
-            rules += [f"{prefix}: /{KEY}>\\n/ ({value})", *terminals]
-        for number, key in enumerate(reversed(keys)):
-            own, head = f"{prefix}_{number}", json.dumps(f"{key}>\n", ensure_ascii=False)
-            value, terminals = _ended(own, _value(schema, key), strict, following, may_end)
-            skipped = f" | {following}" if following and key not in required else ""
-            rules += [f"{own}: {head} ({value}){skipped}", *terminals]
-            following, may_end = own, may_end and key not in required
-        starts = (f"{json.dumps(tag)} {rest}" for tag, rest in _sequels(following, may_end))
+            sequels[parameter] = rules.prefix
+            value = _ended(_value(schema, ""), strict, sequels, rules)
+            rules.add(f"{rules.prefix}: /{KEY}>\\n/ ({value})")
+        for key in reversed(keys):
+            head = json.dumps(f"{key}>\n", ensure_ascii=False)
+            own = f"{head} ({_ended(_value(schema, key), strict, sequels, rules)})"
+            if key in required:
+                sequels = {}
+            skipped = f" | {sequels[parameter]}" if parameter in sequels else ""
+            sequels[parameter] = rules.named(own + skipped)
         head = quote(f"<function={name}>\n")
-        return "\n".join([f"{head} ({' | '.join(starts)})", *rules])
+        starts = " | ".join(f"{json.dumps(tag)} {rest}" for tag, rest in sequels.items())
+        return "\n".join([f"{head} ({starts})", *rules.lines])
 
 
-def _sequels(following: str, may_end: bool) -> list[tuple[str, str]]:
-    """The tags that may come next, each with the rule for what comes after it."""
-    sequels = [("<parameter=", following)] if following else []
-    return [*sequels, ("</function>", "")] if may_end else sequels
-
-
-def _ended(
-    name: str, value: BareValue, strict: bool, following: str, may_end: bool
-) -> tuple[str, list[str]]:
-    """A term for a value and the rest of its call, and the terminals that it refers to."""
-    text, other = value.text_term(), value.json_term(strict)
-    cases, terminals = [], []
-    for number, (tag, rest) in enumerate(_sequels(following, may_end)):
-        if other:
-            cases.append(f'({other}) "\\n</parameter>\\n" {json.dumps(tag)} {rest}')
-        if text:
-            terminal = f"{name.upper()}_TEXT{number}"
-            end = f'"</parameter>" /{GAP}/ {json.dumps(tag)}'
-            terminals.append(f"{terminal}: ({text} & ~{HOLDS_AN_END}) {end}")
-            cases.append(f"{terminal} {rest}")
-    return " | ".join(cases), terminals
+def _ended(value: BareValue, strict: bool, sequels: dict[str, str], rules: Rules) -> str:
+    """A term for a value and the rest of its call."""
+    cases = []
+    if term := value.json_term(strict):
+        name = rules.named(f'({term}) "\\n</parameter>\\n"')
+        cases += [f"{name} {json.dumps(tag)} {rest}" for tag, rest in sequels.items()]
+    if text := value.text_term():
+        for tag, rest in sequels.items():
+            whole = f'({text} & ~{HOLDS_AN_END}) "</parameter>" /{GAP}/ {json.dumps(tag)}'
+            cases.append(f"{rules.named(whole, terminal=True)} {rest}")
+    return " | ".join(cases)
 
 
 def _properties(schema: Schema) -> Mapping[str, Any]:
