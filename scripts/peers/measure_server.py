@@ -126,9 +126,10 @@ def _beside(server: Server, path: str, body: dict[str, Any]) -> tuple[int, float
 def _longest_pause(server: Server, flowing: Event, done: Event) -> float:
     """With `logprobs`, a token makes an event even if it has no text."""
     body = {"prompt": "Once", "temperature": 0, "stream": True, "ignore_eos": True, "logprobs": 0}
+    body["max_tokens"] = 4096  # With no limit, it could have all the memory set aside for it.
     longest = 0.0
     while True:
-        with closing(server.send(COMPLETE, body | {"max_tokens": 10**6})) as connection:
+        with closing(server.send(COMPLETE, body)) as connection:
             if (response := connection.getresponse()).status != 200:
                 raise selfspec.SelfspecError(f"status {response.status}: {response.read()!r}")
             for earlier, later in pairwise(perf_counter() for _ in events(response)):
