@@ -13,7 +13,7 @@ LEAST = 0.02  # A less likely guess is almost never worth a row.
 class Ranked(SteppingSource):
     def propose(self, tree: DraftTree, node: Node) -> Proposals:
         context, scores = self.context, (yield from tree.step(self.drafter))
-        if not tree.room:  # Its time has run out.
+        if not tree.has_time():
             return []
         logits = context.adjusted(tree.logits(scores, node), scores.ids, node.path)
         forecast = context.rule.forecast(logits, scores.ids, len(context.tokens) + len(node.path))

@@ -59,17 +59,13 @@ class DraftTree(Tree):
         batch_rows: int,
         has_time: Callable[[], bool] = lambda: True,
     ) -> None:
-        """With no drafts, the pass has `batch_rows`."""
+        """A guess may be `room` deep. With no drafts, the pass has `batch_rows`."""
         super().__init__(state, token)
-        self._room, self.batch_rows, self._has_time = room, batch_rows, has_time
+        self.room, self.batch_rows = room, batch_rows
+        self.has_time = has_time  # Whether there is still time to add a guess.
         self.root = Node(token, row=0)
         self.nodes = [self.root]  # By row.
         self.steps: list[tuple[Drafter, int]] = []  # Each so far, with the rows that it ran.
-
-    @property
-    def room(self) -> int:
-        """How deep a new guess may be. When the time for drafting is over, none may be added."""
-        return self._room if self._has_time() else 0
 
     def step(self, drafter: Drafter) -> Generator[Drafter, Scores, Scores]:
         """Has the engine run `drafter` on the rows that are new to it, with other texts' rows."""

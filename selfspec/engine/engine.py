@@ -16,7 +16,7 @@ from selfspec.drafting.recalled.store import Store
 from selfspec.drafting.tree import DraftTree
 from selfspec.engine.scheduler import Scheduler
 from selfspec.engine.sequence import Sequence
-from selfspec.engine.time_slices import TimeSlices
+from selfspec.engine.time_slices import TimeSlice, TimeSlices
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Turns
 from selfspec.planning.planner import Plan, resume
@@ -95,6 +95,10 @@ class Engine:
         self._batch = []
 
 
+def _draft_slice(sequence: Sequence, slices: TimeSlices) -> TimeSlice:
+    return slices[sequence.slice_key if sequence.timed_drafts else None]
+
+
 def _teach(sequences: list[Sequence], slices: TimeSlices) -> list[Sequence]:
     """Brings up to date the sources that this round will ask. Returns those that did not fail.
 
@@ -103,7 +107,7 @@ def _teach(sequences: list[Sequence], slices: TimeSlices) -> list[Sequence]:
     for sequence in sequences:
         try:
             if not sequence.planner.resting:
-                with slices[sequence.drafts_for] as own:
+                with _draft_slice(sequence, slices) as own:
                     sequence.teach(own.has_time)
         except Exception as error:  # Such as running out of memory.
             sequence.fail(error)
@@ -121,12 +125,12 @@ def _new_trees(
 ) -> dict[Sequence, DraftTree]:
     """The drafts of one request are only as deep as fits in one chunk, with its prompts' rows."""
     trees, batch_rows = {}, len(replies) + sum(map(len, chunks.values()))
-    siblings = Counter(x.request for x in replies)
+    siblings = Counter(x.slice_key for x in replies)
     for x in replies:
-        room, has_time = x.room, slices[x.drafts_for].has_time
-        if x.drafts_for:
-            read = sum(len(chunk) for other, chunk in chunks.items() if other.request is x.request)
-            room = min(room, max((x.runner.model.chunk - read) // siblings[x.request] - 1, 0))
+        room, has_time = x.room, _draft_slice(x, slices).has_time
+        if x.timed_drafts:
+            read = sum(len(chunks[other]) for other in chunks if other.slice_key is x.slice_key)
+            room = min(room, max((x.runner.model.chunk - read) // siblings[x.slice_key] - 1, 0))
         trees[x] = DraftTree(x.state, x.tokens[-1], room, batch_rows, has_time)
     return trees
 
@@ -138,7 +142,7 @@ def _draft(trees: dict[Sequence, DraftTree], slices: TimeSlices) -> dict[Sequenc
     while scores:
         asking = {}
         for x in scores:
-            with slices[x.drafts_for]:
+            with _draft_slice(x, slices):
                 if drafter := _resume(x, plans[x], scores[x]):
                     asking[x] = drafter
         scores = {}
@@ -186,7 +190,7 @@ def _advance(sequences: list[Sequence]) -> None:
     slices = TimeSlices()
     for sequence in sequences:
         try:
-            with slices[sequence.request] as own:
+            with slices[sequence.slice_key] as own:
                 sequence.advance(own.has_time)
         except Exception as error:
             sequence.fail(error)

@@ -24,7 +24,7 @@ from selfspec.sampling.processors import process
 from selfspec.sampling.rules import needs_fixed_drafts
 from selfspec.sampling.sampling import Bias
 from selfspec.sampling.scoring import Scoring
-from selfspec.text.reasoning import Reasoning
+from selfspec.text.reasoning import ReasoningFormat
 from selfspec.text.stream import TextStream
 
 
@@ -44,16 +44,16 @@ class Extras:
 
     bias: Bias | None = None
     grammar: str | None = None  # In Lark. It takes the place of the options' schema or regex.
-    reasoning: Reasoning | None = None  # How the reply may reason. See `TextStream`.
+    reasoning: ReasoningFormat | None = None  # How the reply may reason. See `TextStream`.
     openers: tuple[int, ...] = ()  # Tokens that begin a call in the answer's place.
     ignore_eos: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     tenant: Tenant = OWNER
-    request: object = field(default_factory=object)  # The same for all of one request's choices.
+    slice_key: object = field(default_factory=object)  # Its choices share a slice of time.
 
 
-NO_EXTRAS = Extras(request=None)
+NO_EXTRAS = Extras(slice_key=None)
 
 
 class Generation(Sequence):
@@ -77,8 +77,9 @@ class Generation(Sequence):
         self.logprobs: list[Logprob] = []  # Of the new tokens, if the options ask.
         self.prompt_logprobs: list[Logprob] = []  # From its second token on.
         self._unscored: deque[tuple[np.ndarray, int]] = deque()  # Its tokens, with their logits.
-        self.request = extras.request
-        self.drafts_for = None if needs_fixed_drafts(context.rule, options.seed) else self.request
+        self.slice_key = extras.slice_key
+        repeats = needs_fixed_drafts(context.rule, options.seed)
+        self.timed_drafts = self.slice_key is not None and not repeats
         self._rule, self._ends, self._text = context.rule, context.ends, text
         self._pieces: list[str] = []
         self._openers = extras.openers

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from selfspec.blocks.model import Model
 from selfspec.blocks.runner import Runner
 from selfspec.blocks.state import State
-from selfspec.engine.sequence import Sequence
+from selfspec.engine.sequence import Sequence, Start
 from selfspec.text.token_ids import Landmarks, shared_length
 
 MOST_KEPT = 8
@@ -17,19 +17,19 @@ WINDOW_DISTANCES = (1,)  # The same for sliding attention, whose snapshots are l
 WORTH_A_SNAPSHOT = 1 / 3  # Of a chunk. Ending one early costs about as much as reading this.
 
 
-class Text(NamedTuple):
+class ReadText(NamedTuple):
     tenant: str
     runner: Runner
     tokens: list[int]  # `state` has read some or all of them.
     state: State
 
     @classmethod
-    def of(cls, sequence: Sequence) -> "Text":
+    def of(cls, sequence: Sequence) -> "ReadText":
         return cls(sequence.tenant, sequence.runner, sequence.tokens, sequence.state)
 
 
 class Offer(NamedTuple):
-    text: Text
+    text: ReadText
     length: int  # How much of the prompt its state can stand for.
     spare: bool  # Whether the state may be taken over.
 
@@ -38,13 +38,13 @@ class Prefixes:
     """The states of the latest finished texts. The very latest stays, whatever its size."""
 
     def __init__(self, model: Model) -> None:
-        self.kept: list[Text] = []
+        self.kept: list[ReadText] = []
         self.model, self.chunk = model, model.chunk
         self.grain = 1  # A prefix is reused in multiples of this many tokens.
         self.most_bytes = max(KEPT_SHARE * model.stored_bytes, LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
-        self.kept.append(Text.of(sequence))
+        self.kept.append(ReadText.of(sequence))
         while len(self.kept) > 1 and (
             len(self.kept) > MOST_KEPT or sum(x.state.bytes for x in self.kept) > self.most_bytes
         ):
@@ -53,14 +53,12 @@ class Prefixes:
     def clear(self) -> None:
         self.kept.clear()
 
-    def resume(
-        self, sequence: Sequence, running: list[Sequence]
-    ) -> tuple[State, list[int], list[int]]:
-        """A state that has read all it can of the prompt, and where to take and keep snapshots."""
+    def resume(self, sequence: Sequence, running: list[Sequence]) -> Start:
+        """From the kept or running text that has read the most of its prompt."""
         prompt = sequence.tokens[:-1]  # The last token must run, to give logits.
         if sequence.scores_prompt:
             prompt = []
-        texts = [*reversed(self.kept), *(Text.of(x) for x in running if not x.error)]
+        texts = [*reversed(self.kept), *(ReadText.of(x) for x in running if not x.error)]
         texts = [x for x in texts if (x.tenant, x.runner) == (sequence.tenant, sequence.runner)]
         texts = [x for x in texts if x.state.long == self.model.is_long(len(sequence.tokens))]
         shared = [
@@ -76,14 +74,15 @@ class Prefixes:
         else:
             state = sequence.runner.new_state(len(sequence.tokens))
         if not state.summaries and not 0 < state.window.reach < sequence.limit:
-            return state, [], []  # It will be able to go back anywhere.
+            return Start(state, [], [])  # It will be able to go back anywhere.
         kept = self._snapshots_kept(sequence.landmarks)
         for place in kept:  # An earlier text may have been too short to need them.
             if state.last_snapshot(place) < place == state.resumable(place):
                 state.snapshot(place, kept)
-        return state, self._snapshots_due(state, len(prompt), max(shared, default=0), kept), kept
+        due = self._snapshots_due(state, len(prompt), max(shared, default=0), kept)
+        return Start(state, due, kept)
 
-    def _offer(self, text: Text, shared: int) -> Offer:
+    def _offer(self, text: ReadText, shared: int) -> Offer:
         length = text.state.resumable(shared)
         return Offer(text, length, text in self.kept and text.state.length - length < MOST_LOST)
 

@@ -58,7 +58,7 @@ class Scheduler:
                 batch.append(sequence)
         slices, ready = TimeSlices(), []
         for sequence in batch:
-            with slices[sequence.request] as own:
+            with slices[sequence.slice_key] as own:
                 if sequence.wants_pass and own.has_time() and _reserve(sequence):
                     ready.append(sequence)
         decoding = [sequence for sequence in ready if sequence.decoding]
@@ -81,7 +81,7 @@ class Scheduler:
                 continue
             if batch and not (_has_place(batch, sequence) and self._has_memory(sequence)):
                 return None
-            with slices[sequence.request] as own:
+            with slices[sequence.slice_key] as own:
                 if not own.has_time():
                     return None
                 if self._join(sequence):
@@ -91,7 +91,7 @@ class Scheduler:
 
     def _join(self, sequence: Sequence) -> bool:
         try:
-            sequence.join(*self.prefixes.resume(sequence, self.running))
+            sequence.join(self.prefixes.resume(sequence, self.running))
         except Exception as error:  # Such as running out of memory.
             sequence.fail(error)
             return False
@@ -109,7 +109,7 @@ def _has_place(batch: list[Sequence], sequence: Sequence) -> bool:
 def _taught(sequence: Sequence, slices: TimeSlices) -> bool:
     """Shows its sources the rest of a finished text, for later ones. It may take some steps."""
     try:
-        with slices[sequence.request] as own:
+        with slices[sequence.slice_key] as own:
             return sequence.teach(own.has_time)
     except Exception as error:  # Its reply is whole, and only later drafts lose.
         if is_out_of_memory(error):

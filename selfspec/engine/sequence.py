@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,14 @@ from selfspec.text.token_ids import Landmarks
 MOST_TAUGHT = 2048  # Positions of a long text that the sources are shown at a time.
 
 
+class Start(NamedTuple):
+    """What a sequence joins the batch with."""
+
+    state: State  # It may have read some of the prompt, but not all.
+    snapshots_due: list[int]  # Places in the prompt, in order.
+    snapshots_kept: list[int]  # Places that the state must be able to go back to.
+
+
 class Sequence:
     """Speculation behind the interface of plain decoding: read `logits`, then `push` a token.
 
@@ -35,8 +43,8 @@ class Sequence:
 
     state: State  # From when it joins the batch.
     greedy = False  # Whether its owner reads nothing from `logits` but the likeliest token.
-    request: object = None  # Whose time it spends; see `time_slices`.
-    drafts_for: object = None  # The same for its drafts. None if they must not heed the clock.
+    slice_key: object = None  # Those with the same one share a slice of time; see `time_slices`.
+    timed_drafts = False  # Whether its drafts must fit in that slice too.
 
     def __init__(self, draft: Draft, planner: Planner, limit: int, batch_size: int) -> None:
         """It will have at most `limit` tokens, in a batch of at most `batch_size` texts."""
@@ -53,8 +61,8 @@ class Sequence:
         self.tenant = planner.context.tenant
         self.cached = 0  # Tokens of that which it did not have to read.
         self.landmarks = Landmarks()
-        self.snapshots_due: list[int] = []  # Places in the prompt, in order.
-        self.snapshots_kept: list[int] = []  # Places that its state must be able to go back to.
+        self.snapshots_due: list[int] = []  # These two are as in `Start`.
+        self.snapshots_kept: list[int] = []
         self.draft_states: dict[Drafter, Any] = {}
         self.tree: DraftTree | None = None  # Verified, and not yet committed.
         self.node = Node(0)  # How far the text has followed it.
@@ -78,10 +86,9 @@ class Sequence:
         longest = (not self.state.long and model.longest_short) or model.max_positions
         return min(self.limit - 1, longest) - len(self.tokens)
 
-    def join(self, state: State, due: list[int], kept: list[int]) -> None:
-        """`state` has read some of the tokens, but not all. The others are places of snapshots."""
-        self.state, self.snapshots_due, self.snapshots_kept = state, due, kept
-        self.cached, self.joined = state.length, perf_counter()
+    def join(self, start: Start) -> None:
+        self.state, self.snapshots_due, self.snapshots_kept = start
+        self.cached, self.joined = self.state.length, perf_counter()
 
     def read_again_if_long(self) -> None:
         """When a text becomes long, every position's RoPE changes, and its state is of no use."""

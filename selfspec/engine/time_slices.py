@@ -28,8 +28,8 @@ class TimeSlice:
 
 
 class TimeSlices(dict[object, TimeSlice]):
-    """One for each request. That of None, which stands for the library's callers, has no end."""
+    """One for each request, by its key. That of None, as for the library's callers, has no end."""
 
-    def __missing__(self, request: object) -> TimeSlice:
-        self[request] = made = TimeSlice(math.inf if request is None else SECONDS)
+    def __missing__(self, key: object) -> TimeSlice:
+        self[key] = made = TimeSlice(math.inf if key is None else SECONDS)
         return made

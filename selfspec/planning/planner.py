@@ -53,6 +53,8 @@ class ChainPlanner(Planner):
     def plan(self, tree: DraftTree) -> Plan:
         context, node = self.context, tree.root
         for depth in range(min(self.length, tree.room)):
+            if not tree.has_time():
+                return
             estimate, token, source = self._free_guess(node.path)
             if self.drafter and estimate < 1:
                 scores = yield from tree.step(self.drafter)

@@ -119,8 +119,11 @@ class TreePlanner(Planner):
         return node.children
 
     def is_last(self, node: Node) -> bool:
-        """Whether a guess after it would be of no use."""
-        return len(node.path) >= self._tree.room or self.context.ends_with(node.path)
+        """Whether a guess after it would be of no use, or there is no time for one."""
+        tree = self._tree
+        return (
+            len(node.path) >= tree.room or not tree.has_time() or self.context.ends_with(node.path)
+        )
 
 
 def _unplaced(node: Node) -> list[Node]:

@@ -14,7 +14,7 @@ from selfspec.host.locks import Lock
 from selfspec.options import Options
 from selfspec.sampling.constraint import Constraint
 from selfspec.sampling.grammar_trial import survives
-from selfspec.sampling.keywords import assertions, without_idle
+from selfspec.sampling.keywords import assertions, without_redundant
 
 # Between two of JSON's tokens. Left unbounded, a model that is at a loss writes spaces for ever.
 WHITESPACE = r" |\n[ \t]{0,20}"
@@ -29,7 +29,9 @@ def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     """As a term of Lark. Unless it is `strict`, what cannot be enforced is passed over."""
     own = {"whitespace_pattern": WHITESPACE, "lenient": not strict, "coerce_one_of": not strict}
     try:  # The schema itself may not set llguidance's options.
-        return f"%json {json.dumps(without_idle(schema) | {'x-guidance': own}, allow_nan=False)}"
+        return (
+            f"%json {json.dumps(without_redundant(schema) | {'x-guidance': own}, allow_nan=False)}"
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise SelfspecError(f"the schema is not made of JSON: {first_line(error)}") from error
 

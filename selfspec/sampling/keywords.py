@@ -34,17 +34,17 @@ def assertions(schema: Schema) -> set[str]:
     return schema.keys() & ASSERTIONS
 
 
-def without_idle(schema: Any) -> Any:
+def without_redundant(schema: Any) -> Any:
     """The same values fit it, but it has no keyword that rules nothing out."""
     if not isinstance(schema, Mapping):
         return schema
-    kept = {key: value for key, value in schema.items() if not _is_idle(key, value, schema)}
+    kept = {key: value for key, value in schema.items() if not _is_redundant(key, value, schema)}
     if isinstance(kept.get("anyOf"), list):  # zod writes this case for a value that is left out.
         kept["anyOf"] = [False if case == {"not": {}} else case for case in kept["anyOf"]]
-    return with_parts(kept, without_idle)
+    return with_parts(kept, without_redundant)
 
 
-def _is_idle(key: str, value: Any, schema: Schema) -> bool:
+def _is_redundant(key: str, value: Any, schema: Schema) -> bool:
     types = ["number" if kind == "integer" else kind for kind in types_of(schema)]
     if key in TYPE_OF and types and TYPE_OF[key] not in types:
         return True
@@ -52,7 +52,7 @@ def _is_idle(key: str, value: Any, schema: Schema) -> bool:
         case "format":
             return value not in _FORMATS.split()
         case "propertyNames" if isinstance(value, Mapping):
-            own = without_idle(value)
+            own = without_redundant(value)
             return assertions(own) <= {"type"} and own.get("type", "string") == "string"
         case "propertyNames" | "unevaluatedProperties" | "unevaluatedItems":
             return value is True or (isinstance(value, Mapping) and not assertions(value))

@@ -1,6 +1,5 @@
 """From a chat request to its prompt, and from that to a generation for each choice."""
 
-from itertools import takewhile
 from typing import NamedTuple
 
 from selfspec.engine.generation import Extras, Tenant
@@ -13,6 +12,7 @@ from selfspec.serving.reply_grammar import grammar_after, opening_tokens
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.request import ChatRequest, Json, Request
 from selfspec.serving.tools import Tools, encode_with_tools
+from selfspec.text.conversation import with_opening_joined
 from selfspec.text.messages import as_messages, with_system
 from selfspec.text.prompts import PromptFormat
 
@@ -62,6 +62,4 @@ def _messages(asked: ChatRequest, system: str | None) -> list[Json]:
     messages = as_messages(asked.messages)
     if system is not None and all(x["role"] != "system" for x in messages):
         return with_system(messages, system)
-    opening = [x["content"] for x in takewhile(lambda x: x["role"] == "system", messages)]
-    merged = [{"role": "system", "content": "\n\n".join(opening)}] if opening else []
-    return merged + messages[len(opening) :]  # Many templates take only one.
+    return with_opening_joined(messages)

@@ -46,7 +46,8 @@ class CompletionReply(Reply):
         echo: Echo | None,
     ) -> None:
         super().__init__(pipeline, asked, generation)
-        self._echo, self._length = echo, len(echo.text) if echo else 0  # Until it has been sent.
+        self._echo = echo  # None once the first event has carried it.
+        self._length = len(echo.text) if echo else 0  # Of the text so far.
         # For offsets. The chunks' own text comes late where it might begin a stop string.
         self._unheld = TextStream(pipeline.prompts.tokenizer, (), generation.tokens)
 

@@ -42,7 +42,7 @@ class Score(NamedTuple):
     offset: int = 0  # In a completion's text.
 
 
-class Scores(NamedTuple):
+class ScoredTokens(NamedTuple):
     tokens: list[Score]
     vocabulary: Vocabulary
 
@@ -59,7 +59,7 @@ class End(NamedTuple):
     reasoning_tokens: int = 0
 
 
-Event = Reasoning | Text | Call | Scores | Drafts | End
+Event = Reasoning | Text | Call | ScoredTokens | Drafts | End
 
 
 class Usage(NamedTuple):

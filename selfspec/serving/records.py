@@ -58,7 +58,7 @@ class RecordRequest:
             self._prompt = ChatPrompt(prompts.encode(entry.prompt, options), continues, options)
 
     def generation(self, pipeline: Pipeline) -> Generation:
-        asked, (ids, continues, options, tools, *_) = self._asked, self._prompt
+        asked, (ids, continues, options, tools) = self._asked, self._prompt
         # A flag's schema holds from the first token, as for the records that have no settings.
         flagged = not asked.structure and (options.json_schema, options.regex) != (None, None)
         if tools or not (options.raw or flagged):

@@ -9,7 +9,16 @@ from selfspec.engine.generation import Generation
 from selfspec.engine.results import Chunk, Result
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
-from selfspec.serving.events import Drafts, End, Event, Reasoning, Score, Scores, Text, Vocabulary
+from selfspec.serving.events import (
+    Drafts,
+    End,
+    Event,
+    Reasoning,
+    Score,
+    ScoredTokens,
+    Text,
+    Vocabulary,
+)
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.request import Request
 
@@ -30,7 +39,7 @@ class Reply(ABC):
         if self._vocabulary is not None:
             first, self._scored = self._scored, self._scored + len(tokens)
             logprobs = self.generation.logprobs[first : self._scored]
-            yield Scores(self._scores(logprobs), self._vocabulary)
+            yield ScoredTokens(self._scores(logprobs), self._vocabulary)
         yield from self._content(chunks, last=result is not None)
         if result:
             yield self._end(result)

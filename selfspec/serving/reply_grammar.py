@@ -9,18 +9,18 @@ from selfspec.sampling.grammars import rule_of
 from selfspec.sampling.keywords import enforceable
 from selfspec.serving.tool_formats.base import Quote, spelled, until
 from selfspec.serving.tools import Tools
-from selfspec.text.reasoning import Reasoning
+from selfspec.text.reasoning import ReasoningFormat
 
 TERMINALS = ["TEXT: /(?s:.)*/", r"GAP: /[ \n]{1,4}/"]
 
 
 def grammar_after(
     pipeline: Pipeline, ids: list[int], options: Options, tools: Tools | None, tenant: str = ""
-) -> tuple[str | None, Reasoning]:
+) -> tuple[str | None, ReasoningFormat]:
     """For the reply to the prompt `ids`, whose end shows whether the model is to reason."""
     prompts = pipeline.prompts
     ending = prompts.tokenizer.decode(ids[-16:], clean_up_tokenization_spaces=False)
-    reasoning = Reasoning.after(ending, prompts.template)
+    reasoning = ReasoningFormat.after(ending, prompts.template)
     if (content := rule_of(options)) and tools and tools.required:
         pipeline.grammars.constraint(f"start: {content}", (), tenant)  # Unused, but it may be bad.
     grammar = reply_grammar(pipeline.grammars.literal, content, reasoning, tools)
@@ -49,7 +49,7 @@ def _check(pipeline: Pipeline, grammar: str, tools: Tools, tenant: str) -> None:
 
 
 def reply_grammar(
-    quote: Quote, content: str | None, reasoning: Reasoning, tools: Tools | None
+    quote: Quote, content: str | None, reasoning: ReasoningFormat, tools: Tools | None
 ) -> str | None:
     """In Lark, or None if nothing is to be enforced. `content` is a term, or None for any text."""
     if content is None and not (tools and tools.enforced):
@@ -60,7 +60,7 @@ def reply_grammar(
     return "\n".join([*_start(quote, reasoning, tools), *rules, *TERMINALS])
 
 
-def _start(quote: Quote, reasoning: Reasoning, tools: Tools | None) -> list[str]:
+def _start(quote: Quote, reasoning: ReasoningFormat, tools: Tools | None) -> list[str]:
     """A call within the reasoning is enforced too, since it counts if no answer follows."""
     if not reasoning.tags:
         return ["start: answer"]

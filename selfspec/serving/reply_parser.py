@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from selfspec.serving.tool_formats.base import Call
 from selfspec.serving.tools import Tools
-from selfspec.text.reasoning import WRAPPER, Reasoning, ReasoningReader, before, settled
+from selfspec.text.reasoning import WRAPPER, ReasoningFormat, ReasoningReader, before, settled
 
 MOST_FAILURES = 64  # Each try at a call may read all the rest of the reply.
 
@@ -22,7 +22,7 @@ class ReplyParser:
     Calls are given at the end: until then one may turn out to be malformed, and so be content.
     """
 
-    def __init__(self, reasoning: Reasoning, tools: Tools | None) -> None:
+    def __init__(self, reasoning: ReasoningFormat, tools: Tools | None) -> None:
         self._reader, self._tools = ReasoningReader(reasoning), tools
         self._thought, self._answer = HeldText(tools), HeldText(tools, answer=True)
         self._unwrapper = Unwrapper() if reasoning.wraps else None

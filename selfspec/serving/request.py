@@ -11,10 +11,8 @@ from selfspec.engine.generation import Tenant
 from selfspec.options import Options
 
 Json = dict[str, Any]
-THINKING_SWITCHES = (
-    "enable_thinking",
-    "thinking",
-)  # What templates call it. The second is Granite's.
+# What templates call it. The second is Granite's.
+THINKING_SWITCHES = "enable_thinking", "thinking"
 
 
 class Structure(NamedTuple):

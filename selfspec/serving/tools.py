@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass, replace
 
 from selfspec.options import Options
-from selfspec.sampling.keywords import assertions, enforceable, without_idle
+from selfspec.sampling.keywords import assertions, enforceable, without_redundant
 from selfspec.serving.errors import ApiError
 from selfspec.serving.request import Function, Json, ToolRequest
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tool_formats.base import Parameters, ToolFormat
 from selfspec.serving.tool_formats.json_calls import Hermes
-from selfspec.text.conversation import with_calls_in_text, with_results_in_text
+from selfspec.text.conversation import CALL, with_calls_in_text, with_results_in_text
 from selfspec.text.messages import with_system
 from selfspec.text.prompts import PromptFormat
 from selfspec.text.schemas import Schema, referred
@@ -19,9 +19,8 @@ INSTRUCTIONS = """You can call these functions:
 {tools}
 
 To call one, write its name and arguments in this form:
-<tool_call>
-{{"name": "...", "arguments": {{...}}}}
-</tool_call>"""
+{call}"""
+EXAMPLE = CALL.format('{"name": "...", "arguments": {...}}')
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Tools:
 
 
 def _parameters(function: Function, required: bool) -> Parameters:
-    schema: Schema = without_idle(function.parameters)
+    schema: Schema = without_redundant(function.parameters)
     if assertions(schema) - {"type"} == {"$ref"}:  # As pydantic writes a model that holds itself.
         own = {key: value for key, value in schema.items() if key != "$ref"}
         schema = {**target, **own} if (target := referred(schema, schema["$ref"])) else schema
@@ -104,4 +103,5 @@ def in_plain_messages(messages: list[Json], tools: list[Json]) -> list[Json]:
         return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     systems = [message["content"] for message in messages if message["role"] == "system"]
-    return with_system(messages, "\n\n".join([*systems, INSTRUCTIONS.format(tools=listed)]))
+    instructions = INSTRUCTIONS.format(tools=listed, call=EXAMPLE)
+    return with_system(messages, "\n\n".join([*systems, instructions]))

@@ -22,7 +22,7 @@ CALL, RESULT = "<tool_call>\n{}\n</tool_call>", "<tool_response>\n{}\n</tool_res
 def render_whole(messages: Messages, render: Render) -> str:
     """The text of the least changed version that shows every message, or else that is taken."""
     texts, errors = [], []
-    for version, _ in groupby(_versions(messages)):
+    for version, _ in groupby(_versions(messages)):  # Skips a repair that changed nothing.
         try:
             texts.append(render(version))
         except SelfspecError as error:
@@ -83,10 +83,15 @@ def _with_sound_arguments(messages: Messages) -> Messages:
     ]
 
 
-def _with_one_system(messages: Messages) -> Messages:
+def with_opening_joined(messages: Messages) -> Messages:
+    """The system messages at the start become one, since many templates take no more."""
     opening = list(takewhile(lambda x: x["role"] == "system", messages))
-    merged = [_joined(opening)] if opening else []
-    return merged + _system_as_user(messages[len(opening) :])
+    return [_joined(opening), *messages[len(opening) :]] if opening else messages
+
+
+def _with_one_system(messages: Messages) -> Messages:
+    joined = with_opening_joined(messages)
+    return joined[:1] + _system_as_user(joined[1:])
 
 
 def _system_as_user(messages: Messages) -> Messages:

@@ -10,14 +10,14 @@ PHRASES = {"Here is my thought process:": "Here is my response:"}
 WRAPPER = "<response>", "</response>"  # Granite 3.3 puts these around what follows its reasoning.
 
 
-class Reasoning(NamedTuple):
+class ReasoningFormat(NamedTuple):
     tags: tuple[str, str] | None = None  # If the reply is expected to begin with reasoning.
     begun: bool = False  # Whether the prompt has written the opener.
     wraps: bool = False  # Whether the content after it may come in a `WRAPPER`.
     possible: bool = True  # Under a grammar that has no reasoning, a tag is content.
 
     @classmethod
-    def after(cls, prompt: str, template: str) -> "Reasoning":
+    def after(cls, prompt: str, template: str) -> "ReasoningFormat":
         """A template that is told not to think closes the reasoning in the prompt."""
         for opener, closer in (CLOSERS | PHRASES).items():
             if (opener in template or closer in template) and not prompt.rstrip().endswith(closer):
@@ -29,7 +29,7 @@ class Reasoning(NamedTuple):
 class ReasoningReader:
     """The parts add up to the same, however the text is cut. Space beside a tag is in neither."""
 
-    def __init__(self, reasoning: Reasoning) -> None:
+    def __init__(self, reasoning: ReasoningFormat) -> None:
         self.closers = CLOSERS | dict([reasoning.tags] if reasoning.tags else [])
         self._closer = reasoning.tags[1] if reasoning.tags and reasoning.begun else None
         self.undecided = reasoning.possible and not self._closer  # Whether it may yet begin.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from selfspec.text.detokenizer import Detokenizer
-from selfspec.text.reasoning import Reasoning, ReasoningReader, settled
+from selfspec.text.reasoning import ReasoningFormat, ReasoningReader, settled
 
 
 class TextStream:
@@ -15,7 +15,7 @@ class TextStream:
         tokenizer: Any,
         stops: Sequence[str],
         prompt: Sequence[int] = (),
-        reasoning: Reasoning | None = None,
+        reasoning: ReasoningFormat | None = None,
     ) -> None:
         """`prompt` is the text that this one continues; a chat reply continues none.
 

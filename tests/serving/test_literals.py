@@ -13,7 +13,7 @@ from selfspec.sampling.grammars import Grammars
 from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.tool_formats.literal_calls import Gemma, Pythonic
 from selfspec.serving.tools import Tools
-from selfspec.text.reasoning import Reasoning
+from selfspec.text.reasoning import ReasoningFormat
 
 WORDS = tiny.tokenizer()
 GRAMMARS = Grammars(WORDS, 259)
@@ -41,7 +41,7 @@ SCHEMA = {
 def constraint(form, schema, strict=True):
     tool = {"type": "function", "function": {"name": "a-b", "parameters": schema, "strict": strict}}
     asked = chat_request(tools=[tool], tool_choice=tool).tools
-    lark = reply_grammar(GRAMMARS.literal, None, Reasoning(), Tools.of(asked, form()))
+    lark = reply_grammar(GRAMMARS.literal, None, ReasoningFormat(), Tools.of(asked, form()))
     return GRAMMARS.constraint(lark, ())
 
 

@@ -21,11 +21,14 @@ from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tools import Tools
-from selfspec.text.reasoning import Reasoning
+from selfspec.text.reasoning import ReasoningFormat
 from selfspec.text.stream import TextStream
 
 QWEN, LLAMA, GRANITE = "<tool_call><function=<parameter=", "ipython", "<|tool_call|>"
-NONE, BEGUN, EXPECTED = Reasoning(), *(Reasoning.after(x, "<think>") for x in ("<think>", ""))
+NONE, BEGUN, EXPECTED = (
+    ReasoningFormat(),
+    *(ReasoningFormat.after(x, "<think>") for x in ("<think>", "")),
+)
 TEXT, NULL, NUMBER = {"type": "string"}, {"type": "null"}, {"type": "integer"}
 BYTES = tiny.tokenizer()
 

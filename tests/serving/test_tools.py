@@ -16,7 +16,7 @@ from selfspec.serving.chat import chat_replies
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tools import Tools
-from selfspec.text.reasoning import Reasoning
+from selfspec.text.reasoning import ReasoningFormat
 
 HERMES = FORMATS["<tool_call>"]
 FIRST = HERMES[: HERMES.index("\n<tool_call>")]
@@ -27,7 +27,7 @@ BOTH_WAYS = list(product(SERVED, [False, True]))
 
 def parse(text, template="", cuts=(), prompt="", thinks="<think>"):
     tools = Tools.of(chat_request(tools=TOOLS).tools, format_of(template))
-    parser, ends = ReplyParser(Reasoning.after(prompt, thinks), tools), sorted(cuts)
+    parser, ends = ReplyParser(ReasoningFormat.after(prompt, thinks), tools), sorted(cuts)
     parts = [
         parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
     ]

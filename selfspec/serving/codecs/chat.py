@@ -19,7 +19,7 @@ from selfspec.serving.codecs.fields import (
 )
 from selfspec.serving.codecs.openai import ChoicesBody, ChoicesCodec, scored_token
 from selfspec.serving.errors import ApiError
-from selfspec.serving.events import Drafts, Event, Reasoning, Scores, Text, Usage
+from selfspec.serving.events import Drafts, Event, Reasoning, ScoredTokens, Text, Usage
 from selfspec.serving.request import ChatRequest, Json, ToolRequest
 from selfspec.serving.tool_formats.base import Call
 
@@ -122,7 +122,7 @@ class ChatCodec(ChoicesCodec):
         if given.top_logprobs and not given.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         self.request = given.request([x.decode() for x in given.messages], given.logprobs)
-        self._begin(given, model)
+        super().__init__(given, model)
         self._calls = Counter[int]()  # How many each choice has made.
 
     def opening(self, usage: Usage) -> Iterator[Frame]:
@@ -141,7 +141,7 @@ class ChatCodec(ChoicesCodec):
                     message["content"] = text
                 case Call():
                     message.setdefault("tool_calls", []).append(self._call(index, event))
-                case Scores(tokens, vocabulary):
+                case ScoredTokens(tokens, vocabulary):
                     scores = (scored_token(score, vocabulary) for score in tokens)
                     fields["logprobs"] = {"content": scores, "refusal": None}
         if "tool_calls" in message and message.get("content") == "":

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from selfspec.serving.codecs.fields import Many, Top, listed, validated
 from selfspec.serving.codecs.openai import ChoicesBody, ChoicesCodec
 from selfspec.serving.errors import ApiError
-from selfspec.serving.events import Event, Score, Scores, Text, Vocabulary
+from selfspec.serving.events import Event, Score, ScoredTokens, Text, Vocabulary
 from selfspec.serving.request import CompletionRequest, Json
 from selfspec.serving.settings import MOST_CHOICES
 
@@ -34,7 +34,7 @@ class CompletionCodec(ChoicesCodec):
         )
         if self.request.choices > MOST_CHOICES:
             raise ApiError(f"the prompts times n may be {MOST_CHOICES} at most", "n")
-        self._begin(given, model)
+        super().__init__(given, model)
 
     def _content(self, index: int, events: list[Event]) -> Json:
         fields: Json = {}
@@ -42,7 +42,7 @@ class CompletionCodec(ChoicesCodec):
             match event:
                 case Text(text):
                     fields["text"] = text
-                case Scores(tokens, vocabulary):
+                case ScoredTokens(tokens, vocabulary):
                     fields["logprobs"] = {
                         "tokens": [vocabulary[x.token].name for x in tokens],
                         "token_logprobs": [x.logprob for x in tokens],

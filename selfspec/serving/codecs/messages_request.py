@@ -98,14 +98,13 @@ class Metadata(OpenPart):
 
 
 class MessagesBody(Body):
-    # The last only drops old turns to make room, and we refuse a prompt that is too long.
     harmless = {
         "cache_control",
         "diagnostics",
         "inference_geo",
         "service_tier",
         "speed",
-        "context_management",
+        "context_management",  # It shortens a prompt that we refuse as too long.
     }
     off = {"mcp_servers": []}
 

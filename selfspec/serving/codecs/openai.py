@@ -102,7 +102,7 @@ class ChoicesCodec(Codec):
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # The API's names for a whole response, and for an event.
 
-    def _begin(self, body: ChoicesBody, model: str) -> None:
+    def __init__(self, body: ChoicesBody, model: str) -> None:
         self._with_usage = body.stream_options.include_usage
         self._head: Json = {
             "id": new_id(self.id_prefix),

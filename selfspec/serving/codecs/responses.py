@@ -10,7 +10,7 @@ from selfspec.serving.codecs.fields import validated
 from selfspec.serving.codecs.openai import error_body, scored_token
 from selfspec.serving.codecs.responses_request import CustomTool, ResponsesBody
 from selfspec.serving.errors import ApiError
-from selfspec.serving.events import End, Event, Reasoning, Scores, Text, Usage
+from selfspec.serving.events import End, Event, Reasoning, ScoredTokens, Text, Usage
 from selfspec.serving.request import ChatRequest, Json
 from selfspec.serving.tool_formats.base import Call
 
@@ -36,7 +36,7 @@ class Writing:
     kind: str  # Of the part, and in the names of its events.
     id: str
     text: str = ""
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[ScoredTokens] = field(default_factory=list)
 
     def part(self) -> Json:
         part = {"type": self.kind, "text": self.text}
@@ -52,7 +52,7 @@ class Writing:
         return item | {"type": "message", "role": "assistant"}
 
 
-def _logprobs(all_scores: list[Scores]) -> Iterator[Json]:
+def _logprobs(all_scores: list[ScoredTokens]) -> Iterator[Json]:
     return (scored_token(x, vocabulary) for tokens, vocabulary in all_scores for x in tokens)
 
 
@@ -79,7 +79,7 @@ class ResponsesCodec(Codec):
         self._numbers, self._end = count(), End("stop")
         self._done: list[tuple[Writing | Json, str]] = []  # Each item with its status.
         self._open: Writing | None = None
-        self._scores: list[Scores] = []  # Those that wait for some text to go with.
+        self._scores: list[ScoredTokens] = []  # Those that wait for some text to go with.
 
     def whole(self, choices: Iterator[Iterator[Event]], usage: Usage) -> Json:
         for _ in self.frames(0, next(choices)):
@@ -93,7 +93,7 @@ class ResponsesCodec(Codec):
     def frames(self, choice: int, events: Iterator[Event]) -> Iterator[Frame]:
         for event in events:
             match event:
-                case Scores():
+                case ScoredTokens():
                     self._scores.append(event)
                 case Reasoning(text):
                     yield from self._write("reasoning_text", text)

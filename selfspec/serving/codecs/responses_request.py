@@ -60,7 +60,7 @@ class Message(OpenPart):
     content: Content
 
 
-class Reasoning(OpenPart):
+class ReasoningItem(OpenPart):
     type: Literal["reasoning"]
     content: Content = []
     summary: Content = []
@@ -119,7 +119,7 @@ def _items(value: Any) -> Any:
 
 
 Item = Annotated[
-    OneOf[Message | Reasoning | FunctionCall | CustomCall | Output | Reference],
+    OneOf[Message | ReasoningItem | FunctionCall | CustomCall | Output | Reference],
     BeforeValidator(_typed),
 ]
 
@@ -128,7 +128,7 @@ class FunctionTool(FunctionFields):
     type: Literal["function"]
 
 
-class Grammar(OpenPart):
+class CustomFormat(OpenPart):
     syntax: str = ""
     definition: str = ""
 
@@ -137,7 +137,7 @@ class CustomTool(OpenPart):
     type: Literal["custom"]
     name: Name
     description: str = ""
-    format: Grammar = Grammar()
+    format: CustomFormat = CustomFormat()
 
     def decode(self) -> Function:
         description, grammar = self.description, self.format
@@ -153,7 +153,7 @@ class Namespace(OpenPart):
     tools: Many[OneOf[FunctionTool | CustomTool]]
 
 
-class Offer(NamedTuple):
+class OfferedTool(NamedTuple):
     """A tool as the client knows it."""
 
     tool: FunctionTool | CustomTool
@@ -210,13 +210,12 @@ class ReasoningSettings(OpenPart):
 
 
 class ResponsesBody(Body):
-    # The last three bear only on built-in tools, or on a prompt that we refuse as too long.
     harmless = HARMLESS - {"metadata"} | {
         "client_metadata",
         "stream_options",
         "storage_routing",
-        "max_tool_calls",
-        "truncation",
+        "max_tool_calls",  # It counts only those of built-in tools.
+        "truncation",  # This and the next shorten a prompt that we refuse as too long.
         "context_management",
     }
     off = {"background": False}
@@ -257,12 +256,12 @@ class ResponsesBody(Body):
             ),
         )
 
-    def offers(self) -> Iterator[Offer]:
+    def offers(self) -> Iterator[OfferedTool]:
         for tool in self.tools:
             if isinstance(tool, Namespace):
-                yield from (Offer(inner, tool) for inner in tool.tools)
+                yield from (OfferedTool(inner, tool) for inner in tool.tools)
             else:
-                yield Offer(tool)
+                yield OfferedTool(tool)
 
     def _tools(self) -> ToolRequest:
         functions, choice = [offer.decode() for offer in self.offers()], self.tool_choice
@@ -279,7 +278,7 @@ class ResponsesBody(Body):
             match item:
                 case Message():
                     turns.say(item.role, _text(item.content))
-                case Reasoning():
+                case ReasoningItem():
                     turns.reason(_text(item.content or item.summary))
                 case FunctionCall() | CustomCall():
                     turns.call(item.call_id, item.full_name, item.arguments)

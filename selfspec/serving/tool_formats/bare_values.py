@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from selfspec.sampling.keywords import assertions, without_idle
+from selfspec.sampling.keywords import assertions, without_redundant
 from selfspec.serving.tool_formats.base import json_prefix, part_rule
 from selfspec.serving.tool_formats.literal_reader import WORDS, LiteralReader
 from selfspec.text.schemas import Schema, referred, type_of, types_of, values_of
@@ -99,7 +99,7 @@ def _cases(schema: Schema, root: Schema) -> Iterator[Schema]:
         if (inner := _alternatives(case, root)) is not None:
             waiting += inner
         else:
-            yield from (without_idle({**case, "type": x}) for x in types_of(case) or [None])
+            yield from (without_redundant({**case, "type": x}) for x in types_of(case) or [None])
     if waiting:
         yield {"$ref": "#"}
 

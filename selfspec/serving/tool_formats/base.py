@@ -48,7 +48,7 @@ class ToolFormat(ABC):
         """
 
     def write(self, functions: list[Json]) -> str:
-        """Past calls, for a template that would leave them out. Most formats have no such one."""
+        """Past calls as text. Only a format with a template that leaves them out needs this."""
         return ""
 
     def history(self, messages: list[Json]) -> list[Json]:
