@@ -30,7 +30,7 @@ from selfspec.sampling.sampling import Bias, Sampling
 from selfspec.sampling.scoring import Scoring
 from selfspec.text.prompts import PLAIN, Prompt, PromptFormat
 from selfspec.text.stream import TextStream
-from selfspec.text.token_ids import ChatIds
+from selfspec.text.token_ids import Landmarks
 
 if TYPE_CHECKING:
     from selfspec.sampling.grammars import Grammars
@@ -50,8 +50,6 @@ class Pipeline:
         self._isolated, self.library = isolated, EMPTY if isolated else Library.find(target.facts)
         self.target, self.model, self.defaults, self.head = target, target.model, defaults, head
         self.prompts = PromptFormat(tokenizer, self.model.max_positions, self.model.vocabulary)
-        forgets = (x.kind == "recurrent" or x.block.reach() for x in self.model.route)
-        self.prompts.finds_landmarks = any(forgets)
         self.ends = {*target.facts.ends, *self.prompts.ends}
         self.drafts, self.engine = Drafts(target, head, self.prompts), Engine(self.model)
         gpu, bits = self.model.backend.device != "cpu", self.model.bits
@@ -122,7 +120,17 @@ class Pipeline:
 
     def _request(self, prompt: Prompt, options: Options) -> Generation:
         ids = self.prompts.encode(prompt, options)
-        return self.generation(ids, self.prompts.continues(prompt, options), options)
+        made = self.generation(ids, self.prompts.continues(prompt, options), options)
+        made.landmarks = self.landmarks(ids, prompt, options)
+        return made
+
+    def landmarks(
+        self, ids: list[int], prompt: Prompt, options: Options, escaped: bool = False
+    ) -> Landmarks:
+        """They take time to find, and are of use only to a state that cannot be cut back."""
+        if any(x.kind == "recurrent" or x.block.reach() for x in self.model.route):
+            return self.prompts.landmarks(ids, prompt, options, escaped)
+        return Landmarks()
 
     def refuse_search(self, options: Options) -> None:
         if (search := self.target.facts.decoding.search) and options.temperature is None:
@@ -149,10 +157,7 @@ class Pipeline:
         scoring = None
         if asked.processors != Processors():
             scoring = Scoring(asked.processors, ids, len(ids) + options.max_new_tokens, self.ends)
-        made = Generation(draft, planner, options, text, constraint, extras, scoring)
-        if isinstance(ids, ChatIds):
-            made.landmarks = ids.landmarks
-        return made
+        return Generation(draft, planner, options, text, constraint, extras, scoring)
 
     def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
         """Gives the engine one of `batch` sequences whose tokens the caller will choose."""

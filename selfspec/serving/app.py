@@ -1,10 +1,8 @@
 """The routes. A request is checked and prepared in threads, and handed to the worker."""
 
 import asyncio
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
@@ -14,7 +12,7 @@ from starlette.exceptions import HTTPException
 from selfspec.errors import SelfspecError
 from selfspec.pipeline import Pipeline
 from selfspec.serving import body, page
-from selfspec.serving.chat import chat_prompt, chat_replies
+from selfspec.serving.chat import chat_replies, count_tokens
 from selfspec.serving.codecs.base import Codec
 from selfspec.serving.codecs.chat import ChatCodec
 from selfspec.serving.codecs.completions import CompletionCodec
@@ -98,11 +96,8 @@ class Service:
     async def _count(self, request: Request, kind: type[Codec]) -> int:
         asked = (await self._decode(request, kind)).request
         assert isinstance(asked, ChatRequest)
-        prompts, options = copy(self._pipeline.prompts), asked.options(self._pipeline.defaults)
-        prompts.max_positions = sys.maxsize  # A client counts to learn whether it would fit.
         with self.worker.reserving(1):
-            work = self._pool.submit(chat_prompt, prompts, asked, options)
-            return len((await asyncio.wrap_future(work)).ids)
+            return await asyncio.wrap_future(self._pool.submit(count_tokens, self._pipeline, asked))
 
     async def _decode(self, request: Request, kind: type[Codec]) -> Codec:
         data = await body.receive(request)

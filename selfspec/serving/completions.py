@@ -9,7 +9,7 @@ from selfspec.engine.results import Chunk
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.events import Event, Score, Text
-from selfspec.serving.generations import generations
+from selfspec.serving.generations import EncodedPrompt, generations
 from selfspec.serving.replies import Reply
 from selfspec.serving.request import CompletionRequest
 from selfspec.text.stream import TextStream
@@ -22,7 +22,7 @@ def completion_replies(pipeline: Pipeline, asked: CompletionRequest, tenant: Ten
     for prompt in asked.prompts:
         ids = pipeline.prompts.encode(prompt, options)
         echo = Echo(pipeline, prompt, ids) if asked.echo else None
-        for generation in generations(pipeline, asked, ids, True, options, extras):
+        for generation in generations(pipeline, asked, EncodedPrompt(ids, prompt, options), extras):
             replies.append(CompletionReply(pipeline, asked, generation, echo))
     return replies
 

@@ -11,10 +11,10 @@ from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
 from selfspec.prompt_file import Entry
-from selfspec.serving.chat import ChatPrompt, chat_prompt, replies_to
+from selfspec.serving.chat import encode_chat, replies_to
 from selfspec.serving.codecs.chat import ChatSettings, Tool
 from selfspec.serving.codecs.fields import Top, validated
-from selfspec.serving.generations import generations
+from selfspec.serving.generations import EncodedPrompt, generations
 from selfspec.serving.request import Json
 from selfspec.text.messages import as_messages, with_system
 from selfspec.text.prompts import PromptFormat
@@ -53,18 +53,20 @@ class RecordRequest:
             messages = as_messages(entry.prompt)
             if options.system is not None:
                 messages = with_system(messages, options.system)
-            self._prompt = chat_prompt(prompts, replace(asked, messages=messages), options)
+            asked = replace(asked, messages=messages)
+            self._prompt, self._tools = encode_chat(prompts, asked, options)
         else:
-            self._prompt = ChatPrompt(prompts.encode(entry.prompt, options), continues, options)
+            ids = prompts.encode(entry.prompt, options)
+            self._prompt, self._tools = EncodedPrompt(ids, entry.prompt, options), None
 
     def generation(self, pipeline: Pipeline) -> Generation:
-        asked, (ids, continues, options, tools) = self._asked, self._prompt
+        asked, prompt, tools, options = self._asked, self._prompt, self._tools, self._prompt.options
         # A flag's schema holds from the first token, as for the records that have no settings.
         flagged = not asked.structure and (options.json_schema, options.regex) != (None, None)
         if tools or not (options.raw or flagged):
-            self._made = replies_to(pipeline, asked, self._prompt, OWNER)[0].generation
+            self._made = replies_to(pipeline, asked, prompt, tools, OWNER)[0].generation
         else:
-            (self._made,) = generations(pipeline, asked, ids, continues, options, Extras())
+            (self._made,) = generations(pipeline, asked, prompt, Extras())
         return self._made
 
     def line(self, result: Result) -> Json:

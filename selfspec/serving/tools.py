@@ -73,10 +73,10 @@ def _parameters(function: Function, required: bool) -> Parameters:
     return Parameters(schema, enforced=required or function.strict)
 
 
-def encode_with_tools(
+def with_tools_shown(
     prompts: PromptFormat, asked: ToolRequest, messages: list[Json], options: Options
-) -> tuple[list[int], Tools | None]:
-    """The model sees the tools and the past calls, whatever its template leaves out."""
+) -> tuple[list[Json], Options, Tools | None]:
+    """Escaped messages that show the tools and past calls, whatever the template leaves out."""
     form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
     tools = Tools.of(
         asked, form, shaped=options.json_schema is not None or options.regex is not None
@@ -87,7 +87,7 @@ def encode_with_tools(
         messages, shown = in_plain_messages(messages, shown), []
     elif "tool_calls" not in prompts.template:
         messages = with_calls_in_text(messages, form.write)
-    return prompts.encode(messages, replace(options, system=None, tools=shown), escaped=True), tools
+    return messages, replace(options, system=None, tools=shown), tools
 
 
 def for_prompt(function: Function) -> Json:

@@ -11,16 +11,21 @@ from numbers import Integral
 from typing import Any
 
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
+from selfspec.host.locks import Lock
 from selfspec.options import Options
 from selfspec.text import templates
 from selfspec.text.conversation import render_whole
 from selfspec.text.markers import ESCAPE, Markers, unescaped
 from selfspec.text.messages import Message, as_messages, for_template, with_system
-from selfspec.text.token_ids import ChatIds, Landmarks, shared_length
+from selfspec.text.token_ids import Landmarks, shared_length
 from selfspec.text.tool_schemas import followable
 
 Prompt = str | Sequence[Message] | Sequence[int]
 PLAIN, RAW = Options(), Options(raw=True)
+# Tokenising takes hundreds of bytes a character, so texts take turns. There is a lock for each
+# power of two of their length, so that a short one need not wait for a long one. The last is for
+# all from half a million characters up.
+_TOKENIZING = [Lock() for _ in range(21)]
 log = logging.getLogger(__name__)
 
 
@@ -31,7 +36,6 @@ class PromptFormat:
         self.tokenizer = tokenizer
         self.max_positions = max_positions
         self.vocabulary = vocabulary
-        self.finds_landmarks = False  # It takes time, and only some models have a use for them.
         self._warned_of_tools = False
 
     def with_template(self, template: str | None) -> "PromptFormat":
@@ -85,9 +89,7 @@ class PromptFormat:
         if _is_ids(prompt):
             ids = [int(token) for token in prompt]  # type: ignore[arg-type]
         else:
-            text = self.render(prompt, options, escaped)
-            self._refuse_huge(unescaped(text))
-            ids = self.tokenize(text, start=not self._templated(options))
+            ids = self.encode_unchecked(prompt, options, escaped)
         if not ids:
             raise SelfspecError("the prompt is empty")
         if len(ids) >= self.max_positions:
@@ -97,16 +99,19 @@ class PromptFormat:
             )
         if not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise SelfspecError(f"the prompt has a token id outside 0 to {self.vocabulary - 1}")
-        if self.finds_landmarks and self._templated(options) and not _is_ids(prompt):
-            ids = ChatIds(ids)
-            with suppress(SelfspecError):  # The template may refuse a part of the conversation.
-                ids.landmarks = self._landmarks(ids, as_messages(prompt), options, escaped)
         return ids
 
-    def _landmarks(
-        self, ids: list[int], messages: list[dict[str, Any]], options: Options, escaped: bool
+    def encode_unchecked(self, prompt: Prompt, options: Options, escaped: bool) -> list[int]:
+        """Ids that may not fit the context. Only a text that is far too long is refused."""
+        text = self.render(prompt, options, escaped)
+        self._refuse_huge(unescaped(text))
+        return self.tokenize(text, start=not self._templated(options))
+
+    def landmarks(
+        self, ids: list[int], prompt: Prompt, options: Options, escaped: bool
     ) -> Landmarks:
-        """Each is where `ids` part from a conversation that differs there, in any template."""
+        """Each is where the prompt's `ids` part from a conversation that differs there."""
+        messages = as_messages(prompt) if self._templated(options) and not _is_ids(prompt) else []
         asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
         if not asked:
             return Landmarks()
@@ -117,7 +122,10 @@ class PromptFormat:
             return shared_length(ids, self.tokenize(text))
 
         first, last = asked[0], asked[-1]
-        return Landmarks(parting(first, "?"), parting(last, messages[last]["content"] + "?"))
+        try:
+            return Landmarks(parting(first, "?"), parting(last, messages[last]["content"] + "?"))
+        except SelfspecError:  # The template may refuse a part of the conversation.
+            return Landmarks()
 
     def encode_ending(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
         """For our own prompts, which must fit any model: the ids that fill up to half of it."""
@@ -149,6 +157,10 @@ class PromptFormat:
             text.encode()
         except UnicodeEncodeError as error:
             raise SelfspecError("the prompt is not valid Unicode text") from error
+        with _TOKENIZING[min(len(text).bit_length(), len(_TOKENIZING) - 1)]:
+            return self._tokenize(text, start)
+
+    def _tokenize(self, text: str, start: bool) -> list[int]:
         if ESCAPE in text:
             return self.markers.tokenize(text, start)
         found = self.tokenizer(

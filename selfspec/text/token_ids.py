@@ -14,10 +14,6 @@ class Landmarks(NamedTuple):
     question: int = 0
 
 
-class ChatIds(list[int]):
-    landmarks = Landmarks()
-
-
 def shared_length(a: list[int], b: list[int]) -> int:
     """That of their common beginning."""
     count, start = min(len(a), len(b)), 0

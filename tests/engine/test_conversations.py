@@ -2,11 +2,13 @@
 
 import pytest
 import tiny
+from served import chat_request
 
-from selfspec.engine.generation import Extras, Tenant
+from selfspec.engine.generation import OWNER, Extras, Tenant
 from selfspec.engine.results import result_of
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
+from selfspec.serving.chat import chat_replies
 from selfspec.text.token_ids import BLOCK, shared_length
 
 # It shows reasoning only after the user's last message, so the next one rewrites a loop of calls.
@@ -31,8 +33,9 @@ class Chats:
         self.prefixes = self.pipeline.engine.scheduler.prefixes
         self.prefixes.grain, self.prompts = GRAIN, []
 
-    def run(self, ids, tenant):
+    def run(self, ids, messages, tenant):
         made = self.pipeline.generation(ids, False, OPTIONS, Extras(tenant=Tenant(tenant, False)))
+        made.landmarks = self.pipeline.landmarks(ids, messages, OPTIONS)
         self.pipeline.engine.add(made)
         self.pipeline.engine.run_until(lambda: made.finished)
         assert made.cached % GRAIN == 0
@@ -45,9 +48,9 @@ class Chats:
         ids = self.pipeline.prompts.encode(messages, OPTIONS)
         shared = max((shared_length(ids, x) for x in self.prompts), default=0)
         self.prompts.append(ids)
-        made = self.run(ids, "ours")
+        made = self.run(ids, messages, "ours")
         if checked:
-            cold = self.run(ids, f"stranger {len(self.prompts)}")
+            cold = self.run(ids, messages, f"stranger {len(self.prompts)}")
             assert cold.cached == 0
             assert result_of(cold.chunks).logprobs == result_of(made.chunks).logprobs
         return shared - made.cached
@@ -95,6 +98,16 @@ def test_a_conversation_that_outgrows_the_window_keeps_its_beginning():
         talk += step(number)
     assert chats.prefixes.kept[-1].state.window.start > 0
     assert chats.ask([*talk, user("Thanks.")], checked=True) < 2 * GRAIN
+
+
+@pytest.mark.parametrize("family", ["lfm2", "llama"])
+def test_the_library_and_the_server_find_landmarks_for_a_model_that_needs_them(family):
+    pipeline, talk = Chats(family).pipeline, [SYSTEM, user("Go on.")]
+    choices = chat_replies(pipeline, chat_request(talk, n=2), OWNER)
+    for made in pipeline.request(talk), *(x.generation for x in choices):
+        opening, question = made.landmarks
+        assert question - opening == (len("Go on.") if family == "lfm2" else 0)
+    assert not any(pipeline.request(made.tokens).landmarks)
 
 
 @pytest.mark.parametrize("length", [0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK])

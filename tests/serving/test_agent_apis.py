@@ -14,6 +14,7 @@ from served import CHAT, HI, MESSAGES, RESPONSES, Server, serving
 
 from selfspec.serving.codecs.messages_request import MessagesBody
 from selfspec.serving.codecs.responses_request import ResponsesBody
+from selfspec.text.prompts import PromptFormat
 
 # It shows all that it is given, so equal prompts mean equal requests.
 TEMPLATE = (
@@ -383,6 +384,21 @@ def test_tokens_are_counted_even_beyond_the_context(server):
     assert used == counted.input_tokens == more.input_tokens - 5000
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         message(server, False, messages=long)
+
+
+@pytest.mark.parametrize("path", [f"{RESPONSES}/input_tokens", f"{MESSAGES}/count_tokens"])
+def test_a_count_refuses_what_a_reply_would_without_tokenising(server, monkeypatch, path):
+    def refusal(server, text):
+        messages = [{"role": "user", "content": text}]
+        status, body = server.ask(path, {"input" if RESPONSES in path else "messages": messages})
+        assert status == 400
+        return body["error"]["message"]
+
+    (words := tiny.tokenizer()).chat_template = None
+    with serving(words) as plain:
+        assert "no chat template" in refusal(plain, "Hi")
+    monkeypatch.setattr(PromptFormat, "tokenize", None)
+    assert "characters, at least" in refusal(server, "1 " * 200_000)
 
 
 def user(*content):

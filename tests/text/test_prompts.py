@@ -2,6 +2,9 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, Queue
+from threading import Event
 
 import puppet
 import pytest
@@ -155,3 +158,23 @@ def test_control_characters_reach_a_pipe_but_not_a_terminal(
     shown = "\\x1b[2J\\x07\\r\\x9b\t\n" if terminal else text
     assert tiny.cli(capsys, *args)[1] == shown + "\n"
     assert json.loads(tiny.cli(capsys, *args, "--json")[1])["text"] == text
+
+
+def test_large_texts_are_tokenised_one_at_a_time_and_small_ones_do_not_wait(monkeypatch):
+    prompts, inside, free = PromptFormat(tiny.tokenizer(), 999, 999), Queue(), Event()
+
+    def slow(text, start):
+        inside.put(len(text))
+        assert len(text) < 100_000 or free.wait(60)
+
+    monkeypatch.setattr(prompts, "_tokenize", slow)
+    with ThreadPoolExecutor(3) as pool:
+        large = [pool.submit(prompts.tokenize, "a" * 600_000)]
+        assert inside.get(timeout=60) == 600_000
+        large.append(pool.submit(prompts.tokenize, "a" * 4_000_000))
+        pool.submit(prompts.tokenize, "a" * 90_000).result(60)
+        assert inside.get() == 90_000
+        with pytest.raises(Empty):
+            inside.get(timeout=0.2)
+        free.set()
+    assert [x.result() for x in large] == [None, None] and inside.get() == 4_000_000
