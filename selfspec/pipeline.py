@@ -16,6 +16,7 @@ from selfspec.engine.generation import NO_EXTRAS, OWNER, Extras, Generation, Ten
 from selfspec.engine.results import Chunk, Result, result_of
 from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
+from selfspec.host.heap import release_freed_memory
 from selfspec.loading.generation_config import Processors
 from selfspec.loading.opening import ModelSource
 from selfspec.loading.target import Target
@@ -88,6 +89,7 @@ class Pipeline:
         self.prompts.prepare()
         with suppress(SelfspecError):  # A request that needs the index will be told.
             _ = self.grammars.index
+        release_freed_memory()
 
     def __reduce__(self) -> NoReturn:
         raise SelfspecError(

@@ -82,6 +82,7 @@ class Generation(Sequence):
         self.timed_drafts = self.slice_key is not None and not repeats
         self._rule, self._ends, self._text = context.rule, context.ends, text
         self._pieces: list[str] = []
+        self.reasoned = 0  # How many of the new tokens are known to be reasoning.
         self._openers = extras.openers
         self._options, self._constraint, self._top = options, constraint, extras.top_logprobs
         self._scoring, sampling = scoring, context.rule.sampling
@@ -133,7 +134,7 @@ class Generation(Sequence):
         if self._constraint:
             free, scores = scores, self._constraint.mask(scores)
             self._constraint.check()
-            if self._openers and not self._text.answering:
+            if self._openers and self._text.awaits_answer:
                 scores = at_own_odds(self._openers, free, scores)
         if (processors or self._constraint or self._scoring) and not np.isfinite(scores.max()):
             raise SelfspecError("the grammar or the logits processors leave no token to choose")
@@ -155,6 +156,8 @@ class Generation(Sequence):
 
     def _emit(self, token: int, origin: str, rung: str | None) -> None:
         piece = "" if token in self._ends else self._text.push(token)
+        if self._text.in_reasoning:
+            self.reasoned = len(self._pieces) + 1
         stops = token in self._ends or bool(self._constraint and self._constraint.complete())
         last = stops or self._text.stopped or len(self.tokens) == self.limit
         self._pieces.append(piece + self._text.close() if last else piece)

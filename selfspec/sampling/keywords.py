@@ -18,6 +18,7 @@ _BY_TYPE = {
     "object": "properties patternProperties additionalProperties unevaluatedProperties required "
     "propertyNames minProperties maxProperties dependencies dependentRequired dependentSchemas",
 }
+_TYPES = *_BY_TYPE, "boolean", "null"
 _FOR_ANY = "type enum const $ref $dynamicRef $recursiveRef anyOf oneOf allOf not if then else"
 TYPE_OF = {keyword: kind for kind, keywords in _BY_TYPE.items() for keyword in keywords.split()}
 ASSERTIONS = {*TYPE_OF, *_FOR_ANY.split()}  # Any other keyword is only a note.
@@ -46,7 +47,8 @@ def without_redundant(schema: Any) -> Any:
 
 def _is_redundant(key: str, value: Any, schema: Schema) -> bool:
     types = ["number" if kind == "integer" else kind for kind in types_of(schema)]
-    if key in TYPE_OF and types and TYPE_OF[key] not in types:
+    known = types and all(kind in _TYPES for kind in types)  # Some write "dict" or "OBJECT".
+    if key in TYPE_OF and known and TYPE_OF[key] not in types:
         return True
     match key:
         case "format":

@@ -46,7 +46,7 @@ def replies_to(
 ) -> list[Reply]:
     ids, options = prompt.ids, prompt.options
     grammar, reasoning = grammar_after(pipeline, ids, options, tools, tenant.name)
-    openers = opening_tokens(pipeline, tools) if tools and tools.shaped else ()
+    openers = opening_tokens(pipeline, options, reasoning, tools, tenant.name) if tools else ()
     extras = Extras(grammar=grammar, reasoning=reasoning, openers=openers, tenant=tenant)
     return [
         ChatReply(pipeline, asked, generation, ReplyParser(reasoning, tools))

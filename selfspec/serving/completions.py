@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from selfspec.engine.generation import Extras, Generation, Tenant
-from selfspec.engine.results import Chunk
+from selfspec.engine.results import Chunk, Result
 from selfspec.pipeline import Pipeline
 from selfspec.sampling.logprobs import Logprob
 from selfspec.serving.events import Event, Score, Text
@@ -62,6 +62,6 @@ class CompletionReply(Reply):
             self._length += len(self._unheld.push(x.token))
         return scores
 
-    def _content(self, chunks: list[Chunk], last: bool) -> Iterator[Event]:
+    def _content(self, chunks: list[Chunk], result: Result | None) -> Iterator[Event]:
         echo, self._echo = self._echo, None
         yield Text((echo.text if echo else "") + "".join(chunks))

@@ -39,12 +39,13 @@ class Score(NamedTuple):
     token: int
     logprob: float | None  # Nothing predicts a prompt's first token.
     top: dict[int, float]
-    offset: int = 0  # In a completion's text.
+    offset: int = 0  # In a completion's text, or among a chat reply's tokens.
 
 
 class ScoredTokens(NamedTuple):
     tokens: list[Score]
     vocabulary: Vocabulary
+    reasoned: int = 0  # How many of the reply's first tokens are by now known to be reasoning.
 
 
 class Drafts(NamedTuple):

@@ -39,8 +39,8 @@ class Reply(ABC):
         if self._vocabulary is not None:
             first, self._scored = self._scored, self._scored + len(tokens)
             logprobs = self.generation.logprobs[first : self._scored]
-            yield ScoredTokens(self._scores(logprobs), self._vocabulary)
-        yield from self._content(chunks, last=result is not None)
+            yield ScoredTokens(self._scores(logprobs), self._vocabulary, self.generation.reasoned)
+        yield from self._content(chunks, result)
         if result:
             yield self._end(result)
 
@@ -48,7 +48,7 @@ class Reply(ABC):
     def _scores(self, logprobs: list[Logprob]) -> list[Score]: ...
 
     @abstractmethod
-    def _content(self, chunks: list[Chunk], last: bool) -> Iterator[Event]: ...
+    def _content(self, chunks: list[Chunk], result: Result | None) -> Iterator[Event]: ...
 
     def _end(self, result: Result) -> End:
         return End(
@@ -66,10 +66,12 @@ class ChatReply(Reply):
         self._lengths: list[int] = []  # Of each token's text.
 
     def _scores(self, logprobs: list[Logprob]) -> list[Score]:
-        return [Score(x.token, x.value, x.top) for x in logprobs if x.token not in self._ends]
+        placed = enumerate(logprobs, self._scored - len(logprobs))
+        return [Score(x.token, x.value, x.top, at) for at, x in placed if x.token not in self._ends]
 
-    def _content(self, chunks: list[Chunk], last: bool) -> Iterator[Event]:
-        reasoning, text, calls = self._parser.push("".join(chunks), last)
+    def _content(self, chunks: list[Chunk], result: Result | None) -> Iterator[Event]:
+        end = super()._end(result) if result else None
+        reasoning, text, calls = self._parser.push("".join(chunks), end)
         self._lengths += map(len, chunks)
         self._reasoning += reasoning
         self._called |= bool(calls)

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from selfspec.errors import SelfspecError
 from selfspec.options import Options
 from selfspec.pipeline import Pipeline
@@ -29,12 +31,18 @@ def grammar_after(
     return grammar, reasoning._replace(possible=bool(reasoning.tags or not grammar))
 
 
-def opening_tokens(pipeline: Pipeline, tools: Tools) -> tuple[int, ...]:
-    """The first token of an opener, however it is spelled."""
+def opening_tokens(
+    pipeline: Pipeline, options: Options, reasoning: ReasoningFormat, tools: Tools, tenant: str
+) -> tuple[int, ...]:
+    """Those that begin a call in any spelling, and can begin neither content nor reasoning."""
+    grammars, size = pipeline.grammars, pipeline.model.vocabulary
+    ahead = ReasoningFormat() if reasoning.begun else reasoning
+    if tools.required or not (others := reply_grammar(grammars.literal, rule_of(options), ahead)):
+        return ()
+    forbidden = np.isneginf(grammars.constraint(others, (), tenant).mask(np.zeros(size)))
     starts = {tag[: end + 1] for tag in tools.format.openers for end in range(len(tag))}
-    tokenize = pipeline.grammars.index.tokenize_str
-    firsts = {tokenize(start, parse_special=True)[0] for start in starts}
-    return tuple(token for token in firsts if token < pipeline.model.vocabulary)
+    firsts = {grammars.index.tokenize_str(start, parse_special=True)[0] for start in starts}
+    return tuple(token for token in firsts if token < size and forbidden[token])
 
 
 def _check(pipeline: Pipeline, grammar: str, tools: Tools, tenant: str) -> None:
@@ -49,7 +57,7 @@ def _check(pipeline: Pipeline, grammar: str, tools: Tools, tenant: str) -> None:
 
 
 def reply_grammar(
-    quote: Quote, content: str | None, reasoning: ReasoningFormat, tools: Tools | None
+    quote: Quote, content: str | None, reasoning: ReasoningFormat, tools: Tools | None = None
 ) -> str | None:
     """In Lark, or None if nothing is to be enforced. `content` is a term, or None for any text."""
     if content is None and not (tools and tools.enforced):

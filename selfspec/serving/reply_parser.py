@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from selfspec.serving.events import End
 from selfspec.serving.tool_formats.base import Call
 from selfspec.serving.tools import Tools
 from selfspec.text.reasoning import WRAPPER, ReasoningFormat, ReasoningReader, before, settled
@@ -28,17 +29,20 @@ class ReplyParser:
         self._unwrapper = Unwrapper() if reasoning.wraps else None
         self._answered = False
 
-    def push(self, text: str, last: bool) -> Parts:
+    def push(self, text: str, end: End | None) -> Parts:
+        """The last text comes with its `end`."""
+        last = end is not None
         thought, answer = self._reader.push(text, last)
         self._answered |= bool(answer)
         reasoning = self._thought.push(thought, last or self._answered)
         content, calls = self._answer.push(answer, last), list[Call]()
-        if self._answered:  # So any call in the reasoning was only a draft.
+        drafted = self._answered or (end and self._tools and _cut_off(end, self._tools))
+        if drafted:  # Any call in the reasoning was only a draft.
             reasoning += self._thought.take()
         if self._tools and last and self._answered:
             rest, calls = _all_calls(self._answer.take(), self._tools)
             content += rest
-        elif self._tools and last:
+        elif self._tools and last and not drafted:
             rest, calls = _last_calls(self._thought.take(), self._tools)
             reasoning += rest
         if self._unwrapper and self._reader.closed:
@@ -95,6 +99,13 @@ class Found(NamedTuple):
     start: int
     end: int
     calls: list[Call]
+
+
+def _cut_off(end: End, tools: Tools) -> bool:
+    """Whether the model had more to say. A stop string that closes a call is its proper end."""
+    if end.stop is None:
+        return end.reason == "length"
+    return end.stop.strip() not in tools.format.after[-1:]
 
 
 def _all_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:

@@ -13,7 +13,7 @@ from selfspec.serving.tool_formats.json_calls import Hermes
 from selfspec.text.conversation import CALL, with_calls_in_text, with_results_in_text
 from selfspec.text.messages import with_system
 from selfspec.text.prompts import PromptFormat
-from selfspec.text.schemas import Schema, referred
+from selfspec.text.schemas import Schema, referred, types_of
 
 INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -62,9 +62,11 @@ def _parameters(function: Function, required: bool) -> Parameters:
     if assertions(schema) - {"type"} == {"$ref"}:  # As pydantic writes a model that holds itself.
         own = {key: value for key, value in schema.items() if key != "$ref"}
         schema = {**target, **own} if (target := referred(schema, schema["$ref"])) else schema
+    if function.strict and "object" not in (types_of(schema) or ["object"]):
+        raise ApiError(f"{function.name} cannot be strict: its type is not object", "tools")
     # By JSON Schema's own default, a model could invent arguments beside those listed.
     closed = {"additionalProperties": False} if "properties" in schema else {}
-    schema = {"type": "object", **closed, **schema}
+    schema = {**closed, **schema, "type": "object"}
     if required and not function.strict:
         schema = enforceable(schema)
         listed = schema.get("properties", {})

@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import Any
 
 from selfspec.errors import PromptTooLong, SelfspecError, first_line
+from selfspec.host.heap import release_freed_memory
 from selfspec.host.locks import Lock
 from selfspec.options import Options
 from selfspec.text import templates
@@ -22,6 +23,7 @@ from selfspec.text.tool_schemas import followable
 
 Prompt = str | Sequence[Message] | Sequence[int]
 PLAIN, RAW = Options(), Options(raw=True)
+LARGE = 200_000  # Characters.
 # Tokenising takes hundreds of bytes a character, so texts take turns. There is a lock for each
 # power of two of their length, so that a short one need not wait for a long one. The last is for
 # all from half a million characters up.
@@ -158,7 +160,10 @@ class PromptFormat:
         except UnicodeEncodeError as error:
             raise SelfspecError("the prompt is not valid Unicode text") from error
         with _TOKENIZING[min(len(text).bit_length(), len(_TOKENIZING) - 1)]:
-            return self._tokenize(text, start)
+            ids = self._tokenize(text, start)
+            if len(text) >= LARGE:
+                release_freed_memory()
+        return ids
 
     def _tokenize(self, text: str, start: bool) -> list[int]:
         if ESCAPE in text:
@@ -215,7 +220,7 @@ class PromptFormat:
 
     def _refuse_huge(self, text: str) -> None:
         """Tokenising takes about a second a megabyte, so rule out what cannot fit."""
-        if len(text) < 200_000:
+        if len(text) < LARGE:
             return
         fewest = len(text) // self._longest_token
         if fewest >= self.max_positions:

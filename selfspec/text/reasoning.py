@@ -36,6 +36,11 @@ class ReasoningReader:
         self.closed = False
         self._text, self._after_tag = "", bool(self._closer)
 
+    @property
+    def within(self) -> bool:
+        """Whether the reasoning has begun, and not yet ended."""
+        return self._closer is not None
+
     def push(self, text: str, last: bool) -> tuple[str, str]:
         """What is now known to be reasoning, and to be the answer."""
         self._text += text

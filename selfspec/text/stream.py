@@ -30,9 +30,14 @@ class TextStream:
         self._waits = not any(closer in stop for closer in closers for stop in stops)
 
     @property
-    def answering(self) -> bool:
-        """Whether the answer has begun."""
-        return self._reader is None
+    def awaits_answer(self) -> bool:
+        """Whether the answer may begin with the next token."""
+        return bool(self._reader and not self._reader.within)
+
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether all the text so far is reasoning, with its tags and the space by them."""
+        return bool(self._reader and (self._reader.within or self._reader.closed))
 
     @property
     def stopped(self) -> bool:

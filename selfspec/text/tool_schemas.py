@@ -9,7 +9,7 @@ from selfspec.errors import SelfspecError
 from selfspec.text.schemas import DEFINITIONS, Schema, referred, types_of, values_of, with_parts
 
 DEEPEST = 24  # References within references. A template recurses as deep as the schema goes.
-GROWTH = 4  # Copies of definitions that are shown already may add this many times the schema.
+GROWTH = 4  # First copies of definitions may add this many times the schema, and so may repeats.
 UNIONS = "anyOf", "oneOf"
 
 
@@ -24,7 +24,7 @@ def followable(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any
             return {**tool, "function": rewritten(tool["function"])}
         if not isinstance(schema := tool.get("parameters"), Mapping):
             return tool
-        return {**tool, "parameters": Flattener(schema).flat(schema, hidden, ("#",))}
+        return {**tool, "parameters": Flattener(schema).flat(schema, hidden, (id(schema),))}
 
     try:
         return [rewritten(tool) for tool in tools] if hidden else tools
@@ -54,11 +54,14 @@ def _hidden_keywords(render: Callable[[list[Any]], str]) -> set[str]:
 
 class Flattener:
     def __init__(self, root: Schema) -> None:
-        self._root, self._room = root, GROWTH * _size(root)
-        self._shown: set[str] = set()
+        self._root = root
+        self._room = dict.fromkeys(
+            [False, True], GROWTH * _size(root)
+        )  # By whether it is a repeat.
+        self._shown: set[int] = set()  # By `id`, since a pointer has many spellings.
 
-    def flat(self, schema: Any, hidden: Collection[str], within: tuple[str, ...]) -> Any:
-        """`within` holds the references that led to it."""
+    def flat(self, schema: Any, hidden: Collection[str], within: tuple[int, ...]) -> Any:
+        """`within` holds the `id` of each definition that led to it."""
         if not isinstance(schema, Mapping):
             return schema
         dropped = DEFINITIONS if "$ref" in hidden else ()
@@ -76,21 +79,21 @@ class Flattener:
             own |= _typed(own["type"])
         return own
 
-    def _inlined(self, pointer: Any, hidden: Collection[str], within: tuple[str, ...]) -> Any:
+    def _inlined(self, pointer: Any, hidden: Collection[str], within: tuple[int, ...]) -> Any:
         """Where that would have no end, or take too much room, it is only named."""
         if (target := referred(self._root, pointer)) is None:
             return {"$ref": pointer}
-        repeated = pointer in self._shown
-        if pointer in within or len(within) > DEEPEST or (repeated and self._room < 0):
+        repeated = id(target) in self._shown
+        if id(target) in within or len(within) > DEEPEST or self._room[repeated] < 0:
             name = pointer.rpartition("/")[2] if "/" in pointer else "set of these parameters"
             kind = target.get("type")
             return {"type": kind if isinstance(kind, str) else "object", "description": f"A {name}"}
-        self._room -= _size(target) if repeated else 0
-        self._shown.add(pointer)
-        return self.flat(target, hidden, (*within, pointer))
+        self._room[repeated] -= _size(target)
+        self._shown.add(id(target))
+        return self.flat(target, hidden, (*within, id(target)))
 
     def _with_cases(
-        self, own: Schema, cases: list[Any], hidden: Collection[str], within: tuple[str, ...]
+        self, own: Schema, cases: list[Any], hidden: Collection[str], within: tuple[int, ...]
     ) -> dict[str, Any]:
         """One case besides null takes the union's place. Several go into its description."""
         others = [x for x in cases if not isinstance(x, Mapping) or types_of(x) != ["null"]]

@@ -73,7 +73,7 @@ def reply(made):
 
 
 def alone(pipeline, options, extras):
-    (made,) = choices(pipeline, options.but(draft="none"), replace(extras, request=None), 1)
+    (made,) = choices(pipeline, options.but(draft="none"), replace(extras, slice_key=None), 1)
     pipeline.engine.add(made)
     pipeline.engine.run_until(lambda: made.finished)
     pipeline.engine.forget()

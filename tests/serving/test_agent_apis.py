@@ -304,6 +304,20 @@ def test_a_responses_logprobs_are_the_chats(server, stream):
     assert [x.to_dict() for x in item.content[0].logprobs] == [x.to_dict() for x in wanted]
 
 
+@both_ways
+@pytest.mark.parametrize("thought", ["", "<think>Hm</think>", " <think></think>\n\n"])
+def test_the_texts_logprobs_leave_out_the_reasonings(server, stream, thought):
+    server.model.script = f"{thought}<this> is it"
+    (part,) = respond(server, stream, top_logprobs=1).output[-1].content
+    assert "".join(x.token for x in part.logprobs) == part.text == "<this> is it"
+
+
+def test_a_tools_examples_are_shown(server):
+    tools = [TOOLS[0] | {"description": "Adds.", "input_examples": [{"a": 1}, {"a": 2}]}]
+    shown = json.dumps('Adds.\nExample input: {"a": 1}\nExample input: {"a": 2}')
+    assert shown in prompt_of(server, MESSAGES, messages=HI, tools=tools)
+
+
 @pytest.mark.parametrize("on", [False, True])
 def test_each_api_sets_the_templates_switch_for_thinking(server, on):
     effort, thinking = (
@@ -372,6 +386,7 @@ def test_what_agents_send_besides_has_no_bearing_on_the_prompt(server):
         background=False,
     )
     plain = prompt_of(server, MESSAGES, messages=HI, system="Hush", tools=TOOLS)
+    assert prompt_of(server, CHAT, messages=HI, verbosity="low").endswith("Hi</s><s>assistant:")
     assert prompt_of(server, f"{MESSAGES}?beta=true", messages=HI, **claude) == plain
     assert prompt_of(server, RESPONSES, input=[{"type": "message", **HI[0]}], **codex) == plain
 
@@ -431,6 +446,14 @@ def user(*content):
             "'bash_20250124' is not",
         ),
         (MESSAGES, {"tools": [{"name": "f"}]}, "input_schema"),
+        (RESPONSES, {"text": {"type": "json_object"}}, "text.type is not supported"),
+        (RESPONSES, {"text": {"format": {"type": "json_object", "schema": SCHEMA}}}, "schema is"),
+        (RESPONSES, {"reasoning": {"efort": "none"}}, "reasoning.efort is not supported"),
+        (RESPONSES, {"input": [HI[0] | {"tool_calls": [{}]}]}, "tool_calls is not supported"),
+        (RESPONSES, {"tools": [TOOLS[0] | {"type": "function"}]}, "input_schema is not supported"),
+        (MESSAGES, {"messages": [HI[0] | {"tool_calls": [{}]}]}, "tool_calls is not supported"),
+        (MESSAGES, {"output_config": {"fromat": {}}}, "output_config.fromat is not supported"),
+        (MESSAGES, {"tool_choice": {"tpye": "any"}}, "tool_choice.tpye is not supported"),
         (MESSAGES, {"container": "c"}, "container is not supported"),
         (MESSAGES, {"stop_sequences": ["a"] * 17}, "16"),
     ],

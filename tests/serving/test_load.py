@@ -144,10 +144,11 @@ def test_a_stream_is_kept_alive_while_a_call_is_written(monkeypatch, path):
     clock = SimpleNamespace(monotonic=lambda: len(passes))
     monkeypatch.setattr("selfspec.serving.response.time", clock)
     schema = {"type": "object", "properties": {"a": {"const": "a" * 200}}, "required": ["a"]}
-    tool = {"name": "f", "parameters": schema, "input_schema": schema}
+    tool = {"name": "f", "input_schema" if path == MESSAGES else "parameters": schema}
+    tool = {"function": tool} if path == CHAT else tool
     body, sign = SIGNS_OF_LIFE[path]
     body = body | {
-        "tools": [{"type": "custom" if path == MESSAGES else "function", "function": tool, **tool}],
+        "tools": [{"type": "custom" if path == MESSAGES else "function", **tool}],
         "tool_choice": {"type": "any"} if path == MESSAGES else "required",
     }
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 
 import jsonschema
@@ -17,9 +18,11 @@ from tool_calls import CALLS, FORMATS, TOOLS, Reciter, speaking
 
 from selfspec.errors import SelfspecError
 from selfspec.sampling.grammars import Grammars, json_rule
+from selfspec.serving.events import End
 from selfspec.serving.reply_grammar import reply_grammar
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats import format_of
+from selfspec.serving.tool_formats.qwen import MOST_PARAMETERS
 from selfspec.serving.tools import Tools
 from selfspec.text.reasoning import ReasoningFormat
 from selfspec.text.stream import TextStream
@@ -30,6 +33,7 @@ NONE, BEGUN, EXPECTED = (
     *(ReasoningFormat.after(x, "<think>") for x in ("<think>", "")),
 )
 TEXT, NULL, NUMBER = {"type": "string"}, {"type": "null"}, {"type": "integer"}
+ENDED = End("stop")
 BYTES = tiny.tokenizer()
 
 
@@ -54,10 +58,10 @@ class Asked:
         self.reasoning, self.content = reasoning, content and json_rule(content)
         self.words, self.grammars = vocabulary(template, special)
 
-    def parse(self, text, cuts=()):
+    def parse(self, text, cuts=(), ending=ENDED):
         parser, ends = ReplyParser(self.reasoning, self.tools), sorted(cuts)
         spans = zip([0, *ends], [*ends, None], strict=True)
-        parts = [parser.push(text[start:end], end is None) for start, end in spans]
+        parts = [parser.push(text[a:b], ending if b is None else None) for a, b in spans]
         reasoning, content, calls = zip(*parts, strict=True)
         return "".join(reasoning), "".join(content), [call for some in calls for call in some]
 
@@ -121,6 +125,33 @@ def test_calls_count_if_they_end_the_reasoning_and_no_answer_follows(template):
     assert asked.read(f"{calls}</think>{calls}") == (calls, "", CALLS)
     single = Asked(template, reasoning=BEGUN, parallel_tool_calls=False)
     assert single.read(calls) == ("", "", CALLS[:1])
+
+
+@pytest.mark.parametrize("template", FORMATS)
+def test_calls_in_the_reasoning_do_not_count_if_the_reply_was_cut_off(template):
+    asked, calls = Asked(template, reasoning=BEGUN), written(template)
+    for ending in End("length"), End("stop", "No"), End("stop", "\n"):
+        for cuts in (), range(len(calls)):
+            assert asked.parse(f"Hm.{calls}", cuts, ending) == (f"Hm.{calls}", "", [])
+            assert asked.parse(f"{calls}</think>", cuts, ending) == (calls, "", [])
+            assert asked.parse(f"Hm.</think>{calls}", cuts, ending) == ("Hm.", "", CALLS)
+    if tag := re.search("<[^<]*>$", calls):
+        assert asked.parse(calls[: tag.start()], (), End("stop", tag[0])) == ("", "", CALLS)
+
+
+def test_the_server_gives_a_call_in_the_reasoning_only_if_the_model_ended_with_it():
+    thought = "<think>So " + written("<tool_call>").partition("\n<tool_call>")[0]
+    reciter = Reciter(words := speaking("<think>"))
+    with serving(words, logits_processors=[reciter], max_new_tokens=300, draft="none") as server:
+        for rest, limits, count in [
+            ("</think>No.", {"stop": "No"}, 0),
+            (" no, wait", {"max_tokens": len(thought)}, 0),
+            (" no, wait", {"stop": ["</tool_call>", "</think>"]}, 1),
+            ("", {}, 1),
+        ]:
+            reciter.script = thought + rest
+            for way in server.chat, server.streamed:
+                assert len(way(tools=TOOLS, **limits).choices[0].message.tool_calls or ()) == count
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -303,8 +334,35 @@ def test_a_loose_function_may_be_malformed(template, schema):
     assert not asked.allows("No call.")
 
 
+@pytest.mark.parametrize("kind", ["dict", "OBJECT", ["object", "null"], ["null", "dict"], [{}]])
+def test_parameters_are_an_object_whatever_its_type_is_called(kind):
+    place = {"type": kind, "properties": {"zip": TEXT}, "required": ["zip"]}
+    tools = tool(**place | {"properties": {"zip": TEXT, "near": place}})
+    assert Asked(QWEN, tools).read(tagged(zip=12345))[2] == [("f", {"zip": "12345"})]
+    asked = Asked("<tool_call>", tools, tool_choice="required")
+    call = '<tool_call>\n{"name": "f", "arguments": X}\n</tool_call>'
+    assert asked.allows(call.replace("X", '{"zip": "1", "near": {"zip": "2"}}'))
+    for arguments in '{"x": 1}', "{}", "5", "null", '{"zip": "1", "near": {}}':
+        assert not asked.allows(call.replace("X", arguments))
+
+
+def test_a_strict_function_must_take_an_object():
+    for kind in "dict", "string":
+        with pytest.raises(SelfspecError, match="f cannot be strict: its type is not object"):
+            Asked(QWEN, tool({}, strict=True, type=kind))
+
+
+@pytest.mark.parametrize("schema", [TEXT, LIST, {"anyOf": [TEXT, NUMBER]}])
+def test_too_many_bare_values_are_refused_with_the_limit(schema):
+    properties = {f"p{number}": schema for number in range(MOST_PARAMETERS)}
+    Asked(QWEN, tool(properties), BEGUN, tool_choice="required").constraint()
+    with pytest.raises(SelfspecError, match="160 parameters at most, and f has 161"):
+        Asked(QWEN, tool(properties | {"more": TEXT}), tool_choice="required").constraint()
+
+
 def test_bare_values_that_would_make_a_huge_grammar_are_refused():
-    properties = {f"p{number}": {"$ref": "#/$defs/some"} for number in range(3000)}
+    long = {"$ref": "#/$defs/some", "description": "a" * 400}
+    properties = {f"p{number}": long for number in range(MOST_PARAMETERS)}
     with pytest.raises(SelfspecError, match="too large for this model"):
         Asked(QWEN, tool(properties, strict=True, **DEFINED)).constraint()
 
@@ -339,7 +397,7 @@ def test_a_stop_string_waits_for_the_answer(reasoning, text, stops, wanted):
 
 @pytest.mark.parametrize("opened", ["", "<think>"])
 def test_a_model_that_wants_prose_gives_the_schemas_content_and_no_call(opened):
-    reciter = Reciter(words := speaking("<think>", opened))
+    reciter = Reciter(words := speaking(opened, opened))
 
     def leaning(ids, scores):
         return scores + 50 * (torch.arange(259) == words.encode("<")[0])
@@ -351,6 +409,29 @@ def test_a_model_that_wants_prose_gives_the_schemas_content_and_no_call(opened):
         assert server.chat(**shaped).choices[0].message.content == "7"
         reciter.script = thought + written("<tool_call>")
         assert len(server.chat(**shaped).choices[0].message.tool_calls) == 2
+
+
+@pytest.mark.parametrize(
+    "template, special, shape, first",
+    [
+        ("[TOOL_CALLS]", True, {"json_schema": {"type": ["array", "integer"]}}, "["),
+        ("<tool_call>", False, {"regex": "<a>|1"}, "<"),
+        ("<think>", False, {"regex": "1"}, "<"),
+    ],
+)
+def test_tools_leave_the_odds_of_content_and_reasoning_as_they_were(
+    template, special, shape, first
+):
+    words = speaking(template, special=special)
+
+    def fixed(ids, scores):
+        scores = torch.full_like(scores, -30)
+        scores[..., words.encode(f"S{first}1")] = torch.tensor([3.0, 0, -1])
+        return scores
+
+    with serving(words, logits_processors=[fixed], max_new_tokens=1) as server:
+        for tools in [], TOOLS:
+            assert server.chat(tools=tools, extra_body=shape).choices[0].message.content == first
 
 
 def test_the_server_stops_after_the_reasoning_and_names_a_function_that_it_refuses():

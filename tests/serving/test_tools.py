@@ -13,11 +13,13 @@ from tool_calls import CALLS, FORMATS, TIME, TOOLS, Reciter, speaking
 from selfspec.engine.generation import OWNER
 from selfspec.pipeline import Pipeline
 from selfspec.serving.chat import chat_replies
+from selfspec.serving.events import End
 from selfspec.serving.reply_parser import ReplyParser
 from selfspec.serving.tool_formats import format_of
 from selfspec.serving.tools import Tools
 from selfspec.text.reasoning import ReasoningFormat
 
+END = End("stop")
 HERMES = FORMATS["<tool_call>"]
 FIRST = HERMES[: HERMES.index("\n<tool_call>")]
 # Starting a server is slow, so the later formats, which share these ones' code, get fewer.
@@ -29,7 +31,8 @@ def parse(text, template="", cuts=(), prompt="", thinks="<think>"):
     tools = Tools.of(chat_request(tools=TOOLS).tools, format_of(template))
     parser, ends = ReplyParser(ReasoningFormat.after(prompt, thinks), tools), sorted(cuts)
     parts = [
-        parser.push(text[a:b], b is None) for a, b in zip([0, *ends], [*ends, None], strict=True)
+        parser.push(text[a:b], END if b is None else None)
+        for a, b in zip([0, *ends], [*ends, None], strict=True)
     ]
     calls = [call for part in parts for call in part.calls]
     return "".join(x.reasoning for x in parts), "".join(x.content for x in parts), calls

@@ -1,6 +1,7 @@
 """Conversations and tools that a chat template refuses, or does not show whole."""
 
 import json
+from itertools import product
 
 import pytest
 import tiny
@@ -174,3 +175,14 @@ def test_references_that_double_at_each_step_keep_the_prompt_in_proportion(keywo
 
     defined = {str(number): twice(number) for number in range(count)}
     assert len(shown(SPELLING, {"$ref": "#/$defs/0"}, defined)) < 12 * len(json.dumps(defined))
+
+
+def test_references_that_spell_one_place_in_many_ways_keep_the_prompt_in_proportion():
+    defined = {"abcdef": (inner := {"type": "string", "description": "x" * 20_000})}
+    spellings = map("".join, product(*((x, f"%{ord(x):x}") for x in "abcdef")))
+    for _ in range(30):
+        inner = {"type": "array", "items": inner}
+    nested = ("abcdef" + "/items" * depth for depth in range(30))
+    for names, definitions in (spellings, defined), (nested, {"abcdef": inner}):
+        own = {"type": "object", "properties": {x: {"$ref": f"#/$defs/{x}"} for x in names}}
+        assert 20_000 < len(shown(SPELLING, own, definitions)) < 12 * 20_000

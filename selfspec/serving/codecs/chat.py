@@ -63,7 +63,6 @@ class Message(OpenPart):
     content: Any = None  # See `text/messages.py`.
     name: str | None = None
     refusal: str | None = Field(None, exclude=True)
-    function_call: None = None  # The old form of `tool_calls`, which must not be lost unseen.
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(

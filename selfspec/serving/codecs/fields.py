@@ -16,6 +16,19 @@ from selfspec.serving.settings import (
     MOST_TOP_LOGPROBS,
 )
 
+# These bear on the text, in some API. They must not be lost unseen where ours has no such field.
+MISPLACED = (
+    "audio",
+    "function_call",
+    "input_examples",
+    "input_schema",
+    "inputSchema",
+    "parameters",
+    "reasoning_content",
+    "schema",
+    "tool_calls",
+)
+
 
 def _small(value: Any) -> Any:
     if len(msgspec.json.encode(value)) > MOST_SCHEMA_BYTES:
@@ -83,7 +96,19 @@ class Part(BaseModel):
 
 
 class OpenPart(Part, extra="ignore"):
-    """Clients put notes of their own in these."""
+    """Clients put notes of their own in these, so only a `MISPLACED` field is refused."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_misplaced(cls, value: Any) -> Any:
+        for name in MISPLACED if isinstance(value, dict) else ():
+            if value.get(name) not in (None, "", []) and not cls._has(name):
+                raise ValueError(f"{name} is not supported here")
+        return value
+
+    @classmethod
+    def _has(cls, name: str) -> bool:
+        return any((x.alias or own) == name for own, x in cls.model_fields.items())
 
 
 class FunctionFields(OpenPart):

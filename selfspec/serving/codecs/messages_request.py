@@ -13,13 +13,14 @@ from selfspec.serving.codecs.fields import (
     Many,
     OneOf,
     OpenPart,
+    Part,
     Small,
     Stops,
     parts,
 )
 from selfspec.serving.codecs.turns import Turns
 from selfspec.serving.errors import ApiError
-from selfspec.serving.request import ChatRequest, Json, Structure, ToolRequest
+from selfspec.serving.request import ChatRequest, Function, Json, Structure, ToolRequest
 
 # Claude Code begins its system prompt with such a block. It is not meant for the model, and it
 # differs in each request, so no prompt could be reused.
@@ -68,13 +69,19 @@ class Message(OpenPart):
 class Tool(FunctionFields):
     type: Literal["custom"]
     parameters: Json = Field(alias="input_schema")
+    input_examples: Many[Json] = []
+
+    def decode(self) -> Function:
+        lines = (f"Example input: {json.dumps(x, ensure_ascii=False)}" for x in self.input_examples)
+        description = "\n".join(filter(None, [self.description, *lines]))
+        return Function(self.name, description, self.parameters, self.strict)
 
 
 def _typed(tool: Any) -> Any:
     return tool | {"type": tool.get("type") or "custom"} if isinstance(tool, dict) else tool
 
 
-class ToolChoice(OpenPart):
+class ToolChoice(Part):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -89,7 +96,9 @@ class Format(OpenPart):
     content: Small[Json] = Field(alias="schema")
 
 
-class OutputConfig(OpenPart):
+class OutputConfig(Part):
+    harmless = {"effort", "task_budget"}
+
     format: Format | None = None
 
 

@@ -45,8 +45,8 @@ class ResponseFormat(Part):
 
 
 class ChoicesBody(Body):
-    harmless = HARMLESS | {"prediction"}  # That could only make the text come sooner.
-    off = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
+    harmless = HARMLESS | {"prediction", "verbosity"}  # Hints, which only OpenAI's models take.
+    off = {"best_of": 1, "suffix": "", "modalities": ["text"]}
 
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream_options: StreamOptions = StreamOptions()

@@ -53,7 +53,7 @@ class Writing:
 
 
 def _logprobs(all_scores: list[ScoredTokens]) -> Iterator[Json]:
-    return (scored_token(x, vocabulary) for tokens, vocabulary in all_scores for x in tokens)
+    return (scored_token(x, some.vocabulary) for some in all_scores for x in some.tokens)
 
 
 class ResponsesCodec(Codec):
@@ -132,7 +132,7 @@ class ResponsesCodec(Codec):
         self._open.text += text
         scored: Json = {}
         if kind == "output_text":
-            scores, self._scores = self._scores, []
+            scores = self._take_scores()
             self._open.scores += scores
             scored = {"logprobs": _logprobs(scores)}
         yield self._part_event(f"{kind}.delta", self._open, delta=text, **scored)
@@ -142,13 +142,21 @@ class ResponsesCodec(Codec):
             return
         scored: Json = {}
         if writing.kind == "output_text":
-            writing.scores, self._scores = writing.scores + self._scores, []
+            writing.scores += self._take_scores()
             scored = {"logprobs": _logprobs(writing.scores)}
         yield self._part_event(f"{writing.kind}.done", writing, text=writing.text, **scored)
         yield self._part_event("content_part.done", writing, part=writing.part())
         yield self._item_event("output_item.done", item=writing.item(status))
         self._done.append((writing, status))
         self._open = None
+
+    def _take_scores(self) -> list[ScoredTokens]:
+        """Those that have waited, without the reasoning's."""
+        waiting, self._scores = self._scores, []
+        return [
+            some._replace(tokens=[x for x in some.tokens if x.offset >= waiting[-1].reasoned])
+            for some in waiting
+        ]
 
     def _call(self, call: Call) -> Iterator[Frame]:
         tool, namespace = self._offers[call.name]

@@ -15,6 +15,7 @@ from selfspec.serving.codecs.fields import (
     Name,
     OneOf,
     OpenPart,
+    Part,
     Small,
     Top,
     parts,
@@ -173,7 +174,7 @@ class Chosen(Named):
     type: Literal["function", "custom"]
 
 
-class Allowed(OpenPart):
+class Allowed(Part):
     type: Literal["allowed_tools"]
     mode: Literal["none", "auto", "required"] = "auto"
     tools: Many[Chosen] | None = None
@@ -201,11 +202,15 @@ class SchemaFormat(OpenPart):
         return Structure(self.content)
 
 
-class TextSettings(OpenPart):
+class TextSettings(Part):
+    harmless = {"verbosity"}
+
     format: OneOf[PlainFormat | SchemaFormat] | None = None
 
 
-class ReasoningSettings(OpenPart):
+class ReasoningSettings(Part):
+    harmless = {"summary", "generate_summary", "context", "mode"}
+
     effort: Effort | None = None
 
 

@@ -20,6 +20,7 @@ from selfspec.serving.tool_formats.base import (
 from selfspec.serving.tool_formats.json_calls import Hermes
 from selfspec.text.schemas import Schema
 
+MOST_PARAMETERS = 160  # Each one's rule holds the next one's, and llguidance's stack is finite.
 KEY = r"[^>\n]+"
 GAP = r"[ \t\r\n]*"
 # Nothing is escaped, so a closing tag ends a value only if what follows it belongs to the call.
@@ -55,6 +56,11 @@ class Qwen(Hermes):
         plain &= all(re.fullmatch(KEY, key) for key in keys)
         if not plain or (strict and assertions(schema) - OBJECT_KEYWORDS):
             raise SelfspecError(f"for this model, {name} must have plain properties as parameters")
+        if len(keys) > MOST_PARAMETERS:
+            raise SelfspecError(
+                f"for this model, a call can be enforced with {MOST_PARAMETERS} parameters at "
+                f"most, and {name} has {len(keys)}"
+            )
         rules, (parameter, end) = Rules(name), ("<parameter=", "</function>")
         # From the last parameter back: the tags that may come next, and the rule that follows each.
         sequels = {end: ""}
