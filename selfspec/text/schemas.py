@@ -42,7 +42,8 @@ def referred(root: Schema, pointer: Any) -> Schema | None:
 def types_of(schema: Schema) -> list[Any]:
     """Those that it names, or else those of the values that it lists."""
     if "type" in schema:
-        return schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        named = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        return [x.lower() if isinstance(x, str) else x for x in named]  # Gemini has capitals.
     return list(dict.fromkeys(map(type_of, values_of(schema))))
 
 

@@ -346,6 +346,12 @@ def test_parameters_are_an_object_whatever_its_type_is_called(kind):
         assert not asked.allows(call.replace("X", arguments))
 
 
+def test_a_type_in_capitals_decides_a_bare_value_too():
+    tools = tool({"zip": {"type": "STRING"}, "floor": {"type": "INTEGER"}})
+    calls = Asked(QWEN, tools).read(tagged(zip=12345, floor=3))[2]
+    assert calls == [("f", {"zip": "12345", "floor": 3})]
+
+
 def test_a_strict_function_must_take_an_object():
     for kind in "dict", "string":
         with pytest.raises(SelfspecError, match="f cannot be strict: its type is not object"):

@@ -1,6 +1,5 @@
 """The memory for panels, the layout that the tiles read, and the rows that go into them."""
 
-import ctypes
 import math
 import mmap
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from selfspec.host.heap import release_freed_memory
 from selfspec.kernels.bf16 import BF16, narrow, widen
 from selfspec.kernels.cpu.machine import PANEL, READS_FP16
 from selfspec.kernels.quantized import Format
@@ -26,8 +26,7 @@ class Slabs:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._left):
-            with suppress(AttributeError, OSError, TypeError):  # glibc keeps what packing freed.
-                ctypes.CDLL(None).malloc_trim(0)
+            release_freed_memory()
             private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
             memory = mmap.mmap(-1, max(size, SLAB), **private)
             with suppress(AttributeError, OSError):
