@@ -40,7 +40,8 @@ class Prefixes:
     def __init__(self, model: Model) -> None:
         self.kept: list[ReadText] = []
         self.model, self.chunk = model, model.chunk
-        self.grain = 1  # A prefix is reused in multiples of this many tokens.
+        self.grain = 1  # A prefix is reused in multiples of this many tokens,
+        self.preamble: list[int] = []  # or as far as this, which is nobody's secret.
         self.most_bytes = max(KEPT_SHARE * model.stored_bytes, LEAST_BYTES)
 
     def keep(self, sequence: Sequence) -> None:
@@ -61,9 +62,7 @@ class Prefixes:
         texts = [*reversed(self.kept), *(ReadText.of(x) for x in running if not x.error)]
         texts = [x for x in texts if (x.tenant, x.runner) == (sequence.tenant, sequence.runner)]
         texts = [x for x in texts if x.state.long == self.model.is_long(len(sequence.tokens))]
-        shared = [
-            self._rounded(min(shared_length(prompt, x.tokens), x.state.length)) for x in texts
-        ]
+        shared = [self._reusable(prompt, x) for x in texts]
         offers = list(map(self._offer, texts, shared))
         best = max(offers, key=lambda offer: (offer.length, offer.spare), default=None)
         if best and best.spare:
@@ -81,6 +80,12 @@ class Prefixes:
                 state.snapshot(place, kept)
         due = self._snapshots_due(state, len(prompt), max(shared, default=0), kept)
         return Start(state, due, kept)
+
+    def _reusable(self, prompt: list[int], text: ReadText) -> int:
+        length, public = min(shared_length(prompt, text.tokens), text.state.length), self.preamble
+        if self._rounded(length) < len(public) <= length and prompt[: len(public)] == public:
+            return len(public)
+        return self._rounded(length)
 
     def _offer(self, text: ReadText, shared: int) -> Offer:
         length = text.state.resumable(shared)

@@ -33,7 +33,9 @@ class Service:
     def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self._pipeline, self._name, self._created = pipeline, settings.name, int(time.time())
         pipeline.prepare()
-        pipeline.engine.scheduler.prefixes.grain = PREFIX_GRAIN
+        prefixes = pipeline.engine.scheduler.prefixes
+        prefixes.grain = PREFIX_GRAIN
+        prefixes.preamble = pipeline.prompts.preamble(pipeline.defaults)
         self._metrics = Metrics(settings.name, pipeline.engine.scheduler)
         self.worker = Worker(pipeline.engine, self._metrics, settings.capacity)
         self._pool = ThreadPoolExecutor(settings.capacity)  # None waits behind a slow schema.

@@ -129,6 +129,14 @@ class PromptFormat:
         except SelfspecError:  # The template may refuse a part of the conversation.
             return Landmarks()
 
+    def preamble(self, options: Options) -> list[int]:
+        """What comes before a user's first words, such as the template's own system message."""
+        try:
+            ids = self.encode("Hi", options)
+        except SelfspecError:  # The template may refuse so plain a conversation.
+            return []
+        return ids[: self.landmarks(ids, "Hi", options, escaped=False).opening]
+
     def encode_ending(self, prompt: Prompt, options: Options = PLAIN) -> list[int]:
         """For our own prompts, which must fit any model: the ids that fill up to half of it."""
         room = self.max_positions // 2

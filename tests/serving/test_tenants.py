@@ -49,6 +49,19 @@ def test_within_a_tenant_a_right_guess_at_a_token_does_not_show(family):
         assert server.complete(PROMPT, max_tokens=8).choices[0].text == wanted
 
 
+def test_the_servers_own_preamble_is_reused_whole_or_not_at_all():
+    def chat(server, *messages):
+        messages = [{"role": role, "content": content} for role, content in messages]
+        return server.chat(messages, max_tokens=2).usage.prompt_tokens_details.cached_tokens
+
+    with serving(system="Be brief.") as server:
+        assert chat(server, ("system", "Be bold."), ("user", "Hi")) == 0
+        assert chat(server, ("user", "Code 7391")) == 0  # It began as the first one did.
+        (seen,) = {chat(server, ("user", f"Code {x}")) for x in (1000, 7000, 7390)}
+        assert len("Be brief.") < seen < 64
+        assert chat(server, ("system", "Be bright."), ("user", "Hi")) == 0
+
+
 def test_a_compiled_grammar_is_a_tenants_own(monkeypatch):
     compile, compiled = Grammars._compile, []
     monkeypatch.setattr(Grammars, "_compile", lambda *x: (compiled.append(x), compile(*x))[1])
