@@ -1,6 +1,6 @@
 """What a set of blocks remembers of one text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from selfspec.blocks.block import Arrays, Stateful
@@ -34,6 +34,9 @@ class State:
         self.window = Window(blocks)
         self.most_snapshots = MOST_WINDOW_SNAPSHOTS if self.window.reach else MOST_SNAPSHOTS
         self._growing = [block for block in blocks if not block.reach()]
+        self._capacities: dict[
+            Stateful, int
+        ] = {}  # They differ only while `reserve` is unfinished.
         self._owners: list[Stateful] = []
         for block in blocks:
             summary = block.summary()
@@ -48,16 +51,18 @@ class State:
         saved = sum(summary + x.window.bytes for x in self.snapshots.values())
         return int(sum(x.nbytes for x in self.memory.values()) + saved)
 
-    def reserve(self, positions: int) -> None:
+    def reserve(self, positions: int, has_time: Callable[[], bool] = lambda: True) -> bool:
+        """Grows the caches one by one. If time runs out, it returns False, and can be resumed."""
         if positions <= self.capacity:
-            return
+            return True
         capacity = -(-max(positions, int(self.capacity * GROWTH)) // GRAIN) * GRAIN
         for block in self._growing:
-            larger = block.cache(capacity)
-            for name, array in larger.items() if self.capacity else ():
-                copy_corner(block.slot(name).of(self.memory), array)
-            self._keep(block, larger)
+            if self._capacities.get(block) != capacity:
+                if not has_time():
+                    return False
+                self._grow(block, capacity)
         self.capacity = capacity
+        return True
 
     def hold(self, rows: int) -> None:
         """Has room for `rows` provisional rows. A long chunk's room is freed by the next call."""
@@ -104,12 +109,14 @@ class State:
             self.snapshots |= {length: saved} if length else {}
 
     def copy(self, length: int) -> "State":
-        """Another state, at the resumable place `length`. Snapshots never change, so are shared."""
+        """Another state, at the resumable place `length`. Snapshots never change, so are shared.
+
+        It shares the caches too, until its `reserve` has copied them. Rewind this one only after.
+        """
         other = State(self.blocks, self.long)
-        other.reserve(length)
         for block in self._growing if length else ():
             for slot in map(block.slot, block.cache(0)):
-                copy_corner(slot.of(self.memory), slot.of(other.memory))
+                other.memory[slot.name] = slot.of(self.memory)
         for source, target in zip(self.summaries, other.summaries, strict=True):
             target[:] = source
         other.length, other.snapshots, other.window = self.length, self.snapshots, self.window
@@ -117,6 +124,14 @@ class State:
         if other.window is self.window:  # No snapshot has given it one of its own.
             other._slide(self.window)
         return other
+
+    def _grow(self, block: Stateful, capacity: int) -> None:
+        larger = block.cache(capacity)
+        for name, array in larger.items():
+            if (slot := block.slot(name)).name in self.memory:
+                copy_corner(slot.of(self.memory), array)
+        self._keep(block, larger)
+        self._capacities[block] = capacity
 
     def _needs_snapshot(self, length: int) -> bool:
         return length < self.length and (bool(self.summaries) or not self.window.covers(length))

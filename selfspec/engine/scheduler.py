@@ -7,7 +7,7 @@ from selfspec.blocks.model import Model
 from selfspec.blocks.tree import Tree
 from selfspec.engine.prefixes import Prefixes
 from selfspec.engine.sequence import Sequence
-from selfspec.engine.time_slices import TimeSlices
+from selfspec.engine.time_slices import TimeSlice, TimeSlices
 from selfspec.errors import is_out_of_memory
 from selfspec.kernels.rows import MAX_ROWS
 
@@ -39,6 +39,8 @@ class Scheduler:
         """Lets go of the sequences that have finished, or were cancelled."""
         for sequence in [x for x in self.waiting.copy() if x.finished]:
             self.waiting.remove(sequence)
+            if sequence.joined:
+                sequence.leave()
         slices = TimeSlices()
         for sequence in [x for x in self.running if x.finished]:
             if not sequence.error:
@@ -59,7 +61,7 @@ class Scheduler:
         slices, ready = TimeSlices(), []
         for sequence in batch:
             with slices[sequence.slice_key] as own:
-                if sequence.wants_pass and own.has_time() and _reserve(sequence):
+                if sequence.wants_pass and own.has_time() and _reserve(sequence, own):
                     ready.append(sequence)
         decoding = [sequence for sequence in ready if sequence.decoding]
         reading = (sequence for sequence in ready if not sequence.decoding)
@@ -74,29 +76,30 @@ class Scheduler:
 
     def _admit(self, batch: list[Sequence], slices: TimeSlices) -> Sequence | None:
         """Moves the first waiting sequence into `batch`, if it fits."""
-        while self.waiting:
-            sequence = self.waiting[0]
+        for sequence in self.waiting.copy():
             if sequence.finished:
-                self.waiting.popleft()
                 continue
             if batch and not (_has_place(batch, sequence) and self._has_memory(sequence)):
                 return None
             with slices[sequence.slice_key] as own:
-                if not own.has_time():
-                    return None
-                if self._join(sequence):
+                if own.has_time() and self._join(sequence, own):
+                    self.waiting.remove(sequence)
+                    self.running.append(sequence)
                     batch.append(sequence)
                     return sequence
+            if not sequence.error:
+                return None
         return None
 
-    def _join(self, sequence: Sequence) -> bool:
+    def _join(self, sequence: Sequence, own: TimeSlice) -> bool:
+        """Its prefix may take some steps to copy. No other joins, or takes that over, meanwhile."""
         try:
-            sequence.join(self.prefixes.resume(sequence, self.running))
+            if not sequence.joined:
+                sequence.join(self.prefixes.resume(sequence, self.running))
         except Exception as error:  # Such as running out of memory.
             sequence.fail(error)
             return False
-        self.running.append(self.waiting.popleft())
-        return _reserve(sequence)
+        return _reserve(sequence, own)
 
     def _has_memory(self, sequence: Sequence) -> bool:
         return self.reserved + sequence.runner.most_bytes(sequence.limit) <= self.memory_limit
@@ -118,11 +121,11 @@ def _taught(sequence: Sequence, slices: TimeSlices) -> bool:
         raise
 
 
-def _reserve(sequence: Sequence) -> bool:
+def _reserve(sequence: Sequence, own: TimeSlice) -> bool:
     """Grows its cache before the pass, so that if memory runs out, it alone fails."""
     try:
         sequence.read_again_if_long()
-        sequence.state.reserve(len(sequence.tokens) + MAX_ROWS)
+        return sequence.state.reserve(len(sequence.tokens) + MAX_ROWS, own.has_time)
     except Exception as error:
         sequence.fail(error)
-    return not sequence.error
+        return False

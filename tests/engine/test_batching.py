@@ -185,7 +185,7 @@ def test_a_cache_that_cannot_grow_ends_its_own_request_alone():
     pipeline = tiny.pipeline()
     pipeline.engine.add(large := pipeline.request("a"))
     pipeline.engine.step()
-    large.state.reserve = lambda _: bytearray(1 << 60)
+    large.state.reserve = lambda *_: bytearray(1 << 60)
     assert len(pipeline.generate("b", max_new_tokens=9).token_ids) == 9
     assert isinstance(large.error, MemoryError)
 

@@ -111,11 +111,43 @@ def test_a_grammar_that_dictates_too_much_fails_over_several_steps(clock):
     assert all("dictates over" in str(x.error) for x in heavy)
 
 
-def test_caches_grow_a_few_at_a_time(clock):
+def test_caches_are_copied_and_grown_a_few_blocks_at_a_time(clock):
     pipeline, prompt = tiny.pipeline(), tiny.tokens(150)
-    clock.slow(State, "reserve", lambda state, positions: 0 < state.capacity < positions)
-    heavy = choices(pipeline, PLAIN.but(max_new_tokens=20, draft="none"), count=15, prompt=prompt)
-    assert beside_a_stream(pipeline, clock, heavy) == 2 and clock.calls == 15
+    options = PLAIN.but(max_new_tokens=20, draft="none")
+    expected = pipeline.generate(prompt, **vars(options)).token_ids
+    pipeline.engine.forget()
+    clock.slow(State, "_grow", lambda state, *_: state.length)
+    heavy = choices(pipeline, options, count=15, prompt=prompt)
+    assert beside_a_stream(pipeline, clock, heavy) == 2
+    assert [reply(x)[0] for x in heavy] == [expected] * 15
+
+
+def test_a_prefix_is_copied_once_into_caches_with_room_for_its_prompt(clock):
+    pipeline, text = tiny.pipeline(), tiny.tokens(600)
+    pipeline.generate(text, **vars(PLAIN))
+    clock.slow(State, "_grow")
+    pipeline.generate([*text[:250], *tiny.tokens(40, 5)], **vars(PLAIN))
+    assert clock.calls == len(pipeline.model.route) + 1  # And the hidden states.
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_prefix_is_not_taken_over_while_it_is_being_copied(clock, cancelled):
+    pipeline, text = tiny.pipeline(), tiny.tokens(400)
+    prompts = text[:130], [*text[:100], *tiny.tokens(300, 5)], [*text[:120], 7]
+    expected = [pipeline.generate(x, **vars(PLAIN)).token_ids for x in prompts]
+    pipeline.engine.forget()
+    pipeline.generate(text, **vars(PLAIN))
+    clock.slow(State, "_grow")
+    copying, *later = (choices(pipeline, PLAIN, count=1, prompt=x)[0] for x in prompts)
+    for made in copying, *later:
+        pipeline.engine.add(made)
+    pipeline.engine.step()
+    assert copying.cached == 129 and not any(x.joined for x in later)
+    if cancelled:
+        copying.cancel()
+    pipeline.engine.run_until(lambda: all(x.finished for x in later))
+    assert [reply(x)[0] for x in later] == expected[1:] and not pipeline.engine.scheduler.waiting
+    assert cancelled or reply(copying)[0] == expected[0]
 
 
 @pytest.mark.parametrize("new_tokens", [1, 30])
