@@ -122,10 +122,15 @@ def _taught(sequence: Sequence, slices: TimeSlices) -> bool:
 
 
 def _reserve(sequence: Sequence, own: TimeSlice) -> bool:
-    """Grows its cache before the pass, so that if memory runs out, it alone fails."""
+    """Grows its cache before the pass, so that if memory runs out, it alone fails.
+
+    Growing may take some steps, so it begins while the text still has room to go on.
+    """
+    needed = len(sequence.tokens) + MAX_ROWS
     try:
         sequence.read_again_if_long()
-        return sequence.state.reserve(len(sequence.tokens) + MAX_ROWS, own.has_time)
+        sequence.state.reserve(min(needed, sequence.limit) + MAX_ROWS, own.has_time)
     except Exception as error:
         sequence.fail(error)
         return False
+    return sequence.state.capacity >= needed

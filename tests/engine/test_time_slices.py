@@ -122,6 +122,17 @@ def test_caches_are_copied_and_grown_a_few_blocks_at_a_time(clock):
     assert [reply(x)[0] for x in heavy] == [expected] * 15
 
 
+def test_a_text_goes_on_while_its_caches_grow(clock):
+    pipeline, options = tiny.pipeline(), PLAIN.but(max_new_tokens=300, draft="none")
+    expected = pipeline.generate(PROMPT[:9], **vars(options)).token_ids
+    pipeline.engine.forget()
+    clock.slow(State, "_grow", lambda state, *_: state.length)
+    pipeline.engine.add(made := choices(pipeline, options, count=1, prompt=PROMPT[:9])[0])
+    for _ in expected:
+        pipeline.engine.step()
+    assert clock.calls > 4 and reply(made)[0] == expected
+
+
 def test_a_prefix_is_copied_once_into_caches_with_room_for_its_prompt(clock):
     pipeline, text = tiny.pipeline(), tiny.tokens(600)
     pipeline.generate(text, **vars(PLAIN))
