@@ -34,9 +34,8 @@ class State:
         self.window = Window(blocks)
         self.most_snapshots = MOST_WINDOW_SNAPSHOTS if self.window.reach else MOST_SNAPSHOTS
         self._growing = [block for block in blocks if not block.reach()]
-        self._capacities: dict[
-            Stateful, int
-        ] = {}  # They differ only while `reserve` is unfinished.
+        # These differ from `capacity` only while `reserve` is unfinished.
+        self._capacities: dict[Stateful, int] = {}
         self._owners: list[Stateful] = []
         for block in blocks:
             summary = block.summary()
@@ -51,18 +50,17 @@ class State:
         saved = sum(summary + x.window.bytes for x in self.snapshots.values())
         return int(sum(x.nbytes for x in self.memory.values()) + saved)
 
-    def reserve(self, positions: int, has_time: Callable[[], bool] = lambda: True) -> bool:
-        """Grows the caches one by one. If time runs out, it returns False, and can be resumed."""
+    def reserve(self, positions: int, has_time: Callable[[], bool] = lambda: True) -> None:
+        """Grows the caches one by one. If time runs out, a later call goes on with the rest."""
         if positions <= self.capacity:
-            return True
+            return
         capacity = -(-max(positions, int(self.capacity * GROWTH)) // GRAIN) * GRAIN
         for block in self._growing:
             if self._capacities.get(block) != capacity:
                 if not has_time():
-                    return False
+                    return
                 self._grow(block, capacity)
         self.capacity = capacity
-        return True
 
     def hold(self, rows: int) -> None:
         """Has room for `rows` provisional rows. A long chunk's room is freed by the next call."""
