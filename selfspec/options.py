@@ -101,6 +101,11 @@ class Options:
             raise SelfspecError("logits_processors must be a list of callables")
 
     @property
+    def structured(self) -> bool:
+        """Whether the reply must fit a schema or a regex."""
+        return self.json_schema is not None or self.regex is not None
+
+    @property
     def adaptive(self) -> bool:
         """Whether both the kind and the size of drafts are left to us."""
         return self.draft == "auto" and not self.num_draft_tokens

@@ -177,7 +177,7 @@ class Pipeline:
         self, options: Options, ends: Collection[int], extras: Extras = NO_EXTRAS
     ) -> Constraint | None:
         grammar = extras.grammar
-        if grammar is None and (options.json_schema, options.regex) != (None, None):
+        if grammar is None and options.structured:
             from selfspec.sampling.grammars import rule_of
 
             grammar = f"start: {rule_of(options)}"

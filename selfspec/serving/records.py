@@ -62,7 +62,7 @@ class RecordRequest:
     def generation(self, pipeline: Pipeline) -> Generation:
         asked, prompt, tools, options = self._asked, self._prompt, self._tools, self._prompt.options
         # A flag's schema holds from the first token, as for the records that have no settings.
-        flagged = not asked.structure and (options.json_schema, options.regex) != (None, None)
+        flagged = not asked.structure and options.structured
         if tools or not (options.raw or flagged):
             self._made = replies_to(pipeline, asked, prompt, tools, OWNER)[0].generation
         else:

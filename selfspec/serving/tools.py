@@ -80,9 +80,7 @@ def with_tools_shown(
 ) -> tuple[list[Json], Options, Tools | None]:
     """Escaped messages that show the tools and past calls, whatever the template leaves out."""
     form = format_of(prompts.template) if prompts.reads_tools(options) else Hermes()
-    tools = Tools.of(
-        asked, form, shaped=options.json_schema is not None or options.regex is not None
-    )
+    tools = Tools.of(asked, form, shaped=options.structured)
     messages = prompts.markers.escape_messages(form.history(messages))
     shown = prompts.markers.escape([for_prompt(x) for x in asked.functions] if tools else [])
     if not prompts.reads_tools(options):
