@@ -47,7 +47,7 @@ def without_redundant(schema: Any) -> Any:
 
 def _is_redundant(key: str, value: Any, schema: Schema) -> bool:
     types = ["number" if kind == "integer" else kind for kind in types_of(schema)]
-    known = types and all(kind in _TYPES for kind in types)  # Some write "dict" or "OBJECT".
+    known = types and all(kind in _TYPES for kind in types)  # Some write "dict".
     if key in TYPE_OF and known and TYPE_OF[key] not in types:
         return True
     match key:

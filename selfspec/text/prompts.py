@@ -19,7 +19,7 @@ from selfspec.text.conversation import render_whole
 from selfspec.text.markers import ESCAPE, Markers, unescaped
 from selfspec.text.messages import Message, as_messages, for_template, with_system
 from selfspec.text.token_ids import Landmarks, shared_length
-from selfspec.text.tool_schemas import followable
+from selfspec.text.tool_schemas import followable, hidden_keywords
 
 Prompt = str | Sequence[Message] | Sequence[int]
 PLAIN, RAW = Options(), Options(raw=True)
@@ -157,7 +157,8 @@ class PromptFormat:
         if not self._templated(options):
             return "\n\n".join(message["content"] for message in messages)
         self._check_variables(options.chat_template_kwargs or {})
-        tools = followable([_schema(tool) for tool in options.tools or ()], self._show_tools)
+        tools = [_schema(tool) for tool in options.tools or ()]
+        tools = followable(tools, self._hidden_keywords) if tools else []
         options = replace(options, tools=self.markers.escape(tools))
         return render_whole(messages, lambda version: self._render_as_is(version, options))
 
@@ -186,8 +187,9 @@ class PromptFormat:
     def _templated(self, options: Options) -> bool:
         return self.chat and not options.raw
 
-    def _show_tools(self, tools: list[Any]) -> str:
-        return self._render_as_is(as_messages("Hi"), Options(tools=tools))
+    @cached_property
+    def _hidden_keywords(self) -> set[str]:
+        return hidden_keywords(lambda x: self._render_as_is(as_messages("Hi"), Options(tools=x)))
 
     def _render_as_is(self, messages: Sequence[Message], options: Options) -> str:
         if any("tool_calls" in message for message in messages):

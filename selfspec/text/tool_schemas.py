@@ -13,9 +13,8 @@ GROWTH = 4  # First copies of definitions may add this many times the schema, an
 UNIONS = "anyOf", "oneOf"
 
 
-def followable(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any]:
-    """`tools` without the keywords that the template does not follow. `render` shows it some."""
-    hidden = _hidden_keywords(render) if tools else ()
+def followable(tools: list[Any], hidden: Collection[str]) -> list[Any]:
+    """`tools` without the `hidden` keywords."""
 
     def rewritten(tool: Any) -> Any:
         if not isinstance(tool, Mapping):
@@ -32,8 +31,8 @@ def followable(tools: list[Any], render: Callable[[list[Any]], str]) -> list[Any
         raise SelfspecError("the parameters of a tool are too deep") from error
 
 
-def _hidden_keywords(render: Callable[[list[Any]], str]) -> set[str]:
-    """The template is shown a tool that has a property behind each of them."""
+def hidden_keywords(render: Callable[[list[Any]], str]) -> set[str]:
+    """Those that a template does not follow. `render` shows it a property behind each."""
     inner = {"type": "object", "properties": {"inner_property": {"type": "string"}}}
 
     def show(own: Schema) -> str | None:
@@ -55,9 +54,8 @@ def _hidden_keywords(render: Callable[[list[Any]], str]) -> set[str]:
 class Flattener:
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._room = dict.fromkeys(
-            [False, True], GROWTH * _size(root)
-        )  # By whether it is a repeat.
+        # By whether a copy is a repeat.
+        self._room = dict.fromkeys([False, True], GROWTH * _size(root))
         self._shown: set[int] = set()  # By `id`, since a pointer has many spellings.
 
     def flat(self, schema: Any, hidden: Collection[str], within: tuple[int, ...]) -> Any:
