@@ -21,7 +21,7 @@ from selfspec.loading.opening import open_model
 from selfspec.pipeline import Pipeline
 
 MODEL = "matched:interleaved-deltanet"
-LENGTH, BATCH = 128, 8
+LENGTH, BATCH, RATE = 128, 8, 4e-3
 DEPTHS = 2  # After the first, the layer reads its own output, as it does deeper in a draft.
 
 
@@ -45,7 +45,7 @@ def predict(mtp: Any, body: Any, tokens: Tensor, previous: Tensor) -> Tensor:
 
 
 def train(mtp: Any, model: Any, texts: Tensor, finals: Tensor, steps: int) -> None:
-    both = optimisers(mtp)
+    both = optimisers(mtp, RATE)
     for step in (bar := trange(steps, desc="Training", mininterval=2)):
         batch = torch.randint(len(texts), (BATCH,))
         states, wanted = finals[batch], model.lm_head(finals[batch]).softmax(-1)

@@ -1,18 +1,20 @@
 """The studies of the matched models. results/ keeps each seed's counts, in place of its weights.
 
-With no arguments, this prints what they add up to. The notebook runs the same studies.
+With no arguments, this prints what they add up to. The notebook draws them.
 """
 
 import argparse
 import json
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import selfspec
+from selfspec.analysis import plots
+from selfspec.analysis.comparison import figures, paired
 from selfspec.analysis.comparison.conclusion import conclude
 from selfspec.analysis.comparison.grid import Grid
+from selfspec.analysis.comparison.paired import Finding
 from selfspec.analysis.comparison.tally import Row
 from selfspec.cli.output import table
 from selfspec.host.files import MATCHED, model_location, read_versioned, replacing
@@ -30,6 +32,15 @@ STUDIES: dict[str, dict[str, Any]] = {
     "paper": PAPER,
     "wikitext": PAPER | {"k": 2},
 }
+# The code models read held-out code. With no head, their `auto` would be lookup alone.
+OWN_BRANCHES = "early-exit", "layer-skip", "component", "component-mean", "low-bit"
+CODE_STUDIES: dict[str, dict[str, Any]] = {
+    "sampled": RUNNING | {"drafts": ("lookup", *OWN_BRANCHES), "limit": 64},
+    "paper": PAPER | {"drafts": OWN_BRANCHES},
+}
+CODE = tuple(name.replace("matched:", "code-") for name in MATCHED)
+SETS = {"docs": MATCHED, "code": CODE}
+PROTOCOLS = {"running": "sampled", "paper": "paper"}  # The study that both sets have of each.
 KEPT = (
     "layout", "layers", "draft", "k", "temperature", "protocol", "exit_layer", "skip", "head",
     "prompts", "alpha", "alpha_ci", "acceptance", "top1_agreement", "perplexity_ratio",
@@ -39,60 +50,95 @@ KEPT = (
 
 def seeds() -> list[dict[str, Any]]:
     files = [read_versioned(path, FORMAT_VERSION) for path in RESULTS.glob("*.json")]
-    return sorted(files, key=lambda file: (MATCHED.index(file["model"]), file["seed"]))
+    return sorted(files, key=lambda file: ((MATCHED + CODE).index(file["model"]), file["seed"]))
 
 
-def stored(study: str, first_seed: int = 0) -> list[Row]:
-    """The rows of every seed from `first_seed` on, under the names of the shipped models."""
-    files = [file for file in seeds() if file["seed"] >= first_seed]
+def stored(study: str, models: Sequence[str] = MATCHED) -> list[Row]:
+    """The rows of every seed of these models."""
+    files = [file for file in seeds() if file["model"] in models]
     return [{"model": x["model"]} | row for x in files for row in x["studies"][study]]
 
 
-def run(study: str, models: Sequence[str | Path], limit: int) -> list[Row]:
-    """Measures `models`, and adds any other seeds of theirs that have read the same prompts."""
-    rows = selfspec.compare(models, limit=limit, **STUDIES[study])
-    measured = {(row["model"], row["prompts"]) for row in rows}
-    rows += [row for row in stored(study, 1) if (row["model"], row["prompts"]) in measured]
-    order = [str(model) for model in models]  # As in the manual's tables.
-    return sorted(rows, key=lambda row: order.index(row["model"]))
+def both(study: str) -> list[Row]:
+    return stored(study, MATCHED + CODE)
 
 
-def others(paper: Sequence[Row], models: Sequence[str] = MATCHED) -> dict[str, Sequence[Row]]:
-    """The studies that the conclusion checks the main one against."""
-    found = {
-        "Greedy text": stored("greedy"),
-        "The ends of our passages": paper,
-        "WikiText-2 lines": stored("wikitext"),
-    }
-    kept = {name: [x for x in rows if x["model"] in models] for name, rows in found.items()}
-    return {name: rows for name, rows in kept.items() if rows}
+def reliance_table() -> list[list[str]]:
+    """Each hybrid without its attention: how much worse it predicts, and how well it drafts."""
+    lines = [["component", "perplexity ratio", *(f"alpha, {x}" for x in PROTOCOLS)]]
+    for models in SETS.values():
+        grids = [Grid(stored(study, models)) for study in PROTOCOLS.values()]
+        intervals = [grid.intervals("component") for grid in grids]
+        for model in intervals[0]:
+            ratios = [row["perplexity_ratio"] for row in grids[-1].cells[model, "component"]]
+            alphas = ("{:.2f} ({:.2f} to {:.2f})".format(*x[model]) for x in intervals)
+            lines.append([model, f"{min(ratios):.2f} to {max(ratios):.2f}", *alphas])
+    return lines
+
+
+def layout_table() -> list[list[str]]:
+    """The two layouts that have the same recurrent block, each drafting with `component`."""
+    lines = [["parallel less interleaved", *(f"alpha, {x}" for x in PROTOCOLS)]]
+    for name, models in SETS.items():
+        cells = []
+        for grid in (Grid(stored(study, models)) for study in PROTOCOLS.values()):
+            gaps = paired.between({"": grid.alphas("component")})
+            gaps |= {("", b, a): -gap for (_, a, b), gap in gaps.items()}
+            _, parallel, interleaved, _ = grid.models
+            cells.append(gaps["", parallel, interleaved].sized())
+        lines.append([name, *cells])
+    return lines
+
+
+def mean_gains(study: str, draft: str) -> dict[str, Finding]:
+    """What the mean adds to alpha. Of the docs models only seed 0, which is shipped, has it."""
+    found = {}
+    for models in SETS.values():
+        grid = Grid(stored(study, models))
+        zeros, gains = grid.alphas(draft), {}
+        for model, mean in grid.alphas(f"{draft}-mean").items():
+            if len(mean.by_seed) < len(zeros[model].by_seed):
+                zeros |= Grid(grid.cells[model, draft][: len(mean.by_seed)]).alphas(draft)
+            gains[model] = mean - zeros[model]
+        found |= paired.each(gains)
+    return found
+
+
+def mean_table() -> list[list[str]]:
+    drafts = "component", "component-no-mlp"
+    columns = [mean_gains("sampled", draft) for draft in drafts]
+    body = [[x, *(y[x].sized() if x in y else "-" for y in columns)] for x in columns[0]]
+    return [["mean less zero, running", *drafts], *body]
 
 
 def report() -> None:
-    """Prints the conclusion and the tables of the manual."""
-    grid = Grid(sampled := stored("sampled"))
-    perplexities = [
-        " ".join(f"{x['training']['held_out_perplexity']:.2f}" for x in own)
-        for _, own in groupby(seeds(), lambda file: file["model"])
-    ]
-    by_seed = [*grid.table_by_seed(), ["held-out perplexity", *perplexities]]
-    print(conclude(sampled + stored("long"), others(stored("paper"))))
-    for rows in grid.table(), by_seed, *(Grid(stored(x)).table() for x in ("paper", "wikitext")):
+    """Prints the tables and the conclusion of the manual."""
+    code = stored("sampled", CODE)
+    for lines in reliance_table(), layout_table(), mean_table(), Grid(code).table():
+        table(lines)
         print()
-        table(rows)
+    print(conclude(code))
 
 
-def measure(model: str, lines: Path) -> None:
+def measure(model: str, lines: Path | None) -> None:
     """Times are left out, since they belong to one machine."""
     folder = Path(model_location(model))
     training = read_versioned(folder / "training.json", 1)
     seed = training.get("seed", 0)
     name = folder.name.removesuffix(f"-seed{seed}")
-    prompts, studies = {"wikitext": [entry.prompt for entry in read_prompts(lines)]}, {}
-    for study, options in STUDIES.items():
-        rows = selfspec.compare(model, prompts.get(study), progress=True, **options)
+    if name in CODE:
+        chosen, files = CODE_STUDIES, dict.fromkeys(CODE_STUDIES, folder / "held_out.json")
+    elif lines:
+        chosen, files = STUDIES, {"wikitext": lines}
+    else:
+        raise SystemExit(f"measuring {model} needs --wikitext")
+    studies = {}
+    for study, options in chosen.items():
+        prompts = [x.prompt for x in read_prompts(files[study])] if study in files else None
+        rows = selfspec.compare(model, prompts, progress=True, **options)
         studies[study] = [{field: row[field] for field in KEPT} for row in rows]
-    about = {"format_version": FORMAT_VERSION, "model": f"matched:{name}", "seed": seed}
+    known_as = name if name in CODE else f"matched:{name}"
+    about = {"format_version": FORMAT_VERSION, "model": known_as, "seed": seed}
     content = about | {"training": training, "studies": studies}
     with replacing(RESULTS / f"{name}-seed{seed}.json") as scratch:
         scratch.write_text(json.dumps(content, separators=(",", ":")) + "\n", "utf-8")
@@ -102,10 +148,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="to measure: matched:NAME, or train.py's folders")
     parser.add_argument("--wikitext", type=Path, metavar="FILE", help="a prompt file of its lines")
+    parser.add_argument("--figure", type=Path, metavar="FILE", help="draw the answer there")
     args = parser.parse_args()
-    if args.models and not args.wikitext:
-        parser.error("measuring needs --wikitext")
     for given in args.models:
         measure(given, args.wikitext)
     if not args.models:
         report()
+    if args.figure:
+        plots.save(figures.acceptance_by_reliance(both("sampled") + both("paper")), args.figure)

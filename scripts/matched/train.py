@@ -4,12 +4,15 @@ import argparse
 import math
 import os
 import shutil
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
-from corpus import Corpus
+from corpus import Corpus, shuffled
 from muon import Muon
+from recipes import RECIPES, Recipe
 from safetensors.torch import load_file, save_file
 from shapes import SHAPES, build
 from torch import Tensor
@@ -19,19 +22,21 @@ from selfspec.cli import main as selfspec
 from selfspec.host.files import cache_folder, replacing, shipped_folder, write_json
 from selfspec.training.precision import fast_products
 
-BATCH = 4
-RATE, WARM_UP = 4e-3, 40
-SAVE_STEPS = 100
+STEP_TOKENS, WARM_UP, SAVE_STEPS = 2048, 40, 100
+PROMPTS, REPLY_TOKENS = (
+    200,
+    32,
+)  # Held-out texts that are saved for the studies, and room after each.
 
 
-def optimisers(model: Any) -> list[torch.optim.Optimizer]:
+def optimisers(model: Any, rate: float) -> list[torch.optim.Optimizer]:
     """Muon for the layers' matrices, and AdamW for the rest."""
     named = dict(model.named_parameters())
     matrices = [x for name, x in named.items() if x.ndim == 2 and "embed" not in name]
     rest = [x for name, x in named.items() if x.ndim != 2 or "embed" in name]
     return [
-        Muon(matrices, RATE, decay=0.1),
-        torch.optim.AdamW(rest, RATE, betas=(0.9, 0.98), weight_decay=0, fused=True),
+        Muon(matrices, rate, decay=0.1),
+        torch.optim.AdamW(rest, rate, betas=(0.9, 0.98), weight_decay=0, fused=True),
     ]
 
 
@@ -43,16 +48,16 @@ def descend(
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     schedule = min((step + 1) / WARM_UP, 1, (1 - step / steps) / 0.6)
     for optimiser in both:
-        optimiser.param_groups[0]["lr"] = RATE * schedule
+        optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * schedule
         optimiser.step()
     model.zero_grad()
 
 
-def train(model: Any, texts: Tensor, steps: int, saved: Path) -> None:
-    both = optimisers(model)
+def train(model: Any, texts: Tensor, recipe: Recipe, saved: Path) -> None:
+    both, steps, size = optimisers(model, recipe.rate), recipe.steps, STEP_TOKENS // recipe.length
 
     def take(step: int) -> float:
-        batch = texts[(step * BATCH + torch.arange(BATCH)) % len(texts)]
+        batch = texts[(step * size + torch.arange(size)) % len(texts)]
         with fast_products(batch.device):
             loss = model(batch, labels=batch, use_cache=False).loss
         descend(model, both, loss, step, steps)
@@ -79,10 +84,10 @@ def perplexity(model: Any, texts: Tensor) -> float:
     return math.exp(sum(losses) / len(losses))
 
 
-def make(name: str, corpus: Corpus, steps: int, seed: int, folder: Path) -> None:
-    model = build(name, seed)
+def make(name: str, corpus: Corpus, seed: int, folder: Path) -> None:
+    model, steps = build(name, corpus.recipe, seed), corpus.recipe.steps
     saved = cache_folder() / "matched" / f"{folder.name}-{corpus.sha256[:8]}-{steps}"
-    train(model, corpus.training, steps, saved)
+    train(model, shuffled(corpus.training, seed), corpus.recipe, saved)
     partial = folder.with_name(f".{folder.name}")
     shutil.rmtree(partial, ignore_errors=True)
     model.bfloat16().save_pretrained(partial)
@@ -92,7 +97,7 @@ def make(name: str, corpus: Corpus, steps: int, seed: int, folder: Path) -> None
         "parameters": model.num_parameters(),
         "seed": seed,
         "steps": steps,
-        "tokens": steps * corpus.training[:BATCH].numel(),
+        "tokens": steps * STEP_TOKENS,
         "corpus_tokens": corpus.training.numel(),
         "corpus_sha256": corpus.sha256,
         "held_out_tokens": corpus.held_out.numel(),
@@ -102,36 +107,39 @@ def make(name: str, corpus: Corpus, steps: int, seed: int, folder: Path) -> None
         ),
     }
     write_json(partial / "training.json", facts)
+    write_json(partial / "held_out.json", {"prompts": corpus.prompts(PROMPTS, REPLY_TOKENS)})
     partial.rename(folder)
     saved.unlink(missing_ok=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a folder of .txt files")
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=shipped_folder() / "matched",
-        help="finished models there are kept",
+    add = parser.add_argument
+    add("text", type=Path, help="a folder of .txt files, or of .py files for --recipe code")
+    add(
+        "--recipe",
+        choices=RECIPES,
+        default="docs",
+        help="default: docs, that of the shipped models",
     )
-    parser.add_argument("--only", nargs="+", choices=SHAPES, default=SHAPES)
-    parser.add_argument("--steps", type=int, default=2000, help="each of 2,048 tokens")
-    parser.add_argument("--head-tokens", default="100000", help="for each exit head")
-    parser.add_argument(
-        "--seed", type=int, default=0, help="of the first weights, the texts' order and the head"
-    )
+    add("--out", type=Path, default=shipped_folder() / "matched", help="finished models are kept")
+    add("--only", nargs="+", choices=SHAPES, default=SHAPES)
+    add("--steps", type=int, help=f"each of {STEP_TOKENS:,} tokens")
+    add("--head-tokens", type=int, help="for each exit head")
+    add("--seed", type=int, nargs="+", default=[0], help="of the weights, the order and the head")
     args = parser.parse_args()
+    given = {"steps": args.steps, "head_tokens": args.head_tokens}
+    recipe = replace(RECIPES[args.recipe], **{k: x for k, x in given.items() if x is not None})
     torch.set_flush_denormal(True)  # Decayed states are full of them, and they are slow.
-    corpus = Corpus(args.text, args.seed)
-    for name in args.only:
-        folder = args.out / (f"{name}-seed{args.seed}" if args.seed else name)
+    corpus = Corpus(args.text, recipe)
+    for seed, name in product(args.seed, args.only):
+        folder = args.out / (recipe.prefix + name + (f"-seed{seed}" if seed else ""))
         if not folder.exists():
-            make(name, corpus, args.steps, args.seed, folder)
-        if not (folder / "head" / "head.json").exists():
+            make(name, corpus, seed, folder)
+        if recipe.head_tokens and not (folder / "head" / "head.json").exists():
             places = "--model", os.path.relpath(folder), "--out", str(folder / "head")
-            recipe = "--tokens", args.head_tokens, "--seed", str(args.seed)
-            if status := selfspec(["finetune", *places, *recipe]):
+            amounts = "--tokens", str(recipe.head_tokens), "--seed", str(seed)
+            if status := selfspec(["finetune", *places, *amounts]):
                 raise SystemExit(status)
 
 

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     several("--draft", "drafts", choices=COMPARED, help="default: all that apply")
     several("--exit-layer", "exit_layers", type=int, metavar="N", help="default: half way")
     several("--skip", "skips", metavar="SPEC", help="for layer-skip (default: the middle half)")
-    several("--head", "heads", metavar="DIR", help="exit heads to compare with each other")
+    several("--head", "heads", metavar="DIR", help="exit heads; each model takes those that fit it")
     several("-k", "k", type=int, help="draft lengths (default: 2 4 8)")
     several("--temperature", "temperatures", type=float, metavar="T", help="default: 0 0.6")
     add = parser.add_argument

@@ -116,7 +116,7 @@ def add_drafting(parser: ArgumentParser, several: bool = False) -> None:
     add(
         "--skip",
         metavar="SPEC|auto",
-        help="from 0, inclusive: 12-17, 3,5, 8-20:attention, 0-9:experts=2; auto searches, once",
+        help="from 0, inclusive: 12-17, 3,5, 8-20:attention, 0-9:experts=2, 3=mean; auto searches",
     )
     add("--num-draft-tokens", type=int, metavar="K", help="draft chains of K, whatever they cost")
 

@@ -6,7 +6,7 @@ An untrained early exit leaves out all from one layer on.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from selfspec.drafting.drafter import Drafter, Scores
 from selfspec.errors import SelfspecError
 
 KINDS = "attention", "mlp", "recurrent", "experts", "embedding"
-ITEM = r"(\d{1,9})(?:-(\d{1,9}))?(?::(\w+)(?:=(\d{1,9}))?)?"
+ITEM = r"(\d{1,9})(?:-(\d{1,9}))?(?::(\w+))?(?:=(\d{1,9})|=(mean))?"
 CONTENDING, MOST_RESCORED = 3.0, 8  # Rounding seldom lifts a logit that is further below the best.
 
 
@@ -76,11 +76,20 @@ def shared_part(model: Model, route: Route) -> Route:
     return tuple(x for x in model.route if not skipped or x.place < skipped.place)
 
 
-def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None, int]]:
-    """Reads `12-17`, `3,5`, `8-20:attention` or `0-9:experts=2`, or several with commas between.
+class Skip(NamedTuple):
+    """One item of a skip set."""
 
-    Each item is some layers, the kind of branch to skip in them, and the experts to keep.
-    """
+    layers: range
+    kind: str | None  # Of the branches to skip in them. None is all.
+    top: int  # The experts to keep.
+    mean: bool  # Whether the branches' mean outputs stand in for them.
+
+    def branches(self, model: Model) -> list[Branch]:
+        return [x for x in model.route if x.layer in self.layers and self.kind in (None, x.kind)]
+
+
+def parse_skip(spec: str, layers: int) -> list[Skip]:
+    """Reads `12-17`, `8-20:attention`, `0-9:experts=2` or `3=mean`, or several, with commas."""
     items = []
     for item in str(spec).split(","):
         match = re.fullmatch(ITEM, item.strip().lower())
@@ -88,7 +97,7 @@ def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None, int]]:
             raise SelfspecError(
                 f"cannot read {item!r} in the skip set; write 12-17 or 3,5, with :attention, "
                 ":mlp, :recurrent, :experts or :embedding after a range to skip that branch alone, "
-                "or :experts=2 to keep each token's best two"
+                ":experts=2 to keep each token's best two, or =mean to add the mean output"
             )
         first, last = int(match[1]), int(match[2] or match[1])
         if not first <= last < layers:
@@ -96,21 +105,20 @@ def parse_skip(spec: str, layers: int) -> list[tuple[range, str | None, int]]:
             raise SelfspecError(
                 f"skip {item.strip()} is out of range: {known}, and a range runs upward"
             )
-        items.append((range(first, last + 1), match[3], int(match[4] or 0)))
+        items.append(Skip(range(first, last + 1), match[3], int(match[4] or 0), bool(match[5])))
     return items
 
 
 def without(model: Model, spec: str) -> Route:
     """Attention stays, though it is named, while another layer that stays reads its cache."""
     kept: dict[Branch, Branch] = {x: x for x in model.route}  # Each, and what runs in its place.
-    for layers, kind, top in parse_skip(spec, model.layers):
-        chosen = [b for b in model.route if b.layer in layers and kind in (None, b.kind)]
-        if not chosen:
-            first, last = layers[0], layers[-1]
+    for skip in parse_skip(spec, model.layers):
+        if not (chosen := skip.branches(model)):
+            first, last = skip.layers[0], skip.layers[-1]
             which = f"layer {first} has" if first == last else f"layers {first} to {last} have"
-            raise SelfspecError(f"{which} no {kind} branch to skip")
-        if top:
-            kept |= {x: x.thinned(top) for x in chosen if x in kept}
+            raise SelfspecError(f"{which} no {skip.kind} branch to skip")
+        if skip.top:
+            kept |= {x: x.thinned(skip.top) for x in chosen if x in kept}
         else:
             kept = {x: instead for x, instead in kept.items() if x not in chosen}
     if not kept:
@@ -121,6 +129,12 @@ def without(model: Model, spec: str) -> Route:
         cause = "other layers read those caches" if needed - set(kept) else "it keeps every expert"
         raise SelfspecError(f"skip {spec} leaves nothing out, because {cause}")
     return route
+
+
+def averaged(model: Model, spec: str) -> Route:
+    """The branches that a skip set marks with `=mean`."""
+    marked = [skip for skip in parse_skip(spec, model.layers) if skip.mean]
+    return tuple(x for skip in marked for x in skip.branches(model))
 
 
 def lenders(route: Route, readers: Iterable[Branch]) -> set[Branch]:

@@ -19,6 +19,7 @@ from selfspec.drafting.heads.head_file import HeadFile
 from selfspec.drafting.heads.heads import Heads
 from selfspec.drafting.heads.prediction_head import PredictionHead
 from selfspec.drafting.recall import Recall
+from selfspec.drafting.skips.means import with_means
 from selfspec.drafting.skips.skips import Skips
 from selfspec.drafting.source import Context, Source
 from selfspec.errors import SelfspecError, counted
@@ -83,6 +84,7 @@ class Drafts:
         self._head_drafter = lru_cache(MOST_CUTS)(HeadDrafter)
         self._prediction_head = lru_cache(1)(partial(PredictionHead, target.model))
         self._layer_skip = lru_cache(MOST_CUTS)(layer_skip.LayerSkip)
+        self._with_means = lru_cache(MOST_CUTS)(partial(with_means, target.model))
         self.copies = Copies(target, bool(self.heads.default or self._prediction))
         self.skips = Skips(target, prompts)
 
@@ -154,7 +156,12 @@ class Drafts:
             return route, f"skipping {counted(len(model.route) - len(route), 'branch', 'branches')}"
         if skip is None and options.draft == "layer-skip":
             skip = layer_skip.middle_layers(model.layers)
-        return ((), "") if skip is None else (layer_skip.without(model, skip), f"skipping {skip}")
+        if skip is None:
+            return (), ""
+        route = layer_skip.without(model, skip)
+        if averaged := layer_skip.averaged(model, skip):
+            route = self._with_means(route, averaged)
+        return route, f"skipping {skip}"
 
     def _build(self, spec: DraftSpec) -> Draft:
         model, copy = self.model, spec.copy

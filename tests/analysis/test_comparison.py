@@ -15,6 +15,7 @@ import selfspec
 from selfspec.analysis.comparison import folder as results
 from selfspec.analysis.comparison import running, tally
 from selfspec.analysis.comparison.advice import recommend
+from selfspec.analysis.comparison.grid import Grid
 from selfspec.analysis.comparison.settings import Settings
 from selfspec.analysis.comparison.subject import Subject
 from selfspec.analysis.comparison.variants import layout
@@ -70,7 +71,8 @@ def test_the_paper_protocol_agrees_prompt_by_prompt(tmp_path, family, drafts):
     target = gentle(tmp_path, family)
     options = dict(protocol="paper", skips="1", k=[2, 4], temperatures=0, max_new_tokens=6)
     rows = selfspec.compare([tmp_path], PROMPTS, **options)
-    assert {row["draft"] for row in rows} == {*drafts, "low-bit"}
+    means = {f"{name}-mean" for name in drafts if name.startswith("component")}
+    assert {row["draft"] for row in rows} == {*drafts, *means, "low-bit"}
     seen = set()
     for name in drafts:
         draft, lengths, p, q, following = reduced(target, name), [], [], [], []
@@ -142,11 +144,11 @@ def test_the_command_skips_a_bad_model_and_keeps_results(capsys, folder, tmp_pat
     rows = records(lines)
     assert status == 0 and f"Skipping {tmp_path}" in errors and "at temperature 0.6" in errors
     keys = {(row["model"], row["draft"], row["k"], row["temperature"]) for row in rows}
-    assert len(keys) == len(rows) == (3 + 5 + 2 * 2) * 4
-    assert [row["model"] for row in rows] == [folder] * 20 + [hybrid] * 28
+    assert len(keys) == len(rows) == (3 + 7 + 2 * 2) * 4
+    assert [row["model"] for row in rows] == [folder] * 20 + [hybrid] * 36
     assert json.loads((out / "results.json").read_text())["rows"] == rows
     for suffix, start in (".png", b"\x89PNG"), (".pdf", b"%PDF"), (".svg", b"<?xml"):
-        assert [x.read_bytes().startswith(start) for x in out.glob(f"*{suffix}")] == [True] * 7
+        assert [x.read_bytes().startswith(start) for x in out.glob(f"*{suffix}")] == [True] * 8
     with (out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
         for record, row in zip(csv.DictReader(file), rows, strict=True):
             assert (record["model"], record["flags"]) == (row["model"], "'" + row["flags"])
@@ -228,12 +230,53 @@ def test_heads_are_compared_and_a_replaced_one_is_measured_again(capsys, tmp_pat
     args += ["--out", tmp_path / "out", "--head", good, poor, foreign]
     _, lines, errors = cli(capsys, *args, "--json")
     first, second = records(lines)
-    assert f"goes without {foreign}" in errors and first["alpha"] > second["alpha"] + 0.3
+    assert f"Leaving out {foreign}" in errors and first["alpha"] > second["alpha"] + 0.3
     assert (second["exit_layer"], second["flags"]) == (2, f"--draft early-exit --head {poor}")
     assert f"{good} is accepted most" in " ".join(cli(capsys, *args)[1].split())
     HeadFile.open(good).save(poor)
     again, replaced = records(cli(capsys, *args, "--json")[1])
     assert again == first and replaced["alpha"] == first["alpha"]
+
+
+def test_each_model_takes_the_head_that_fits_it_in_rows_that_line_up(tmp_path, caplog):
+    models = ["matched:dense", "matched:parallel-mamba2", tiny.save(tmp_path / "headless")]
+    heads = [tmp_path / "a", tmp_path / "b"]
+    for model, head in zip(models, heads, strict=False):
+        tiny.untrained_head(tiny.load(model).target, 2).save(head)
+    options = QUICK | dict(drafts=["auto", "lookup"], timed_prompts=0, max_new_tokens=20, limit=3)
+    rows = selfspec.compare(models, heads=heads[::-1], **options)
+    assert [(x["draft"], x["flags"]) for x in rows if x["model"] == models[1]] == [
+        ("auto", f"--draft auto --head {heads[1]}"),
+        ("lookup", "--draft lookup"),
+        ("early-exit+head", f"--draft early-exit --head {heads[1]}"),
+    ]
+    table = {line[0]: [cell != "-" for cell in line[1:]] for line in Grid(rows).table()}
+    assert table["lookup"] == [True] * 3 and table["early-exit+head"] == [True, True, False]
+    assert f"No head that was given fits {models[2]}" in caplog.text
+    assert "Leaving out" not in caplog.text and "Skipping" not in caplog.text
+    own = selfspec.compare(models[0], **options)[0]
+    assert own["draft"] == rows[0]["draft"] == "auto" and own["alpha"] > rows[0]["alpha"] + 0.15
+
+
+def test_several_models_get_their_other_drafts_unasked_and_their_heads_numbered(tmp_path):
+    models = [tiny.save(tmp_path / family, family) for family in ("llama", "falcon_h1")]
+    for name, layer in ("a", 1), ("b", 2):
+        tiny.untrained_head(tiny.load(models[0]).target, layer).save(tmp_path / name)
+    options = QUICK | dict(drafts=(), skips="1", timed_prompts=0, limit=1)
+    rows = selfspec.compare(models, heads=[tmp_path / "a", tmp_path / "b"], **options)
+    first, second = ([x["draft"] for x in rows if x["model"] == model] for model in models)
+    assert first[:5] == ["auto", "auto #2", "lookup", "early-exit+head", "early-exit+head #2"]
+    assert second[:4] == ["lookup", "early-exit", "layer-skip", "component"]
+
+
+@pytest.mark.parametrize(("given", "note"), [(True, "and not from 3"), (False, "is left out")])
+def test_an_exit_layer_that_is_not_the_heads_gets_a_note(caplog, given, note):
+    heads = [shipped_folder() / "matched" / "dense" / "head"] * given
+    options = QUICK | dict(drafts="early-exit", heads=heads, timed_prompts=0, limit=1)
+    selfspec.compare("matched:dense", exit_layers=[1, 3], **options)
+    assert not caplog.text
+    selfspec.compare("matched:dense", exit_layers=3, **options)
+    assert note in caplog.text and "exit layer 1" in caplog.text
 
 
 def test_it_resumes_but_never_mixes_settings(folder, tmp_path, monkeypatch):

@@ -82,14 +82,16 @@ def test_prompts_that_gave_no_round_or_no_spread_give_no_certainty():
         row(x, "lookup", 0, rounds_by_prompt=[y, *ended])
         for x, y in (("a", [3, 3, 3]), ("b", [3, 0, 0]))
     ]
-    assert "this study shows 0" in words(rows)
+    assert "1 of 1 difference could be noise. How sure" in words(rows)
     rows = [row("a", "lookup", 1, prompts=5), row("b", "lookup", 0, prompts=5)]
-    assert "too few to tell" in words(rows) and "1.00 (0.48 to" in words(rows)
+    assert "too few to tell" in words(rows) and "rule out" not in words(rows)
+    (gap,) = paired.between({"lookup": Grid(rows).alphas("lookup")}).values()
+    assert (gap.value, gap.low) == pytest.approx((1, 0.48), abs=0.005)
 
 
 def test_one_of_two_that_are_level_is_not_called_best():
     text = words([row(x, "component", y) for x, y in dict(a=0.7, b=0.7, c=0.3).items()])
-    assert "No model is shown to draft best" in text and "this study shows 2" in text
+    assert "No model is shown to draft best" in text and "1 of 3 differences could be noise" in text
 
 
 def test_no_model_is_best_if_the_order_changes():
@@ -97,14 +99,10 @@ def test_no_model_is_best_if_the_order_changes():
     rows = [
         row(x, draft, y) for draft in chances for x, y in zip("ab", chances[draft], strict=True)
     ]
-    other = [row("a", "component", 0.7), row("b", "component", 0.3)]
-    text = words(rows, {"Other": other})
-    assert (
-        "No model is shown to draft best" in text
-        and "reverse of another's order, with component." in text
-    )
+    text = words(rows)
+    assert "No model is shown to draft best" in text
+    assert "With component, b beats a" in text and "With layer-skip, a beats b" in text
     assert "On b, low-bit is accepted most (0.8" in text and "beats every other draft" in text
-    assert "1 of 1 differences shown. Each model's wins and losses: a 1-0, b 0-1." in text
     assert "On a, " in text and "is not shown to beat" in text
 
 
@@ -114,10 +112,22 @@ def test_drift_is_a_fall_with_depth_among_the_guesses_that_are_reached(layout):
         row("dense", "low-bit", 0.9, k=8, layout=layout),
         row("drifting", "low-bit", np.linspace(0.95, 0.7, 8), k=8),
     ]
-    supported, unsupported = words(rows).split("Not supported")
-    assert "changes by: drifting -0.1" in supported and "changes by: dense" in unsupported
-    assert "less dense's: drifting -0.1" in supported
+    text = words(rows)
+    assert "changes by: drifting -0.1" in text and "less dense's: drifting -0.1" in text
+    assert "dense -0" not in text and "shown to drift" not in text
+    assert "No model's low-bit drafts are shown to drift" in words(rows[:1])
     assert Grid(rows).by_depth("low-bit", 8, 8)["dense"].value == pytest.approx(0.9, abs=0.03)
+
+
+def test_the_gaps_that_are_not_shown_take_one_line_with_their_bound():
+    rows = [row(model, f"d{i}", 0.5) for model in "abcd" for i in range(9)]
+    gaps = paired.between({f"d{i}": Grid(rows).alphas(f"d{i}") for i in range(9)})
+    most = max(gap.high for gap in gaps.values())
+    rest = conclude(rows).split("Not shown\n")[1].split("\n\n")[0]
+    assert (
+        rest
+        == f"- 54 of 54 differences could be noise. Their intervals rule out any above {most:.2f}."
+    )
 
 
 def test_a_model_whose_replies_were_too_short_for_a_round_is_left_blank():
@@ -138,6 +148,20 @@ def test_the_paper_is_cited_only_beside_its_own_protocol(draw):
         for x in changes
     ]
     assert cited == [False, False, True]
+
+
+def test_reliance_has_a_point_for_each_seed_and_the_papers_beside_its_protocol():
+    rows = [
+        row(model, draft, 0.5, seed=seed, protocol=protocol, perplexity_ratio=2 + seed)
+        for protocol in ("running", "paper")
+        for model, draft in (("a", "component"), ("b", "component"), ("b", "low-bit"))
+        for seed in range(3)
+    ]
+    running, paper = (
+        sorted(x for line in axes.lines for x in line.get_xdata())
+        for axes in figures.acceptance_by_reliance(rows).axes
+    )
+    assert running == [2, 2, 3, 3, 4, 4] and paper == sorted([*running, 3.15, 81.96])
 
 
 def test_skip_sets_look_different_and_an_outlier_stays_at_the_edge():

@@ -26,13 +26,15 @@ CITED = {
 }
 USUAL = (
     "low-bit", "component", "early-exit+head", "layer-skip", "component-no-mlp", "layer-skip auto",
-    "early-exit", "lookup", "auto", "auto+low-bit", "mtp",
+    "early-exit", "lookup", "auto", "auto+low-bit", "mtp", "component-mean",
+    "component-no-mlp-mean",
 )  # fmt: skip
 COSTS = {
     "draft_cost": "time to draft a token, in passes",
     "weights_read": "share of the weights read",
 }
 MOST_COST, MOST_RATIO = 1.2, 100  # A point beyond these is drawn hollow, at the edge.
+HOLLOW = {"marker": "o", "color": "grey", "mfc": "white"}
 MOST_NUMBERED = 32  # With more layers, a cell of the map has no room for its number.
 SPEEDUPS, LONGEST_CHAIN = (1.001, 1.5, 2, 3), 16
 
@@ -127,6 +129,48 @@ def acceptance_by_perplexity(rows: Rows) -> Figure:
     return legend(_noting_gaps(figure), styles)
 
 
+def acceptance_by_reliance(rows: Rows) -> Figure:
+    """A point for each hybrid and seed, and a panel for each protocol."""
+    protocols = dict.fromkeys(row["protocol"] for row in rows)
+    grids = [Grid([row for row in rows if row["protocol"] == name]) for name in protocols]
+    title, x = (
+        "Hybrids that draft without their attention",
+        "perplexity without attention / with it",
+    )
+    names = [f"{grid.protocol} protocol, {grid.sampling}" for grid in grids]
+    figure, made = panels(title, names, x, f"α at k = {grids[0].k}", 3.0)
+    layouts = list(dict.fromkeys(row["layout"] for row in rows if row["draft"] == "component"))
+    styles = {name: style(index) for index, name in enumerate(layouts)}
+    for axes, grid in zip(made, grids, strict=True):
+        for (_, draft), seeds in grid.cells.items():
+            if draft in ("component", "component-no-mlp"):
+                look = styles[seeds[0]["layout"]]
+                if draft == "component-no-mlp":
+                    look = look | {"mfc": "none"}
+                    styles["hollow: MLPs dropped too"] = HOLLOW
+                ratios, alphas = (
+                    [x[name] for x in seeds] for name in ("perplexity_ratio", "alpha")
+                )
+                front = 3 - layouts.index(seeds[0]["layout"]) / len(layouts)
+                axes.plot(ratios, alphas, ls="", ms=4, mew=0.7, alpha=0.8, zorder=front, **look)
+        for name in _cited_styles(grid):
+            alphas_by_k, ratio = CITED[name]
+            if ratio and grid.k in alphas_by_k:
+                styles["cited: arXiv 2605.01106"] = look = {"marker": "*", "color": "black"}
+                axes.plot(*(point := (ratio, alphas_by_k[grid.k])), ms=9, **look)
+                axes.annotate(
+                    name.split(",")[0],
+                    point,
+                    (0, 7),
+                    textcoords="offset points",
+                    size=7,
+                    ha="center",
+                )
+    made[0].set(xscale="log", xlim=(0.85, max(made[0].get_xlim()[1], 200)), ylim=(-0.03, 1.03))
+    made[0].xaxis.set_major_formatter("{x:g}")
+    return legend(_noting_gaps(figure), styles)
+
+
 def acceptance_by_cost(rows: Rows, cost: str = "draft_cost") -> Figure:
     """The grey lines join drafts of equal speed-up, by Leviathan et al.'s formula at the best k."""
     grid = Grid([x for x in rows if x["draft"] != "lookup"] or rows)  # The formula does not fit it.
@@ -169,7 +213,7 @@ def worth_by_branch(rows: Rows) -> Figure:
 
 FIGURES = (
     acceptance_by_draft, acceptance_by_k, acceptance_by_depth, agreement_by_exit_layer,
-    acceptance_by_perplexity, acceptance_by_cost, worth_by_branch,
+    acceptance_by_perplexity, acceptance_by_reliance, acceptance_by_cost, worth_by_branch,
 )  # fmt: skip
 
 
@@ -238,7 +282,7 @@ def _scatter(made: Sequence[Axes], grid: Grid, x: str, y: str, most: float) -> d
         for row in (row for row in _own(grid, model) if row[x] is not None):
             drawn[row["draft"]] = look = styles[row["draft"]]
             if row[x] > most:
-                drawn[f"hollow: beyond {most:g}"] = {"marker": "o", "color": "grey", "mfc": "white"}
+                drawn[f"hollow: beyond {most:g}"] = HOLLOW
                 look = look | {"mfc": "white"}
             _line(axes, [min(row[x], most)], [row], y, look)
     made[0].set_ylim(-0.03, 1.03)

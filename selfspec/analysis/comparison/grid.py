@@ -32,9 +32,12 @@ class Grid:
         self.prompts = rows[0]["prompts"]
 
     @property
+    def sampling(self) -> str:
+        return f"temperature {self.temperature:g}" if self.temperature else "greedy"
+
+    @property
     def setting(self) -> str:
-        sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
-        return f"{self.protocol} protocol, {sampling}, {counted(self.prompts, 'prompt')}"
+        return f"{self.protocol} protocol, {self.sampling}, {counted(self.prompts, 'prompt')}"
 
     @property
     def seeds(self) -> list[int]:

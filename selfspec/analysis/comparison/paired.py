@@ -56,6 +56,10 @@ class Finding:
     def __neg__(self) -> "Finding":
         return replace(self, value=-self.value, low=-self.high, high=-self.low)
 
+    def sized(self, places: int = 2) -> str:
+        value, low, high = (f"{x:z.{places}f}" for x in (self.value, self.low, self.high))
+        return f"{value} ({low} to {high})"
+
 
 def each(ratios: Mapping[Key, Ratio]) -> dict[Key, Finding]:
     """One figure of several models, each against zero."""

@@ -18,7 +18,8 @@ from selfspec.precision import Precision
 
 PROTOCOLS = ("running", "paper")
 TIMED_BY_PAPER = 5  # That protocol generates no text, but to time it.
-COMPARED = tuple(name for name in DRAFTS if name != "none")
+CONTROL = "component-mean"  # To `generate` it is a skip set, and no draft of its own.
+COMPARED = (*(name for name in DRAFTS if name != "none"), CONTROL)
 
 
 @dataclass(frozen=True)

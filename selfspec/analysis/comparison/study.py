@@ -64,6 +64,7 @@ def compare(
     if "none" in heads:
         raise SelfspecError("head none is no head to compare; draft early-exit goes without one")
     files = {name: HeadFile.open(name) for name in map(str, heads)}
+    alone, used = len(models) == 1, set[str]()
     kept = None if out is None else user_path(out)
     if kept:
         folder.check(kept)
@@ -75,14 +76,15 @@ def compare(
             own = model._pipeline
             if settings.quantize:
                 raise SelfspecError("a Decoder is compared as it was loaded; give quantize to load")
-            subject = Subject(own.target, own.prompts.tokenizer, settings, files, own.head)
+            subject = Subject(own.target, own.prompts.tokenizer, settings, files, alone, own.head)
         else:
             source = open_model(model, device, precision=Precision(settings.quantize))
             source.prompts = source.prompts.with_template(_chat_template)
             chosen = source.prompts.tokenizer if tokenizer is None else tokenizer
-            subject = Subject(source.load(threads), chosen, settings, files)
+            subject = Subject(source.load(threads), chosen, settings, files, alone)
             if kept and isinstance(model, str):
                 stored = kept, digest(cast(NamedSource, source), subject.target, _chat_template)
+        used.update(subject.heads)
         for warning in subject.target.facts.warnings:
             log.warning("%s", warning)
         samples = _sample(subject, prompts, stored, progress)
@@ -98,6 +100,9 @@ def compare(
         gc.collect()
     if not rows:
         raise SelfspecError(f"no model could be measured: {next(iter(skipped.values()))}")
+    for name in files:
+        if name not in used:
+            log.warning("Leaving out %s, which is another model's head.", name)
     if kept:
         folder.write_results(kept, settings, skipped, rows)
     return rows

@@ -36,19 +36,26 @@ class Subject:
         tokenizer: Any,
         settings: Settings,
         heads: Mapping[str, HeadFile],
+        alone: bool,
         usual_head: Head = None,
     ) -> None:
-        """Raises if the settings do not suit the model."""
-        self.target, self.settings, heads = target, settings, _fitting(heads, target)
+        """It is `alone` if no other model is compared. Raises if the settings do not suit it."""
+        self.target, self.settings = target, settings
+        keys = head_search.keys_for(target.facts)
+        self.heads = {name: head for name, head in heads.items() if head.fits(keys)}
+        if heads and not self.heads:
+            if alone and not settings.drafts:
+                raise SelfspecError("every head given was trained for another model")
+            log.warning("No head that was given fits %s.", target.facts.name)
         self._rule = settings.rule or "rejection"
         defaults = Options(draft_bits="none").but(**UNTRIMMED)
         new = partial(Pipeline, target, tokenizer, defaults, isolated=True)
         self.usual = new(usual_head)
         self._pipelines = {None: self.usual, "none": new("none")}
-        self._pipelines |= {name: new(head) for name, head in heads.items()}
-        self._digests: dict[str | None, str] = {x: f"|{_digest(heads[x])}" for x in heads}
+        self._pipelines |= {name: new(head) for name, head in self.heads.items()}
+        self._digests: dict[str | None, str] = {x: f"|{_digest(heads[x])}" for x in self.heads}
         self.prompts = self.usual.prompts
-        self.variants = variants(self.usual.drafts, settings, heads)
+        self.variants = variants(self.usual.drafts, settings, self.heads, alone)
         self.drafts = {  # As chains of a fixed length have them.
             x.name: self._pipelines[x.head].drafts.choose(x.options.but(num_draft_tokens=1))
             for x in self.variants
@@ -131,15 +138,6 @@ class Subject:
         limit = self.settings.max_new_tokens
         reply = self.usual.generate(prompt, draft="none", temperature=0, max_new_tokens=limit)
         return reply.token_ids
-
-
-def _fitting(heads: Mapping[str, HeadFile], target: Target) -> dict[str, HeadFile]:
-    fitting = {name: x for name, x in heads.items() if x.fits(head_search.keys_for(target.facts))}
-    if heads and not fitting:
-        raise SelfspecError("every head given was trained for another model")
-    for name in (name for name in heads if name not in fitting):
-        log.warning("%s goes without %s, which is another model's head.", target.facts.name, name)
-    return fitting
 
 
 def _digest(head: HeadFile) -> str:

@@ -2,10 +2,10 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from selfspec.analysis.comparison.settings import Settings
+from selfspec.analysis.comparison.settings import CONTROL, Settings
 from selfspec.blocks.model import Model
 from selfspec.drafting.copies import USUAL_BITS
 from selfspec.drafting.heads.head_file import HeadFile
@@ -42,24 +42,25 @@ class Variant:
         return shlex.join(words)
 
 
-def variants(drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile]) -> list[Variant]:
-    """`heads` are those given that fit the model. Raises if nothing that was asked for applies."""
+def variants(
+    drafts: Drafts, settings: Settings, heads: Mapping[str, HeadFile], alone: bool
+) -> list[Variant]:
+    """`heads` are those given that fit the model, which may be the only one and so `alone`.
+
+    Raises if nothing that was asked for applies.
+    """
+    wanted = settings.drafts or ([] if heads and alone else [*drafts.names(), CONTROL])
     found: list[Variant] = []
-    if settings.drafts or not heads:
-        wanted = settings.drafts or drafts.names()
-        found += [
-            variant for variant in _usual(drafts, settings) if variant.options.draft in wanted
-        ]
-        if "component" in wanted and "component" in drafts.names():
-            found += _components(drafts.model)
-        if "low-bit" in wanted:
-            found += _rounded(drafts, settings)
-        if not settings.drafts and not settings.skips:
-            found += _searched(drafts)
+    if settings.protocol == "running":
+        found += _with_heads(drafts, settings, heads, alone, wanted)
+    found += [x for x in _untrained(drafts, settings) if x.options.draft in wanted]
+    if "component" in drafts.names():
+        found += _components(drafts.model, wanted)
+    if "low-bit" in wanted:
+        found += _rounded(drafts, settings, next(iter(heads), None))
+    if wanted and not settings.drafts and not settings.skips:
+        found += _searched(drafts)
     found += [Variant(draft_name(x), Options(draft=x)) for x in settings.drafts if callable(x)]
-    for name, head in heads.items():
-        options = Options(draft="early-exit", exit_layer=head.exit_layer)
-        found.append(Variant(f"early-exit+head {name}", options, name))
     if not found and "mtp" in settings.drafts:
         raise SelfspecError("draft mtp needs a prediction layer, and this model has none")
     if not found:
@@ -76,18 +77,47 @@ def layout(model: Model) -> str:
     return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}{experts}"
 
 
-def _usual(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
-    layers, head = drafts.model.layers, drafts.heads.default
-    if settings.protocol == "running":
-        only_lookup = not head and not drafts.choose(Options(num_draft_tokens=1)).drafters
+def _with_heads(
+    drafts: Drafts,
+    settings: Settings,
+    heads: Mapping[str, HeadFile],
+    alone: bool,
+    wanted: Collection[object],
+) -> Iterator[Variant]:
+    """The drafts that need running text. Given `heads` take the place of the model's own.
+
+    Among several models, heads are numbered and not named, so that their rows line up.
+    """
+    own = drafts.heads.default
+    numbers = {name: f" #{number}" if number > 1 else "" for number, name in enumerate(heads, 1)}
+    labels = {name: f" {name}" for name in heads} if alone else numbers
+    if "auto" in wanted and heads:
+        for name in heads:
+            yield Variant("auto" + (labels[name] if len(heads) > 1 else ""), Options(), name)
+    elif "auto" in wanted:
+        only_lookup = not own and not drafts.choose(Options(num_draft_tokens=1)).drafters
         if not only_lookup or "auto" in settings.drafts:
             yield Variant("auto", Options(), None)
+    if "lookup" in wanted:
         yield Variant("lookup", Options(draft="lookup"))
-        if "mtp" in drafts.names():
-            yield Variant("mtp", Options(draft="mtp"))
-        if head and head.exit_layer in (settings.exit_layers or [head.exit_layer]):
-            options = Options(draft="early-exit", exit_layer=head.exit_layer)
+    if "mtp" in wanted and "mtp" in drafts.names():
+        yield Variant("mtp", Options(draft="mtp"))
+    if own and "early-exit" in wanted and (alone or not heads):
+        if own.exit_layer in (settings.exit_layers or [own.exit_layer]):
+            options = Options(draft="early-exit", exit_layer=own.exit_layer)
             yield Variant("early-exit+head", options, None)
+        else:
+            log.warning("The model's head is left out: it is for exit layer %d.", own.exit_layer)
+    for name, head in heads.items():
+        if head.exit_layer not in (settings.exit_layers or [head.exit_layer]):
+            note = "%s drafts from exit layer %d, which it was trained for, and not from %s."
+            log.warning(note, name, head.exit_layer, " or ".join(map(str, settings.exit_layers)))
+        options = Options(draft="early-exit", exit_layer=head.exit_layer)
+        yield Variant(f"early-exit+head{labels[name]}", options, name)
+
+
+def _untrained(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
+    layers = drafts.model.layers
     for layer in settings.exit_layers or [max(1, layers // 2)]:
         suffix = f" {layer}" if len(settings.exit_layers) > 1 else ""
         yield Variant("early-exit" + suffix, Options(draft="early-exit", exit_layer=layer))
@@ -96,20 +126,31 @@ def _usual(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
         yield Variant("layer-skip" + suffix, Options(draft="layer-skip", skip=skip))
 
 
-def _components(model: Model) -> Iterator[Variant]:
-    yield Variant("component", Options(draft="component"))
-    layers = [str(branch.layer) for branch in model.route if branch.kind == "attention"]
-    if layers and layout(model).startswith("interleaved"):
-        yield Variant("component-no-mlp", Options(draft="layer-skip", skip=",".join(layers)))
+def _components(model: Model, wanted: Collection[object]) -> Iterator[Variant]:
+    layers = [branch.layer for branch in model.route if branch.kind == "attention"]
+    interleaved = layers and layout(model).startswith("interleaved")
+
+    def skipping(name: str, mark: str) -> Variant:
+        skip = ",".join(f"{layer}{mark}" for layer in layers)
+        return Variant(name, Options(draft="layer-skip", skip=skip))
+
+    if "component" in wanted:
+        yield Variant("component", Options(draft="component"))
+        if interleaved:
+            yield skipping("component-no-mlp", "")
+    if CONTROL in wanted and layers:
+        yield skipping(CONTROL, ":attention=mean")
+        if interleaved:
+            yield skipping("component-no-mlp-mean", "=mean")
 
 
-def _rounded(drafts: Drafts, settings: Settings) -> Iterator[Variant]:
+def _rounded(drafts: Drafts, settings: Settings, head: str | None) -> Iterator[Variant]:
     """Unless it is asked for by name, a copy that memory is short for is left out."""
     if settings.drafts or drafts.copies.choose(Options(draft_bits="auto")):
         yield Variant("low-bit", Options(draft="low-bit", draft_bits=USUAL_BITS), None)
     with_auto = settings.protocol == "running" and "auto" in (settings.drafts or ["auto"])
     if with_auto and drafts.copies.choose(Options()):  # It is what `generate` does unasked.
-        yield Variant("auto+low-bit", Options(draft_bits=USUAL_BITS), None)
+        yield Variant("auto+low-bit", Options(draft_bits=USUAL_BITS), head)
 
 
 def _searched(drafts: Drafts) -> Iterator[Variant]:

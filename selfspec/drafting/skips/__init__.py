@@ -1,1 +1,1 @@
-"""The search for layers to skip, and the sets that it has found."""
+"""The search for layers to skip, the sets that it has found, and what stands in for them."""
