@@ -15,6 +15,7 @@ from selfspec.analysis.comparison import figures, paired
 from selfspec.analysis.comparison.conclusion import conclude
 from selfspec.analysis.comparison.grid import Grid
 from selfspec.analysis.comparison.paired import Finding
+from selfspec.analysis.comparison.settings import CONTROL
 from selfspec.analysis.comparison.tally import Row
 from selfspec.cli.output import table
 from selfspec.host.files import MATCHED, model_location, read_versioned, replacing
@@ -33,7 +34,7 @@ STUDIES: dict[str, dict[str, Any]] = {
     "wikitext": PAPER | {"k": 2},
 }
 # The code models read held-out code. With no head, their `auto` would be lookup alone.
-OWN_BRANCHES = "early-exit", "layer-skip", "component", "component-mean", "low-bit"
+OWN_BRANCHES = "early-exit", "layer-skip", "component", CONTROL, "low-bit"
 CODE_STUDIES: dict[str, dict[str, Any]] = {
     "sampled": RUNNING | {"drafts": ("lookup", *OWN_BRANCHES), "limit": 64},
     "paper": PAPER | {"drafts": OWN_BRANCHES},
@@ -84,30 +85,30 @@ def layout_table() -> list[list[str]]:
         for grid in (Grid(stored(study, models)) for study in PROTOCOLS.values()):
             gaps = paired.between({"": grid.alphas("component")})
             gaps |= {("", b, a): -gap for (_, a, b), gap in gaps.items()}
-            _, parallel, interleaved, _ = grid.models
+            parallel, interleaved = (grid.labels[x] for x in models if x.endswith("mamba2"))
             cells.append(gaps["", parallel, interleaved].sized())
         lines.append([name, *cells])
     return lines
 
 
-def mean_gains(study: str, draft: str) -> dict[str, Finding]:
-    """What the mean adds to alpha. Of the docs models only seed 0, which is shipped, has it."""
-    found = {}
+def mean_gains(draft: str) -> dict[str, Finding]:
+    """What the mean adds to alpha in running text, over the seeds that were measured with it."""
+    found: dict[str, Finding] = {}
     for models in SETS.values():
-        grid = Grid(stored(study, models))
-        zeros, gains = grid.alphas(draft), {}
-        for model, mean in grid.alphas(f"{draft}-mean").items():
-            if len(mean.by_seed) < len(zeros[model].by_seed):
-                zeros |= Grid(grid.cells[model, draft][: len(mean.by_seed)]).alphas(draft)
-            gains[model] = mean - zeros[model]
-        found |= paired.each(gains)
+        rows = []
+        for file in seeds():
+            own = file["studies"]["sampled"]
+            if file["model"] in models and any(row["draft"] == CONTROL for row in own):
+                rows += [{"model": file["model"]} | row for row in own]
+        zeros, means = (Grid(rows).alphas(name) for name in (draft, f"{draft}-mean"))
+        found |= paired.each({model: means[model] - zeros[model] for model in means})
     return found
 
 
 def mean_table() -> list[list[str]]:
     drafts = "component", "component-no-mlp"
-    columns = [mean_gains("sampled", draft) for draft in drafts]
-    body = [[x, *(y[x].sized() if x in y else "-" for y in columns)] for x in columns[0]]
+    columns = [mean_gains(draft) for draft in drafts]
+    body = [[x, *(y[x].sized(3) if x in y else "-" for y in columns)] for x in columns[0]]
     return [["mean less zero, running", *drafts], *body]
 
 

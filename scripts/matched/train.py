@@ -23,10 +23,8 @@ from selfspec.host.files import cache_folder, replacing, shipped_folder, write_j
 from selfspec.training.precision import fast_products
 
 STEP_TOKENS, WARM_UP, SAVE_STEPS = 2048, 40, 100
-PROMPTS, REPLY_TOKENS = (
-    200,
-    32,
-)  # Held-out texts that are saved for the studies, and room after each.
+PROMPTS = 200  # Held-out texts that are saved for the studies.
+REPLY_TOKENS = 32  # The room that is left after each.
 
 
 def optimisers(model: Any, rate: float) -> list[torch.optim.Optimizer]:

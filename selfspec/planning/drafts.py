@@ -77,7 +77,7 @@ class Drafts:
         self, target: Target, head: HeadFile | str | Path | None, prompts: PromptFormat
     ) -> None:
         """With no `head`, heads that fit are looked for. "none" goes without."""
-        self.model, self._name = target.model, target.facts.name
+        self.model, self.model_name = target.model, target.facts.name
         self.heads, self._prediction = Heads(target, head), target.prediction
         # Sequences share passes and prefixes only if they have the very same runner or drafter.
         self._runner = lru_cache(MOST_CUTS)(partial(Runner, target.model))
@@ -136,7 +136,7 @@ class Drafts:
             return 0, None
         if head := self.heads.at(layer):
             return head.exit_layer, head
-        if layer is None and re.search("layer-?skip", self._name, re.IGNORECASE):
+        if layer is None and re.search("layer-?skip", self.model_name, re.IGNORECASE):
             layer = max(1, layers // 4)  # It was trained to exit early.
         elif layer is None and options.draft == "auto":
             return 0, None

@@ -84,7 +84,7 @@ def test_prompts_that_gave_no_round_or_no_spread_give_no_certainty():
     ]
     assert "1 of 1 difference could be noise. How sure" in words(rows)
     rows = [row("a", "lookup", 1, prompts=5), row("b", "lookup", 0, prompts=5)]
-    assert "too few to tell" in words(rows) and "rule out" not in words(rows)
+    assert "too few to tell" in words(rows) and "intervals allow" not in words(rows)
     (gap,) = paired.between({"lookup": Grid(rows).alphas("lookup")}).values()
     assert (gap.value, gap.low) == pytest.approx((1, 0.48), abs=0.005)
 
@@ -122,12 +122,9 @@ def test_drift_is_a_fall_with_depth_among_the_guesses_that_are_reached(layout):
 def test_the_gaps_that_are_not_shown_take_one_line_with_their_bound():
     rows = [row(model, f"d{i}", 0.5) for model in "abcd" for i in range(9)]
     gaps = paired.between({f"d{i}": Grid(rows).alphas(f"d{i}") for i in range(9)})
-    most = max(gap.high for gap in gaps.values())
-    rest = conclude(rows).split("Not shown\n")[1].split("\n\n")[0]
-    assert (
-        rest
-        == f"- 54 of 54 differences could be noise. Their intervals rule out any above {most:.2f}."
-    )
+    most, draft = max((gap.high, key[0]) for key, gap in gaps.items())
+    bound = f"The most that their intervals allow is {most:.2f}, with {draft}."
+    assert f"Not shown - 54 of 54 differences could be noise. {bound} How sure" in words(rows)
 
 
 def test_a_model_whose_replies_were_too_short_for_a_round_is_left_blank():

@@ -48,7 +48,7 @@ def averaged(module, parts, texts):
         ("falcon_h1", "0-1:attention=mean", ["0.self_attn.o_proj", "1.self_attn.o_proj"]),
         ("qwen3_5_text", "2=mean", ["2.self_attn.o_proj", "2.mlp"]),
         ("granitemoehybrid", "2:attention=mean", ["2.self_attn.o_proj"]),
-        ("gemma3_text", "1=mean", ["1.self_attn.o_proj", "1.mlp"]),  # Their outputs are normed.
+        ("gemma3_text", "1=mean", ["1.post_attention_layernorm", "1.post_feedforward_layernorm"]),
     ],
 )
 def test_a_marked_branch_gives_its_mean_output(family, skip, names, backend, monkeypatch):

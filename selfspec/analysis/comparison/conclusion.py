@@ -91,11 +91,12 @@ def _shown_gaps(gaps: Gaps) -> Iterator[str]:
 
 
 def _rest(gaps: Gaps, no_drift: bool) -> Iterator[str]:
-    rest, sentences = [gap for gap in gaps.values() if not gap.shown], []
+    rest, sentences = [(gap.high, key[0]) for key, gap in gaps.items() if not gap.shown], []
     if rest:
         sentences.append(f"{len(rest)} of {counted(len(gaps), 'difference')} could be noise.")
-        if (most := max(gap.high for gap in rest)) < 1:
-            sentences.append(f"Their intervals rule out any above {most:.2f}.")
+        most, draft = max(rest)
+        if most < 1:
+            sentences.append(f"The most that their intervals allow is {most:.2f}, with {draft}.")
     if no_drift:
         sentences.append("No model's low-bit drafts are shown to drift.")
     if sentences:

@@ -69,7 +69,7 @@ def compare(
     if kept:
         folder.check(kept)
 
-    def measure(model: Any) -> list[Row]:
+    def measure(name: str, model: Any) -> list[Row]:
         """A model in memory may have changed in any way, so its samples are not stored."""
         stored = None
         if isinstance(model, Decoder):
@@ -85,6 +85,8 @@ def compare(
             if kept and isinstance(model, str):
                 stored = kept, digest(cast(NamedSource, source), subject.target, _chat_template)
         used.update(subject.heads)
+        if files and not subject.heads:
+            log.warning("No head that was given fits %s.", name)
         for warning in subject.target.facts.warnings:
             log.warning("%s", warning)
         samples = _sample(subject, prompts, stored, progress)
@@ -93,7 +95,7 @@ def compare(
     rows, skipped = list[Row](), {}
     for name, model in _named(models).items():
         try:
-            rows += [{"model": name} | row for row in measure(model)]
+            rows += [{"model": name} | row for row in measure(name, model)]
         except SelfspecError as error:
             log.warning("Skipping %s: %s", name, error)
             skipped[name] = str(error)

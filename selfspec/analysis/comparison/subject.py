@@ -1,7 +1,6 @@
 """One model under comparison, and what each prompt shows of it."""
 
 import hashlib
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -26,7 +25,6 @@ from selfspec.text.prompts import RAW, Prompt
 
 Sample = dict[str, Tally]  # What one prompt showed, for each draft, k and temperature.
 UNTRIMMED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-log = logging.getLogger(__name__)
 
 
 class Subject:
@@ -43,10 +41,8 @@ class Subject:
         self.target, self.settings = target, settings
         keys = head_search.keys_for(target.facts)
         self.heads = {name: head for name, head in heads.items() if head.fits(keys)}
-        if heads and not self.heads:
-            if alone and not settings.drafts:
-                raise SelfspecError("every head given was trained for another model")
-            log.warning("No head that was given fits %s.", target.facts.name)
+        if heads and not self.heads and alone and not settings.drafts:
+            raise SelfspecError("every head given was trained for another model")
         self._rule = settings.rule or "rejection"
         defaults = Options(draft_bits="none").but(**UNTRIMMED)
         new = partial(Pipeline, target, tokenizer, defaults, isolated=True)

@@ -52,7 +52,7 @@ def variants(
     wanted = settings.drafts or ([] if heads and alone else [*drafts.names(), CONTROL])
     found: list[Variant] = []
     if settings.protocol == "running":
-        found += _with_heads(drafts, settings, heads, alone, wanted)
+        found += _running(drafts, settings, heads, alone, wanted)
     found += [x for x in _untrained(drafts, settings) if x.options.draft in wanted]
     if "component" in drafts.names():
         found += _components(drafts.model, wanted)
@@ -64,7 +64,7 @@ def variants(
     if not found and "mtp" in settings.drafts:
         raise SelfspecError("draft mtp needs a prediction layer, and this model has none")
     if not found:
-        raise SelfspecError("draft component needs a hybrid model, and this one is dense")
+        raise SelfspecError(f"draft {wanted[0]} needs a hybrid model, and this one is dense")
     return found
 
 
@@ -77,7 +77,7 @@ def layout(model: Model) -> str:
     return f"{'parallel' if parallel else 'interleaved'} {min(blocks.values())}{experts}"
 
 
-def _with_heads(
+def _running(
     drafts: Drafts,
     settings: Settings,
     heads: Mapping[str, HeadFile],
@@ -107,7 +107,8 @@ def _with_heads(
             options = Options(draft="early-exit", exit_layer=own.exit_layer)
             yield Variant("early-exit+head", options, None)
         else:
-            log.warning("The model's head is left out: it is for exit layer %d.", own.exit_layer)
+            note = "The head of %s is left out: it is for exit layer %d."
+            log.warning(note, drafts.model_name, own.exit_layer)
     for name, head in heads.items():
         if head.exit_layer not in (settings.exit_layers or [head.exit_layer]):
             note = "%s drafts from exit layer %d, which it was trained for, and not from %s."

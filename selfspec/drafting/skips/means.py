@@ -40,9 +40,10 @@ class Constant(Block):
 
 @dataclass(eq=False)
 class Recorder(Block):
-    """Runs `watched` once more, and keeps its output for each position. It adds nothing."""
+    """Runs `watched` once more, and keeps its output, after `norms`. It adds nothing."""
 
     watched: Block
+    norms: list[Norm]
     width: int
 
     def cache(self, capacity: int) -> Arrays:
@@ -50,7 +51,8 @@ class Recorder(Block):
 
     def forward(self, x: Buffer, residual: Buffer) -> list[ops.Op]:
         out = self.backend.scratch("recorded", self.width)
-        return [ops.Clear(out), *self.watched.forward(x, out), ops.Write(out, self.slot("outputs"))]
+        steps = [*self.watched.forward(x, out), *(norm.op(out, out) for norm in self.norms)]
+        return [ops.Clear(out), *steps, ops.Write(out, self.slot("outputs"))]
 
     def mean(self, states: list[State]) -> np.ndarray:
         outputs = [self.slot("outputs").of(x.memory)[LEAD : x.length] for x in states]
@@ -64,7 +66,8 @@ def with_means(model: Model, route: Route, averaged: Route) -> Route:
     for branch, mean in mean_outputs(model, missing).items():
         block = branch.block
         constant = Constant(block.name, block.backend, block.project, block.out, mean)
-        kept[block.name] = replace(branch, block=constant)
+        post_norm = None if _alone(model, branch) else branch.post_norm
+        kept[block.name] = replace(branch, block=constant, own_norm=None, post_norm=post_norm)
     return tuple(kept[x.block.name] for x in model.route if x.block.name in kept)
 
 
@@ -74,12 +77,20 @@ def mean_outputs(model: Model, branches: list[Branch]) -> dict[Branch, np.ndarra
         route.append(branch)
         if branch in branches:
             block, name = branch.block, f"{branch.block.name}.recorder"
-            recorder = Recorder(name, block.backend, block.project, block.out, block, model.width)
+            post_norm = branch.post_norm if _alone(model, branch) else None
+            norms = [norm for norm in (branch.own_norm, post_norm) if norm]
+            matrices = block.project, block.out
+            recorder = Recorder(name, block.backend, *matrices, block, norms, model.width)
             recorders[branch] = recorder
             route.append(replace(branch, block=recorder, own_norm=None))
     with model.lock:
         states = write_texts(Runner(model, upper=tuple(route)))
         return {branch: recorder.mean(states) for branch, recorder in recorders.items()}
+
+
+def _alone(model: Model, branch: Branch) -> bool:
+    """Whether it has its stage to itself, so that the stage's norm is one of its output."""
+    return sum(x.place == branch.place for x in model.route) == 1
 
 
 def write_texts(runner: Runner) -> list[State]:
