@@ -95,11 +95,15 @@ def test_a_comparison_folder_resumes_and_measures_only_the_new_drafts(stored, mo
     monkeypatch.setattr(Subject, "measure", noting)
     monkeypatch.setattr("selfspec.analysis.comparison.folder.FIGURES", ())
     rows = released.run(*released.COMPARE, "--model", "model", "--out", "comparison")
-    new = [row["draft"] for row in rows[len(before) :]]
+    old = {row["draft"] for row in before}
+    new = [row["draft"] for row in rows if row["draft"] not in old]
+    kept = [row for row in rows if row["draft"] in old]
     assert measured == ([new] * 2 if new else [])
-    assert [
-        {key: now[key] for key in then} for now, then in zip(rows, before, strict=False)
-    ] == before
+    for now, then in zip(kept, before, strict=True):
+        if "weights_read" in then:
+            # This figure counts a panel's padding, and a panel's width depends on the processor.
+            then["weights_read"] = pytest.approx(then["weights_read"], abs=0.03)
+        assert {key: now[key] for key in then} == then
 
 
 @since_a5efcf6
