@@ -83,33 +83,32 @@ def layout_table() -> list[list[str]]:
     for name, models in SETS.items():
         cells = []
         for grid in (Grid(stored(study, models)) for study in PROTOCOLS.values()):
-            gaps = paired.between({"": grid.alphas("component")})
-            gaps |= {("", b, a): -gap for (_, a, b), gap in gaps.items()}
+            gaps = paired.differences(grid.alphas("component"))
             parallel, interleaved = (grid.labels[x] for x in models if x.endswith("mamba2"))
-            cells.append(gaps["", parallel, interleaved].sized())
+            cells.append(gaps[parallel, interleaved].sized())
         lines.append([name, *cells])
     return lines
 
 
-def mean_gains(draft: str) -> dict[str, Finding]:
-    """What the mean adds to alpha in running text, over the seeds that were measured with it."""
-    found: dict[str, Finding] = {}
-    for models in SETS.values():
-        rows = []
-        for file in seeds():
-            own = file["studies"]["sampled"]
-            if file["model"] in models and any(row["draft"] == CONTROL for row in own):
-                rows += [{"model": file["model"]} | row for row in own]
-        zeros, means = (Grid(rows).alphas(name) for name in (draft, f"{draft}-mean"))
-        found |= paired.each({model: means[model] - zeros[model] for model in means})
-    return found
+def mean_gains(grid: Grid, draft: str) -> dict[str, Finding]:
+    """What the mean adds to alpha."""
+    zeros, means = grid.alphas(draft), grid.alphas(f"{draft}-mean")
+    return paired.each({model: means[model] - zeros[model] for model in means})
 
 
 def mean_table() -> list[list[str]]:
-    drafts = "component", "component-no-mlp"
-    columns = [mean_gains(draft) for draft in drafts]
-    body = [[x, *(y[x].sized(3) if x in y else "-" for y in columns)] for x in columns[0]]
-    return [["mean less zero, running", *drafts], *body]
+    """In running text, over the seeds that were measured with the mean."""
+    drafts, rows = ("component", "component-no-mlp"), list[Row]()
+    for file in seeds():
+        own = file["studies"]["sampled"]
+        if any(row["draft"] == CONTROL for row in own):
+            rows += [{"model": file["model"]} | row for row in own]
+    lines = [["mean less zero, running", *drafts]]
+    for models in SETS.values():
+        grid = Grid([row for row in rows if row["model"] in models])
+        columns = [mean_gains(grid, draft) for draft in drafts]
+        lines += [[x, *(y[x].sized(3) if x in y else "-" for y in columns)] for x in columns[0]]
+    return lines
 
 
 def report() -> None:

@@ -73,7 +73,7 @@ def test_a_gap_within_the_luck_of_seeds_is_not_shown():
     )
     rows += [row("a", "component", 0.65, seed=1), row("b", "component", 0.55, seed=1)]
     assert "No model is shown" in words(rows) and "seeds: 2 for each" in words(rows)
-    assert len(Grid(rows).table_by_seed()[1][1].split()) == 2
+    assert len(Grid(rows).alphas("component")["a"].by_seed) == 2
 
 
 def test_prompts_that_gave_no_round_or_no_spread_give_no_certainty():

@@ -119,8 +119,7 @@ def _drifts(rows: Sequence[Row]) -> Iterator[str]:
 
     dense = [x for x in changes if grid.cells[x, "low-bit"][0]["layout"].startswith("dense")]
     for control in dense[:1]:
-        gaps = {key[1:]: gap for key, gap in paired.between({"": changes}).items()}
-        gaps |= {(b, a): -gap for (a, b), gap in gaps.items()}
+        gaps = paired.differences(changes)
         beyond = {model: gaps[model, control] for model in changes if model not in dense}
         yield _falls(f"Drift of recurrent state. The change with depth, less {control}'s", beyond)
 

@@ -75,21 +75,10 @@ class Grid:
             for draft in self.drafts
             for model, interval in self.intervals(draft).items()
         }
-        return self._arranged(f"alpha at k = {self.k}", texts)
-
-    def table_by_seed(self) -> list[list[str]]:
-        texts = {
-            (model, draft): " ".join(f"{x:.2f}" for x in alpha.by_seed)
-            for draft in self.drafts
-            for model, alpha in self.alphas(draft).items()
-        }
-        return self._arranged("each seed's alpha", texts)
-
-    def _arranged(self, corner: str, texts: dict[tuple[str, str], str]) -> list[list[str]]:
         body = [
             [draft, *(texts.get((x, draft), "-") for x in self.models)] for draft in self.drafts
         ]
-        return [[corner, *self.models], *body]
+        return [[f"alpha at k = {self.k}", *self.models], *body]
 
     def _rounds(self, draft: str, depth: int) -> dict[str, np.ndarray]:
         """[seeds, prompts, k + 1], of the models in which some round got as far as `depth`."""

@@ -79,6 +79,12 @@ def between(groups: Mapping[str, Mapping[str, Ratio]]) -> dict[tuple[str, str, s
     return _holm(findings)
 
 
+def differences(ratios: Mapping[str, Ratio]) -> dict[tuple[str, str], Finding]:
+    """Each model less each other one. A pair is tested once, and given in both orders."""
+    gaps = {(a, b): gap for (_, a, b), gap in between({"": ratios}).items()}
+    return gaps | {(b, a): -gap for (a, b), gap in gaps.items()}
+
+
 def prompts_needed(tests: int) -> int:
     """With fewer, none of that many differences can be shown, however large: see `_test`."""
     return 1 + math.ceil(math.log2(tests / LEVEL))
