@@ -1,4 +1,12 @@
-"""From transformers' modules to a description. Each file with `MODEL_TYPES` is an adapter."""
+"""From transformers' modules to a description. Each file with `MODEL_TYPES` is an adapter.
+
+- `MODEL_TYPES` also has the name of any multimodal model that holds the text model.
+- `check(config)` gets the text model's configuration before any weights are read. It raises
+  `Unsupported` for each option that would change the arithmetic and that `describe` leaves out.
+- `describe(body, parts)` gets the text model without its LM head, such as `LlamaModel`.
+- `restore_constants(body)` is optional. It puts back constants that loading in bf16 rounded.
+- `prediction_layer(body)` is optional, for a layer that is laid out as in `qwen3_5.py`.
+"""
 
 import difflib
 import pkgutil

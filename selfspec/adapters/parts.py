@@ -1,4 +1,13 @@
-"""Describes the modules that many families share. What is one family's alone is in its adapter."""
+"""Describes the modules that many families share. What is one family's alone is in its adapter.
+
+Where a module differs, make the types of `description.py` yourself, or `replace` a field. RoPE
+pairs each column with the one half a rotation's width on, as Llama's `rotate_half` does.
+
+For layer norms or an MLP with no gate, copy `gpt2.py`; for joined matrices, `phi3.py`; for norms
+after a block or by 1 + weight, `gemma3.py`; for query and key norms under other names, `lfm2.py`;
+for windows or layers without RoPE, `smollm3.py`; for multipliers, `granite.py`; for blocks side by
+side, `falcon_h1.py`; and for experts, `qwen3_moe.py`.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -37,7 +37,7 @@ SPLITS = {
         ["llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2"],
         Split([LLAMA_3], bos=True, whole_words=True),
     ),
-    "smaug-bpe": Split([LLAMA_3], whole_words=True),
+    "smaug-bpe": Split([LLAMA_3], whole_words=True),  # As in SmolLM3's own, unlike llama.cpp.
     "dbrx": Split([LLAMA_3]),
     "gpt-4o": Split([GPT_4O]),
     # transformers gives Pixtral the pattern of Llama 3, and warns elsewhere that this is wrong.
