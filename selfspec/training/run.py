@@ -1,4 +1,9 @@
-"""A run's folder in the cache, and the writing of its texts within the time budget."""
+"""A run's folder in the cache, and the writing of its texts within the time budget.
+
+Its run.json notes the budget, the time spent, and whether the texts are `self_written`, which means
+without --data. A run with no such mark counts as private. Beside it are the texts and features (see
+`store`), and the trainer's state until it finishes.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,8 @@
-"""Finds the exit heads that fit a model: those that the user trained, then those that we ship."""
+"""Finds the exit heads that fit a model: those that the user trained, then those that we ship.
+
+In the cache, heads/FINGERPRINT.json has the `folder` of the head to try first, and the `earlier`
+ones. links/LOOSE_FINGERPRINT.json has the `fingerprints` under which to look for such notes.
+"""
 
 import logging
 import re

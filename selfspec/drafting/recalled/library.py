@@ -1,4 +1,8 @@
-"""Entries that every text may recall: those of texts that the model wrote from our own openings."""
+"""Entries that every text may recall: those of texts that the model wrote from our own openings.
+
+Its file has the `entries`, as `ENTRY` lays them out, and where each token's `starts`. The format's
+version is in the file's metadata.
+"""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The skip sets that searches have found for a model, which the cache keeps by precision."""
+"""The skip sets that searches have found for a model, which the cache keeps by precision.
+
+Each file is JSON, with `format_version`, `model` and the fields of a `SkipSet`.
+"""
 
 import logging
 from contextlib import suppress
