@@ -65,13 +65,48 @@ def test_arm_has_neon_and_the_dot_product_that_llvm_accepts(
         assert "sdot" in target.emit_assembly(binding.parse_assembly(str(function.module)))
 
 
+@pytest.mark.parametrize(
+    ("host", "env", "chosen"),
+    [
+        ("oryon-1", {}, "generic True"),
+        ("oryon-1", {"NUMBA_CPU_FEATURES": "+neon"}, "generic False"),
+        ("oryon-1", {"NUMBA_CPU_NAME": "cortex-a72"}, "cortex-a72 False"),
+        ("neoverse-n1", {}, "neoverse-n1 True"),
+    ],
+)
+def test_snapdragon_x_compiles_under_a_name_that_llvm_survives(monkeypatch, host, env, chosen):
+    code = f"""
+from llvmlite import binding as b
+b.initialize_all_targets()
+b.initialize_all_asmprinters()
+b.get_process_triple = b.targets.get_default_triple = lambda: {LINUX!r}
+b.get_host_cpu_name = lambda: {host!r}
+b.get_host_cpu_features = lambda: b.targets.FeatureMap(neon=True)
+from selfspec.kernels.cpu import backend, machine
+import numba
+@numba.njit("float32(float32[::1])")
+def total(values):
+    result = values[0]
+    for value in values:
+        result += value
+    return result
+print(machine.CPU, "+dotprod" in machine.FEATURES)
+"""
+    monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
+    monkeypatch.delenv("NUMBA_CPU_FEATURES", raising=False)
+    assert python(code, **env).strip() == chosen
+
+
 def test_auto_passes_over_mps_which_can_be_asked_for(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert [choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
 
 
-def test_a_model_for_mps_is_loaded_on_the_cpu_and_then_moved(monkeypatch, folder):
+@pytest.mark.parametrize(("device", "device_map"), [("mps", None), ("auto", "auto")])
+def test_a_model_for_mps_is_loaded_on_the_cpu_and_then_moved(
+    monkeypatch, folder, device, device_map
+):
     """Loading straight onto it can hang."""
 
     def move(backend, parts):
@@ -80,7 +115,7 @@ def test_a_model_for_mps_is_loaded_on_the_cpu_and_then_moved(monkeypatch, folder
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(TorchBackend, "pack", move)
     with pytest.raises(SelfspecError, match="from cpu to mps"):
-        open_checkpoint(folder, "mps").load()
+        open_checkpoint(folder, device, device_map).load()
 
 
 def test_a_warm_start_on_a_mac_needs_no_torch_to_choose_the_device(folder):

@@ -64,6 +64,9 @@ class Unprepared:
         self._opened, self.precision = own_stamp(model_location(name)), precision
         self.checkpoint = found = read_checkpoint(name)
         self.name, self.layers, self.prompts = found.name, found.layers, found.prompts
+        if device_map == "auto" and torch.backends.mps.is_available():
+            # A Mac has one GPU, and transformers would load straight onto it, which can hang.
+            device, device_map = "mps" if device == "auto" else device, None
         self.place, self.device_map = choose_device(device), device_map
         self.automatic = device == "auto" and device_map is None
         precision.check_kernels(self.place.type == "cpu" or wants_triton())

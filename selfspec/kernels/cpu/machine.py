@@ -1,5 +1,7 @@
 """The instructions that the host has, and the width of its vectors."""
 
+import os
+
 from llvmlite import binding
 from numba import config
 from numba.core.codegen import get_host_cpu_features, initialize_llvm
@@ -28,6 +30,19 @@ def target_features(triple: str, cpu: str, listed: str) -> set[str]:
     return features | {"+neon", "+dotprod" if has_dot else "-dotprod"}
 
 
+def _avoid_oryon() -> None:
+    """LLVM's model of Snapdragon X is incomplete, and aborts the process on a simple loop.
+
+    Numba fixes its target at the first `njit`. It would forget a change to `config` alone.
+    """
+    if config.CPU_NAME is None and binding.get_host_cpu_name() == "oryon-1":
+        os.environ["NUMBA_CPU_NAME"] = "generic"
+        if config.CPU_FEATURES is None:
+            os.environ["NUMBA_CPU_FEATURES"] = "+dotprod"
+        config.reload_config()
+
+
+_avoid_oryon()
 CPU = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = target_features(
     binding.get_process_triple(),
