@@ -4,6 +4,12 @@
 
 Token ids, text, finish reasons and log-probabilities must match bit for bit, or the exit status is
 1. It runs on the CPU. Progress is saved in the cache folder, and the same command resumes it.
+
+From 300,000 tokens on, a run of the default models also fails unless it covered every source,
+tensor type and tile, with a tenth of its tokens from real weights. Tiles differ by instruction set,
+and each set has its own progress. For those of AVX2 alone, run it with --tokens 300000 and
+
+    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c
 """
 
 import hashlib
@@ -17,103 +23,31 @@ from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from contextlib import closing
 from importlib.metadata import version
 from itertools import count, islice, pairwise, zip_longest
 from multiprocessing import get_context
 from pathlib import Path
-from typing import NamedTuple
 
-import soak_cases
-from soak_cases import MODELS, Case, is_tiny
+import torch
+from soak_cases import Case
+from soak_models import FAMILIES, MODELS, is_tiny
+from soak_progress import Outcome, Progress
 
 import selfspec
 from selfspec.cli import Parser, output
 from selfspec.engine.results import Result
-from selfspec.errors import SelfspecError, counted
-from selfspec.host.files import (
-    cache_folder,
-    model_location,
-    read_versioned,
-    shipped_folder,
-    write_json,
-)
-from selfspec.kernels.cpu.machine import FEATURES
+from selfspec.errors import SelfspecError
+from selfspec.host.files import cache_folder, model_location, shipped_folder
+from selfspec.kernels.cpu.machine import CPU, FEATURES
 from selfspec.loading.code_version import code_version
+from selfspec.loading.gguf.tensors import TYPES
 from selfspec.loading.preparing import own_stamp
-from selfspec.options import DRAFTS, check_number
+from selfspec.options import check_number
 
-FORMAT_VERSION = 1
-COLUMNS = "tokens", "drafted", "accepted", "differences"
-AHEAD = 8  # Cases queued for each process, so that a slow one does not hold up the others.
-
-
-class Outcome(NamedTuple):
-    name: str
-    replies: list[tuple[dict[str, str], Counter[str]]]  # The labels and the counts of each.
-    failures: list[str]
-
-
-@dataclass
-class Progress:
-    made_by: str  # A hash of the code and the models.
-    cases: int = 0
-    seconds: float = 0
-    tokens: int = 0
-    failures: list[str] = field(default_factory=list)  # Each case's first difference.
-    tables: dict[str, dict[str, Counter[str]]] = field(default_factory=dict)
-
-    @classmethod
-    def resume(cls, path: Path, made_by: str) -> "Progress":
-        """Starts afresh if the file is missing, damaged, or the work of other code."""
-        with suppress(SelfspecError, KeyError, TypeError):
-            saved = cls(**read_versioned(path, FORMAT_VERSION)["progress"])
-            if saved.made_by == made_by:
-                output.note(f"Resuming from {saved.tokens:,} tokens in {path}")
-                return saved
-        return cls(made_by)
-
-    def save(self, path: Path) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION, "progress": vars(self)})
-
-    def add(self, outcome: Outcome) -> None:
-        self.cases += 1
-        self.failures += outcome.failures[:1]
-        for labels, counts in outcome.replies:
-            self.tokens += counts["tokens"]
-            for title, label in labels.items():
-                rows = self.tables.setdefault(title, {})
-                rows[label] = counts + Counter(rows.get(label, {}))
-
-    def faults(self) -> list[str]:
-        """Beside differences: in a long run, a draft that was never right or never wrong."""
-        rows = self.tables.get("draft", {})
-        faults = self.failures.copy()
-        for draft in sorted(set(DRAFTS) - {"none"}) if self.covers_all else ():
-            total = sum((Counter(x) for k, x in rows.items() if k.split()[0] == draft), Counter())
-            if not 0 < total["accepted"] < total["drafted"]:
-                faults.append(f"Draft {draft} was not tested: it needs right and wrong guesses.")
-        return faults
-
-    @property
-    def covers_all(self) -> bool:
-        """Whether every built-in model has had a turn, so that every draft should have run."""
-        return self.tables.get("family", {}).keys() >= set(MODELS)
-
-    def report(self) -> None:
-        """A token is *varied* if its reply has not yet had it after the same token."""
-        for title, rows in self.tables.items():
-            lines = [[title, *COLUMNS, "varied"]]
-            for label, row in sorted(rows.items()):
-                numbers = (f"{row.get(column, 0):,}" for column in COLUMNS)
-                lines.append([label, *numbers, f"{row['varied'] / row['tokens']:.0%}"])
-            output.table(lines)
-            print()
-        verdict = f"differences in {len(self.failures)}" if self.failures else "no difference"
-        print(f"{self.tokens:,} tokens in {counted(self.cases, 'case')}: {verdict}.")
-        for fault in self.faults():
-            print(fault)
+AHEAD = 32  # Cases queued for each process, so that a slow one does not hold up the others.
+LONG = 300_000  # Tokens. With this many, the default models must cover everything.
+HELPERS = "tiny.py", "converter.py", "random_blocks.py"  # Those of the tests that make its models.
 
 
 def difference(plain: Result, drafted: Result) -> str | None:
@@ -131,10 +65,11 @@ def difference(plain: Result, drafted: Result) -> str | None:
 
 
 def run_case(args: Namespace, number: int) -> Outcome:
-    replies, failures, rerun = [], [], f"Rerun with: {command(args, number)}"
+    rows, failures, rerun = [], [], f"Rerun with: {command(args, number)}"
+    tokens = 0
     try:
         case = Case(args.model, args.seed, number)
-        for labels, text, draft, drafted in case.trials():
+        for labels, text, draft, drafted, sources in case.trials():
             if found := difference(text.plain, drafted):
                 about = (
                     f"{labels}, {case.setting}\n  {draft | text.options}\n  prompt {text.prompt}"
@@ -147,11 +82,16 @@ def run_case(args: Namespace, number: int) -> Outcome:
                 differences=int(bool(found)),
                 varied=len(set(pairwise([None, *drafted.token_ids]))),
             )
-            replies.append((labels, counts))
+            tokens += counts["tokens"]
+            rows += [(title, label, counts) for title, label in labels.items()]
+            for source, (guessed, accepted) in sources.items():
+                own = Counter({**counts, "drafted": guessed, "accepted": accepted})
+                rows.append(("source", source, own))
     except Exception as error:
         error.add_note(rerun)
         raise
-    return Outcome(f"Case {number}: {case.name} ({case.precision})", replies, failures)
+    name = f"Case {number}: {case.name} ({case.precision})"
+    return Outcome(name, tokens, rows, case.tiles.seen(), failures)
 
 
 def outcomes(args: Namespace, first: int) -> Generator[Outcome]:
@@ -172,6 +112,7 @@ def outcomes(args: Namespace, first: int) -> Generator[Outcome]:
 
 def start_job() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the job, and not just its case.
+    torch.set_num_threads(1)  # It only builds and checks models, and the jobs share the cores.
     silence_warnings()
 
 
@@ -180,7 +121,8 @@ def silence_warnings() -> None:
 
 
 def soak(args: Namespace) -> Progress:
-    name = hashlib.sha256(repr((args.seed, args.model)).encode()).hexdigest()[:16]
+    run = args.seed, args.model, CPU, sorted(FEATURES)
+    name = hashlib.sha256(repr(run).encode()).hexdigest()[:16]
     path, made_by = cache_folder() / "soak" / f"{name}.json", fingerprint(args.model)
     progress = Progress(made_by) if args.restart else Progress.resume(path, made_by)
     began = time.perf_counter() - progress.seconds
@@ -199,7 +141,8 @@ def fingerprint(models: Sequence[str]) -> str:
     files = [
         *sorted(Path(selfspec.__file__).parent.rglob("*.py")),
         *sorted(shipped_folder().rglob("*.safetensors")),
-        *map(Path, [__file__, soak_cases.__file__, soak_cases.tiny.__file__]),
+        *sorted(Path(__file__).parent.glob("soak*.py")),
+        *(Path(__file__).parents[1] / "tests" / name for name in HELPERS),
     ]
     stamps = [own_stamp(x) for x in map(model_location, models) if Path(x).exists()]
     versions = code_version(), version("numpy"), version("torch"), sys.version, sorted(FEATURES)
@@ -211,7 +154,9 @@ def fingerprint(models: Sequence[str]) -> str:
 
 def command(args: Namespace, case: int) -> str:
     models = [] if args.model == MODELS else ["--model", *args.model]
-    return shlex.join(["python", __file__, "--seed", str(args.seed), "--case", str(case), *models])
+    words = ["python", __file__, "--seed", str(args.seed), "--case", str(case), *models]
+    chosen = [f"{key}={x}" for key, x in os.environ.items() if key.startswith("NUMBA_CPU_")]
+    return shlex.join([*chosen, *words])
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -220,7 +165,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     add("--tokens", type=int, default=1_000_000, metavar="N", help="to compare (default 1000000)")
     add("--seed", type=int, default=0, metavar="N", help="from which every case is drawn")
     add("--model", nargs="+", default=MODELS, metavar="NAME", help="Hub names, folders, GGUF "
-        "files or tiny:FAMILY (default: every family, the matched models and SmolLM2)")  # fmt: skip
+        "files, tiny:FAMILY, or tiny:TYPE:dense and tiny:TYPE:experts for a GGUF type "
+        "(default: every tiny one, the matched models and SmolLM2)")  # fmt: skip
     add("--jobs", type=int, metavar="N", help="processes (default 2, or 1 with --model)")
     add("--case", type=int, metavar="N", help="run this case alone, and save nothing")
     add("--restart", action="store_true", help="ignore saved progress")
@@ -229,7 +175,10 @@ def parse(argv: Sequence[str] | None) -> Namespace:
         check_number(flag, getattr(args, flag), least, whole=True)
     args.jobs = args.jobs or (2 if args.model == MODELS else 1)  # Each holds a model twice.
     if unknown := set(filter(is_tiny, args.model)) - set(MODELS):
-        choices = ", ".join(filter(is_tiny, MODELS))
+        choices = (
+            f"{', '.join(FAMILIES)}, or tiny:TYPE:dense or tiny:TYPE:experts with one of "
+            + ", ".join(TYPES)
+        )
         raise SelfspecError(f"there is no model {min(unknown)}; choose from {choices}")
     return args
 
@@ -247,8 +196,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (SelfspecError, OSError) as error:
         output.note("\n".join([f"soak.py: error: {error}", *getattr(error, "__notes__", ())]))
         return 2
-    progress.report()
-    return int(bool(progress.faults()))
+    long = args.model == MODELS and progress.tokens >= LONG
+    progress.report(long)
+    return int(bool(progress.faults(long)))
 
 
 if __name__ == "__main__":

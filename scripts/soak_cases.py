@@ -2,44 +2,57 @@
 
 import os
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+from soak_models import DTYPES, FAMILIES, FILES, MODELS, REAL, head_for, load, whose_turn
+from soak_sources import Guesses, library_of
+from soak_tiles import Tiles
 
 from selfspec.analysis.benchmark import built_in_prompts
+from selfspec.blocks.model import Branch
 from selfspec.engine.results import Result, result_of
 from selfspec.engine.streams import in_order
 from selfspec.errors import SelfspecError
-from selfspec.host.files import MATCHED
-from selfspec.loading.gguf.location import is_gguf
-from selfspec.loading.opening import open_model
 from selfspec.options import DRAFTS, Options, draft_name
 from selfspec.pipeline import Pipeline
 from selfspec.precision import KV_CACHE_DTYPES, QUANTIZE, Precision
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import tiny
-
-MODELS = [*(f"tiny:{family}" for family in tiny.FAMILIES), *MATCHED, tiny.SMOL]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = [Precision(*x) for x in product([None, *QUANTIZE], KV_CACHE_DTYPES)]
-BATCH_SIZES = 1, 1, 1, 2, 2, 3, 4, 6, 8, 12, 16
-LARGE = 50_000_000  # Parameters. A larger model gets fewer and shorter texts.
+THREADS = 1, 1, 1, 1, 2, os.cpu_count()
+# These get more draws, since they have many forms, or suit few models.
+FAVOURED = "auto", "auto", "low-bit", "layer-skip", "mtp", "mtp", "mtp"
+LARGE = 50_000_000  # Parameters.
+FIELDS = {"name": {"type": "string", "maxLength": 12}, "colour": {"enum": ["crimson", "emerald"]}}
+ITEM = {
+    "type": "object",
+    "properties": FIELDS,
+    "required": [*FIELDS],
+    "additionalProperties": False,
+}
+GRAMMARS: list[dict[str, Any]] = [  # Each dictates some stretches, and leaves others free.
+    {"regex": r"((Yes|No), because [a-z ]{1,12} is number [0-9]{1,3}\. ){2,6}"},
+    {"json_schema": {"type": "array", "items": ITEM, "minItems": 2}},
+]
 
 
 class Size(NamedTuple):
     tokens: int  # A case ends with the batch that brings it to this many.
     longest_reply: int
     passages: Sequence[int]  # Lengths, for a prompt's shared beginning and for its own part.
+    batches: Sequence[int]
+    reuse: float  # The share of texts that have come before, and so need no plain decoding.
 
 
-SMALL_CASE = Size(2000, 120, (1, 3, 10, 20, 30, 60, 100, 230))
-LARGE_CASE = Size(700, 48, (1, 2, 3, 5, 5, 10, 10, 15, 20, 20, 30, 100))
+BATCHES = 1, 1, 1, 2, 2, 3, 4, 6, 8, 12, 16
+SMALL_CASE = Size(1200, 120, (1, 3, 10, 20, 30, 60, 100, 230), BATCHES, 0.6)
+FILE_CASE = SMALL_CASE._replace(tokens=1000, batches=(1, 1, 1, 2, 2, 3, 4, 8))
+# A large model's time goes to reading weights. So it has more texts in a pass, and more tokens
+# where its weights are quantised.
+LARGE_CASE = Size(3000, 100, (1, 2, 3, 5, 5, 10, 10, 15, 20, 20, 30, 100), (*BATCHES, 16, 16), 0.8)
+QUANTISED_CASE = LARGE_CASE._replace(tokens=8000)
 
 
 class Text(NamedTuple):
@@ -53,39 +66,59 @@ class Trial(NamedTuple):
     text: Text
     draft: dict[str, Any]
     drafted: Result
+    sources: dict[str, tuple[int, int]]  # The guesses of each: drafted and accepted.
 
 
 class Case:
     """Models take turns, and each goes through every precision. All else is drawn at random."""
 
     def __init__(self, models: Sequence[str], seed: int, number: int) -> None:
-        turn, place = divmod(number, len(models))
-        self.name, self.random = models[place], random.Random(f"{seed} {number}")
+        self.name, turn = whose_turn(models, number)
+        self.random, place = random.Random(f"{seed} {number}"), models.index(self.name)
         precision = PRECISIONS[(seed + turn + place) % len(PRECISIONS)]
         dtype = list(DTYPES)[(turn + turn // len(PRECISIONS)) % len(DTYPES)]
-        threads = self.random.choice([1, 1, 1, 1, 2, os.cpu_count()])
+        threads = self.random.choice(THREADS)
         head = self.random.random() < 0.7
-        self.plain = load(self.name, dtype, precision, 1 if self.name in MODELS else None, False)
-        self.drafting = load(self.name, dtype, precision, threads, head)
+        both = 1 if self.name in MODELS else None, threads
+        (target, other), tokenizer = load(self.name, dtype, precision, both, seed + turn + place)
+        self.tiles = Tiles(other.model.backend)
+        self.plain = Pipeline(target, tokenizer, head="none")
+        self.drafting = Pipeline(
+            other, tokenizer, head=head_for(self.name, other) if head else "none"
+        )
         # By the clock, a small model would hardly draft. By the table, a case also repeats exactly.
         self.drafting.costs.fixed = repeats = self.random.random() < 0.85
         if full_store := self.random.random() < 0.4:  # Recall then forgets in every round.
             self.drafting.engine.store.most_bytes = 30_000
-        self.setting = f"{threads=}, {head=}, {repeats=}, {full_store=}"
+        library = self.random.random() < 0.35
+        self.setting = f"{threads=}, {head=}, {repeats=}, {full_store=}, {library=}"
 
-        target = self.plain.target
-        self.size = LARGE_CASE if target.facts.parameters > LARGE else SMALL_CASE
-        weights = target.precision.quantize or (dtype if is_tiny(self.name) else "as stored")
+        self.size = FILE_CASE if self.name in FILES else SMALL_CASE
+        if target.facts.parameters > LARGE:
+            self.size = QUANTISED_CASE if target.precision.quantize else LARGE_CASE
+        weights = target.precision.quantize or (dtype if self.name in FAMILIES else "as stored")
         self.precision = weights + ", fp16 cache" * precision.half_cache
+        self.labels = {"tensor type" if self.name in FILES else "family": self.name}
+        self.labels["weights"] = "real" if self.name == REAL else "other"
+        self.labels["precision"] = self.precision
+        self.grammars = [dict[str, Any]()] * 10
+        with suppress(SelfspecError):  # A user's tokenizer may not suit them.
+            _ = self.plain.grammars.index
+            self.grammars += GRAMMARS
+        # Means take a while to measure, so a case has one set of them.
+        self.mean = self._skip(self.random.choice(target.model.route)) + "=mean"
         self.corpus = [x for y in built_in_prompts() for x in self.plain.prompts.encode(y.prompt)]
         window = self.plain.drafts.choose(Options(draft="none")).runner.new_state().window.reach
         self.beginnings = [self._passage(), self._passage(), self._passage(window)]
         self.texts: list[Text] = []
+        if library:  # Its texts will come again, so it has right guesses that the store lacks.
+            texts = [x.prompt + x.plain.token_ids for x in (self._text() for _ in range(3))]
+            self.drafting.library = library_of(target.model, texts)
 
     def trials(self) -> Iterator[Trial]:
         tokens = 0
         while tokens < self.size.tokens:
-            for trial in self._batch(self.random.choice(BATCH_SIZES)):
+            for trial in self._batch(self.random.choice(self.size.batches)):
                 tokens += len(trial.text.plain.token_ids)
                 yield trial
 
@@ -99,16 +132,17 @@ class Case:
             for text, draft in zip(texts, drafts, strict=True)
         ]
         planners = [type(x.planner).__name__.removesuffix("Planner").lower() for x in requests]
+        guesses = list(map(Guesses, requests))
         with closing(in_order(self.drafting.engine, requests, lambda x: x, places)) as replies:
             results = [result_of(chunks) for _, chunks in replies]
-        for text, draft, planner, drafted in zip(texts, drafts, planners, results, strict=True):
+        for text, draft, planner, drafted, own in zip(
+            texts, drafts, planners, results, guesses, strict=True
+        ):
             labels = {
-                "family": self.name,
                 "draft": f"{draft_name(draft['draft'])} {planner}".strip(),
-                "precision": self.precision,
                 "batch size": f"{places:2}",
             }
-            yield Trial(labels, text, draft, drafted)
+            yield Trial(self.labels | labels, text, draft, drafted, own.by_source())
         # A later prompt may carry on from this reply, and so from the state that drafts left.
         self.beginnings[0] = text.prompt + text.plain.token_ids
 
@@ -122,7 +156,7 @@ class Case:
 
     def _text(self) -> Text:
         """Most have come before, as a rule with another draft and in other company."""
-        if len(self.texts) > 4 and self.random.random() < 0.6:
+        if len(self.texts) > 4 and self.random.random() < self.size.reuse:
             return self.random.choice(self.texts)
         prompt, options = self._prompt(), self._sampling()
         self.plain.engine.forget()
@@ -149,6 +183,7 @@ class Case:
             max_new_tokens=self.random.randint(1, self.size.longest_reply),
             stop=pick([[], [], [], ["q", "the "]]),
             logprobs=self.random.random() < 0.9,
+            **pick(self.grammars),
         )
         sampled = dict(
             temperature=pick([0.3, 0.7, 1, 1.4]),
@@ -164,16 +199,18 @@ class Case:
         """Draws until the options suit each other and the model."""
         pick, model = self.random.choice, self.drafting.model
         while True:
-            name, branch = (
-                pick([*DRAFTS, "auto", "auto", "low-bit", self.function]),
-                pick(model.route),
-            )
-            layer = branch.layer
-            skips = f"{layer}", f"{layer}:{branch.kind}", f"{layer}-{layer + 1}"
-            routes: list[dict[str, Any]] = [{}, {}, {"exit_layer": layer}, {"skip": pick(skips)}]
+            name = pick([*DRAFTS, *FAVOURED, self.function])
+            branch = pick(model.route)
+            skips = self._skip(branch), self._skip(branch), self.mean
+            routes: list[dict[str, Any]] = [{}, {}, {"exit_layer": branch.layer}]
+            routes.append({"skip": pick(skips)})
+            bits = [None, "none", 4, 4, 8]
+            if name == "layer-skip":
+                bits += [None] * 3  # On a copy, its guesses count as the copy's.
+                routes += [{"skip": x} for x in (*skips, *[f"0-{branch.layer}:experts=1"] * 2)]
             draft: dict[str, Any] = dict(
                 draft=name,
-                draft_bits=pick([None, "none", 4, 4, 8]),
+                draft_bits=pick(bits),
                 num_draft_tokens=pick([1, 2, 3, 4, 9]) if self.random.random() < 0.3 else None,
             )
             draft |= pick(routes)
@@ -181,24 +218,6 @@ class Case:
                 self.drafting.drafts.choose(Options(**draft))
                 return draft
 
-
-def is_tiny(name: str) -> bool:
-    return name.startswith("tiny:")
-
-
-def load(name: str, dtype: str, precision: Precision, threads: int | None, head: bool) -> Pipeline:
-    """A tiny model is built in `dtype`, with a random head and any prediction layer.
-
-    A checkpoint keeps its own of all three.
-    """
-    if is_tiny(name):
-        module = tiny.build(name.removeprefix("tiny:")).to(DTYPES[dtype])
-        target = open_model(module, precision=precision).load(threads)
-        if name.startswith("tiny:qwen3_5"):
-            target = tiny.with_mtp(target, module)
-        chosen = tiny.untrained_head(target) if head else "none"
-        return Pipeline(target, tiny.tokenizer(end="</s>"), head=chosen)
-    if is_gguf(name):  # It runs as it is stored, since most are quantised already.
-        precision = Precision(None, precision.kv_cache_dtype)
-    source = open_model(name, "cpu", precision=precision)
-    return Pipeline.open(source, head=None if head else "none", threads=threads)
+    def _skip(self, branch: Branch) -> str:
+        layer = branch.layer
+        return self.random.choice([f"{layer}", f"{layer}:{branch.kind}", f"{layer}-{layer + 1}"])
