@@ -1,133 +1,222 @@
-"""The peer benchmark, on a tiny model. llama.cpp takes part only where it is installed."""
+"""The benchmark harness, on tiny models, with a mock in place of llama.cpp's server."""
 
 import json
 import re
 import subprocess
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
+import converter
 import pytest
 import tiny
 
-from selfspec.loading.opening import open_checkpoint
+from selfspec.errors import SelfspecError
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "peers" / "run.py"
-
-
-def peers(folder, tmp_path, *args):
-    prompts = tmp_path / "prompts.txt"
-    prompts.write_text("one two one two one two\nred green blue and red green\nthe end\n")
-    command = [sys.executable, SCRIPT, prompts, "--out", tmp_path / "run.json", "--model", folder]
-    command += ["--assistant", folder, "--max-new-tokens", 12, *args]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
-
-
-def replies(tmp_path):
-    modes = json.loads((tmp_path / "run.json").read_text())["modes"]
-    return {name: mode["replies"] for name, mode in modes.items()}
-
-
-def test_a_cut_run_resumes_and_another_is_refused(folder, tmp_path):
-    args = "--engines", "selfspec"
-    done = peers(folder, tmp_path, *args)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("3/3") == 8
-    whole, path = replies(tmp_path), tmp_path / "run.json"
-    record = json.loads(path.read_text()) | {"prompts_done": 2}
-    for mode in record["modes"].values():
-        del mode["replies"]["2"]
-    path.write_text(json.dumps(record))
-
-    assert peers(folder, tmp_path, *args).returncode == 0
-    for name, resumed in replies(tmp_path).items():
-        assert resumed["1"] == whole[name]["1"]
-        assert resumed["2"]["token_ids"] == whole[name]["2"]["token_ids"]
-    saved = path.read_bytes()
-    refused = peers(folder, tmp_path, *args, "--limit", 1)
-    assert refused.returncode == 2 and "another run" in refused.stderr
-    assert path.read_bytes() == saved
+ROOT = Path(__file__).parents[1]
+PEERS = ROOT / "scripts" / "peers"
+MOCK = """
+import http.server, json, sys
+if "--version" in sys.argv:
+    sys.exit(print("version: 7 (mock)"))
+if "-rtr" in sys.argv or any(":" in x for x in sys.argv):  # These are another fork's.
+    sys.exit("unknown flag")
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+    def do_POST(self):
+        count = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["max_tokens"]
+        self.do_GET()
+        last = {"choices": [], "usage": {"completion_tokens": count}}
+        for event in [{"choices": [{"text": "a"}]}] * count + [last]:
+            self.wfile.write(f"data: {json.dumps(event)}\\n\\n".encode())
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
+"""
 
 
-def test_a_mode_that_skips_prompts_is_compared_on_the_rest(monkeypatch, capsys):
-    def mode(engine, **seconds):
-        fixed = dict(token_ids=[1, 2], decoded=1, prefill_seconds=1, peak_mib=1)
-        replies = {turn: fixed | {"decode_seconds": x} for turn, x in seconds.items()}
-        return dict(engine=engine, load={}, audition=[], replies=replies)
-
-    monkeypatch.syspath_prepend(SCRIPT.parent)
-    import_module("report").print_table({
-        "selfspec auto": mode("selfspec", a=1, b=9),
-        "selfspec auto, no head": mode("selfspec", a=2, b=8),
-        "their plain": mode("theirs", a=6),
-        "their lookup": mode("theirs", a=5, b=15),
-    })  # fmt: skip
-    *_, plain, lookup = (re.split("  +", x) for x in capsys.readouterr().out.strip().splitlines())
-    assert plain[2:4] == ["6.00x", "3.00x"] and lookup[2:4] == ["2.00x", "2.00x"]
-    assert (plain[-2], lookup[-2]) == ("-", "1/1")
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(PEERS)
+    Path("prompts.txt").write_text("one two one two one two\nred green blue and red\nthe end\n")
 
 
-def measure(*args):
-    """The rows of its table, by name."""
-    command = [sys.executable, SCRIPT.with_name("measure.py"), *args, "--max-new-tokens", 6]
+def run(*args, status=0):
+    command = [sys.executable, PEERS / "run.py", "--out", "out.json", *args]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    rows = (re.split(r"  +", line) for line in done.stdout.splitlines())
-    return {name: cells for name, *cells in rows}
+    assert done.returncode == status, done.stderr
+    return done
 
 
-def test_measuring_batches_and_another_checkout(folder, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("one two one two\nred green\nthe end\n")
-    rows = measure("batch", prompts, "--model", folder, "--turns", 1)
-    assert rows["selfspec auto, together"][-1] == rows["selfspec none, together"][-1] == "3/3"
-    rows = measure("checkout", prompts, SCRIPT.parents[2], "--model", folder, "--turns", 2)
-    assert rows["none"][-1] == rows["auto"][-1] == "2/2"
+def rows(done):
+    lines = (re.split(r"  +", line.strip()) for line in done.stdout.splitlines())
+    return {name: cells for name, *cells in lines}
 
 
-def test_measuring_agreement(tmp_path):
-    rows = measure("agreement", "--model", tiny.save(tmp_path, max_position_embeddings=2048))
-    fine, coarse = ([*map(float, rows[f"all layers, {bits} bits"])] for bits in (8, 4))
-    assert fine[0] > coarse[0] > float(rows["an exit half way"][0]) and fine[1] > coarse[1]
+def planned(*args, **settings):
+    lines = (f"{key} = {json.dumps(x, default=str)}" for key, x in settings.items())
+    Path("plan.toml").write_text("\n".join(["[it]", "max_new_tokens = 6", *lines]))
+    return rows(run("prompts.txt", "--plan", "plan.toml", *args))
 
 
-def test_measuring_starts_and_prefixes(tmp_path):
-    model = tiny.save(tmp_path, "falcon_h1", max_position_embeddings=2048)
-    rows = measure("start", "--model", model, "--turns", 1)
-    for first in "selfspec, a new model", "selfspec, a new install":
-        assert int(rows["selfspec"][2]) < int(rows[first][2])
-    assert list(measure("prefix", "--model", model))[1:] == ["first (cold)", "second", "third"]
+def saved(name="it"):
+    return json.loads(Path("out.json").read_text())["runs"][name]
 
 
-def test_measuring_the_server(tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("one two one two\nred green\nthe end\n")
-    model = tiny.save(tmp_path / "model", vocab_size=300)
-    assert any(
-        "the library's" in x for x in measure("server", prompts, "--model", model, "--turns", 1)
+def outcome(decode, prefill=1, digest="a", peak=100):
+    reply = dict(
+        digest=digest, tokens=13, decoded=12, prefill_seconds=prefill, decode_seconds=decode
     )
-    rows = measure("soak", prompts, "--model", model, "--requests", 30)
-    assert [rows[x][0] for x in ("refused", "cancelled", "the same")] == ["3", "6", "21"]
-    assert len(rows["the same"]) == 5 and "0" not in rows["the same"]  # On each route.
-    rows = measure("schemas", "--model", model, "--turns", 1, "--samples", 2)
-    assert rows["person"][-3:] == ["0", "2", "0"]  # Six tokens are too few for any.
+    return dict(replies=[reply], seconds=prefill + decode, peak_mb=peak)
 
 
-def test_measuring_pauses(monkeypatch, capsys, tmp_path):
-    monkeypatch.syspath_prepend(SCRIPT.parent)
-    script, model = import_module("measure_server"), tiny.save(tmp_path, vocab_size=300)
-    monkeypatch.setattr(script, "LARGE_BODY", 4000)
-    monkeypatch.setattr(script, "LONG_PROMPT", 20)
-    script._print_pauses(model, open_checkpoint(str(model)).prompts, [[1, 2, 3]])
-    rows = (re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()[1:-2])
-    refused = [name for name, status, *_ in rows if status != "200"]
+def record(*turns, peers=(), **settings):
+    settings = import_module("plan").Run(model="m", **settings)
+    return import_module("results").Record(settings, {"peers": peers}, turns=list(turns))
+
+
+def test_a_peer_takes_part_and_a_cut_run_resumes_and_another_is_refused():
+    Path("mock.py").write_text(MOCK)
+    converter.write(Path("model.gguf"), tiny.build("llama"))
+    args = "prompts.txt", "--model", "model.gguf", "--max-new-tokens", 12
+    args += "--peer", f"mock={sys.executable} mock.py"
+    table, whole = rows(run(*args)), saved("replies")
+    assert table["auto"][-1] == "3/3"
+    assert {cells[-1] for name, cells in table.items() if name.startswith("mock: ")} == {"0/3"}
+    plain, guessing = whole["auditions"]["mock"]
+    assert list(plain) == ["-cram 0 -fa on", "-cram 0 -fa off"] and len(guessing) == 3
+    assert whole["terms"]["peers"] == {"mock": "7 (mock)"}
+    assert [next(iter(turn)) for turn in whole["turns"][:2]] == ["auto", "plain"]
+
+    cut = whole | {"turns": whole["turns"][:2]}
+    Path("out.json").write_text(json.dumps({"format_version": 2, "runs": {"replies": cut}}))
+    run(*args)
+    *kept, last = saved("replies")["turns"]
+    assert kept == cut["turns"] and last != whole["turns"][2]
+    assert last["auto"]["replies"][0]["digest"] == whole["turns"][2]["auto"]["replies"][0]["digest"]
+
+    before = Path("out.json").read_bytes()
+    assert "other settings" in run(*args, "--limit", 1, status=2).stderr
+    Path("prompts.txt").write_text("something else\n")
+    assert "other prompts" in run(*args, status=2).stderr
+    assert Path("out.json").read_bytes() == before
+
+
+def test_a_peer_gets_its_fastest_modes():
+    timed = record()
+    race = import_module("race").Race("it", timed.run, "", {}, None, {}, None)
+    race.record = timed
+    plain = {"slow": [outcome(3)], "fast": [outcome(2)], "reads": [outcome(4, prefill=0.95)]}
+    timed.auditions["peer"] = plain, {"poor": [outcome(5)], "good": [outcome(1)]}
+    best_modes = import_module("modes").best_modes
+    assert best_modes(race, "peer", None) == ["fast", "good"]
+    plain["reads"] = [outcome(4, prefill=0.5)]
+    assert best_modes(race, "peer", None) == ["fast", "good", "reads"]
+
+
+def test_a_run_fails_if_guessing_changed_the_text():
+    timed = record({"auto": outcome(1, digest="b"), "plain": outcome(2)})
+    race = import_module("race").Race("it", timed.run, "", {}, None, {}, None)
+    race.record, race.prompts = timed, [[1]]
+    with pytest.raises(SelfspecError, match="auto did not give plain decoding's text"):
+        import_module("replies").measure(race)
+
+
+def test_several_clients_and_another_checkout(folder):
+    Path("earlier.txt").write_text("one two three\n")
+    table = planned("--checkout", ROOT, model=folder, clients=2, after="earlier.txt")
+    assert table["auto"][-1] == table["other checkout"][-1] == "3/3" and len(saved()["turns"]) == 1
+
+
+def test_the_library_and_transformers(folder):
+    table = planned(model=folder, in_process=True)
+    names = "library", "drop-in", "transformers: plain", "transformers: lookup of 3"
+    assert [table[name][-1] for name in names] == ["3/3"] * 4
+
+
+def test_starts(folder):
+    planned(model=folder, measure="start")
+    (turn,) = saved()["turns"]
+    assert len(turn) == 4 and all(0 < x["first_token"] <= x["whole_reply"] for x in turn.values())
+
+
+def test_load():
+    planned(model=tiny.save(Path("model"), vocab_size=300), measure="load", requests=30)
+    outcomes = saved()["turns"][0]["load"]["outcomes"]
+    counts = {name: sum(by_route.values()) for name, by_route in outcomes.items()}
+    assert counts == {"the same": 21, "cancelled": 6, "refused": 3, "wrong": 0}
+    assert len(outcomes["the same"]) == 4  # On each route.
+
+
+def test_pauses(monkeypatch):
+    pauses, model = import_module("pauses"), tiny.save(Path("model"), vocab_size=300)
+    monkeypatch.setattr(pauses, "LARGE_BODY", 4000)
+    monkeypatch.setattr(pauses, "LONG_PROMPT", 20)
+    settings = import_module("plan").Run("pauses", str(model))
+    race = import_module("race").Race("it", settings, "prompts.txt", {}, None, {}, lambda: None)
+    pauses.measure(race)
+    refused = [name for name, x in race.record.turns[0].items() if x["status"] != 200]
     assert refused and all("forced bytes" in name or "4 MB" in name for name in refused)
 
 
-@pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the peers extra")
-def test_llama_cpp_runs_the_same_model(folder, tmp_path):
-    done = peers(folder, tmp_path, "--engines", "selfspec", "llama.cpp")
-    assert done.returncode == 0, done.stderr
-    ids = {
-        name: [x["token_ids"] for x in runs.values()] for name, runs in replies(tmp_path).items()
-    }
-    assert ids["llama.cpp plain f16"] == ids["selfspec none"]
+def test_divergence_and_passes(folder):
+    table = planned(model=folder, measure="divergence")
+    coarse, fine = (
+        float(x[1]) for bits in "48" for name, x in table.items() if f"int{bits}" in name
+    )
+    assert coarse > fine > 0
+    Path("out.json").unlink()
+    assert "GB/s" in planned(model=folder, measure="passes", title="tiny")["tiny"][1]
+
+
+@pytest.mark.parametrize(
+    ("plan", "args", "cause"),
+    [
+        ("[it]\nlimt = 3", (), "limt"),
+        ("[it]\nlimit = 0", (), ">= 1"),
+        ("[it", (), "is not a plan"),
+        ("[it]\nafter = 'absent'", (), "absent is missing"),
+        ("[it]", ("--only", "other"), "there is no run other"),
+        ("[it]", ("--limit", 1), "--limit does not go with --plan"),
+        ("[it]", ("--peer", "x=./absent"), "x names no program"),
+    ],
+)
+def test_bad_input_is_named(plan, args, cause):
+    Path("plan.toml").write_text(plan)
+    assert cause in run("prompts.txt", "--plan", "plan.toml", *args, status=2).stderr
+    assert not Path("out.json").exists()
+
+
+def test_a_pages_tables_give_each_rival_its_best():
+    turn = {"auto": outcome(1), "plain": outcome(2), "no head": outcome(1.5)}
+    turn |= {"peer: a": outcome(4, prefill=0.5), "peer: b": outcome(3, peak=50)}
+    records = {"it": record(turn, peers=["peer"], title="a|b", also={"no head": ""})}
+    page = "<!-- speed: it -->\n| old |\n\n<!-- gains: it -->\n\n<!-- waiting: it -->\nText\n"
+    lines = import_module("pages").filled(page, records).splitlines()
+    assert [x for x in lines if x.startswith("| a")] == [
+        r"| a\|b | **12.0** | 6.0 (2.00×) | 4.0 (3.00×) |",
+        r"| a\|b | 6.0 | 2.00× | 1.33× |",
+        r"| a\|b | 1.00 / 0.50 | 2.00 / 4.00 | 100 / 50 |",
+    ]
+    assert "| old |" not in lines and lines[-1] == "Text"
+
+
+def test_a_mode_that_skipped_prompts_is_compared_on_the_rest():
+    first = {"auto": outcome(1), "plain": outcome(2), "theirs": outcome(6)}
+    timed = record(first, {"auto": outcome(9), "plain": outcome(2)})
+    *_, theirs = import_module("tables").modes([timed])
+    assert (theirs[2], theirs[-1]) == ("6.00×", "1/1")
+
+
+@pytest.mark.parametrize("release", ["0c61850", "a5efcf6"])
+def test_a_releases_results_open_and_are_left_alone(release):
+    before = (ROOT / "tests" / "release" / release / "peers.json").read_bytes()
+    Path("out.json").write_bytes(before)
+    table, modes = rows(run()), json.loads(before)["modes"]
+    replies = modes["selfspec auto"]["replies"].values()
+    rate = sum(x["decoded"] for x in replies) / sum(x["decode_seconds"] for x in replies)
+    assert (table["auto"][0], table["auto"][-1]) == (f"{rate:.1f}", "2/2")
+    assert sum(len(cells) == len(table["auto"]) for cells in table.values()) == 1 + len(modes)
+    assert "earlier release" in run("prompts.txt", status=2).stderr
+    assert Path("out.json").read_bytes() == before

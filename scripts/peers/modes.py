@@ -1,79 +1,91 @@
-"""Who takes part, and the settings that each may choose from."""
+"""Finds a peer's best modes, by an audition of the flags that llama.cpp and its forks take.
 
-from dataclasses import dataclass, field
-from itertools import product
+A peer is offered every fork's flags, and simply does not start with those that it does not know.
+"""
+
+import shlex
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
-Settings = dict[str, Any]
+from figures import first_token, speed
+from race import Race
+from results import Outcome
+from servers import Server, ServerEnded, started
+
+from selfspec.analysis.turns import race as in_turns
+from selfspec.host.system import default_threads
+
+# Flash attention and repacked weights, each on and off, and with no copies of earlier prompts.
+KERNELS = [f"-cram 0 -fa {flash}{repack}" for repack in ("", " -rtr") for flash in ("on", "off")]
+SHARED_CACHE = "-cram 0 -fa on --kv-unified"
+LOOKUPS = [
+    "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
+    "ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
+    "ngram-mod --spec-ngram-mod-n-match 3 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 3",
+    "ngram-simple:n_max=3,ngram_size_n=2,ngram_size_m=3",
+    "ngram-simple:n_max=7,ngram_size_n=3,ngram_size_m=7",
+    "suffix:n_max=3,n_min=1,suffix_min_match_len=2",
+]
+DRAFTS = [
+    "draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0.5",
+    "draft:n_max=3,p_min=0.5",
+]
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 3, 200, 48  # The size of an audition.
+WORTH_A_MODE = 0.9  # Of the time to the first token, for flags that do not decode fastest.
+
+Ask = Callable[..., Outcome]
+Trials = dict[str, list[Outcome]]
 
 
-@dataclass(frozen=True)
-class Mode:
-    """A way to decode. It runs with the fastest pair of one of `loads` and one of `calls`."""
-
-    engine: str
-    label: str
-    loads: list[Settings]  # Each of these gets a process of its own.
-    calls: list[Settings] = field(default_factory=lambda: [{}])
-    slow: bool = False  # Not one of the closest rivals, and so may skip prompts.
-
-    @property
-    def name(self) -> str:
-        return f"{self.engine} {self.label}"
-
-
-def grid(**choices: Any) -> list[Settings]:
-    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
-
-
-DTYPES, FLASH = ["bfloat16", "float32"], [False, True]
-QUANTIZERS = {8: ["torchao int8", "bitsandbytes int8"], 4: ["bitsandbytes nf4"]}
-HEADLESS = Mode("selfspec", "auto, no head", [{"head": "none"}], [{"draft": "auto"}])
-
-
-def all_modes(layers: int, assistant: str, draft_models: list[str]) -> list[Mode]:
-    """Each engine's plain mode comes before the others that have the same weights."""
-    exits = grid(assistant_early_exit=[max(1, layers // 8), layers // 2, layers - 1])
-    lookups = grid(prompt_lookup_num_tokens=[10, 6, 3], max_matching_ngram_size=[3])
+def peer_command(race: Race, peer: str, flags: str = "") -> list[Any]:
+    run = race.run
+    text = max(map(len, race.prompts)) + run.max_new_tokens + 16  # With room for guesses.
+    slots = "-np", run.clients, "-c", run.clients * text
     return [
-        *_ours("none", "lookup", "early-exit", "auto"),
-        Mode("transformers", "plain", grid(dtype=DTYPES), slow=True),
-        Mode("transformers", "prompt lookup", grid(dtype=DTYPES), lookups),
-        Mode("transformers", "early exit", grid(dtype=DTYPES), exits, slow=True),
-        Mode("transformers", "assistant", grid(dtype=DTYPES, assistant=[assistant]), slow=True),
-        Mode("llama.cpp", "plain f16", grid(weights=["f16"], flash=FLASH)),
-        Mode("llama.cpp", "plain bf16", grid(weights=["bf16"], flash=FLASH)),
-        *_their_drafts(draft_models, weights=["f16", "bf16"]),
-        Mode("llama.cpp", "q8_0 (lossy)", grid(weights=["q8_0"], flash=FLASH), slow=True),
+        *race.peers[peer],
+        "-m",
+        run.model,
+        "-t",
+        default_threads(),
+        *slots,
+        *shlex.split(flags),
     ]
 
 
-def file_modes(draft_models: list[str], original: str | None, bits: int) -> list[Mode]:
-    """For a GGUF file. transformers would widen it, so it quantises the `original` instead."""
-    modes = [
-        *_ours("none", "auto"),
-        Mode("llama.cpp", "plain", grid(flash=FLASH)),
-        *_their_drafts(draft_models),
-    ]
-    if original:
-        loads = grid(dtype=DTYPES, original=[original], quantizer=QUANTIZERS[bits])
-        calls = [{}, *grid(prompt_lookup_num_tokens=[10, 3], max_matching_ngram_size=[3])]
-        modes.append(Mode("transformers", "quantised", loads, calls, slow=True))
-    return modes
+def best_modes(race: Race, peer: str, ask: Ask) -> list[str]:
+    """Its fastest flags with and without guessing, and any that read a prompt much faster."""
+    clients = race.run.clients
+
+    def fastest(trials: Trials) -> str:
+        return max(trials, key=lambda flags: speed(trials[flags], clients))
+
+    if peer not in race.record.auditions:
+        plain = _audition(race, peer, ask, KERNELS + [SHARED_CACHE] * (clients > 1))
+        drafts = [f"{x} -md {shlex.quote(file)}" for file in race.run.draft_models for x in DRAFTS]
+        kinds = [f"{fastest(plain)} --spec-type {x}" for x in LOOKUPS + drafts] if plain else []
+        race.record.auditions[peer] = [plain, _audition(race, peer, ask, kinds)]
+        race.save()
+    plain, guessing = race.record.auditions[peer]
+    if not plain:
+        return [""]
+    modes = [fastest(plain), *([fastest(guessing)] if guessing else [])]
+    waits = {flags: first_token(outcomes) for flags, outcomes in plain.items()}
+    reader = min(waits, key=waits.__getitem__)
+    return modes + [reader] * (waits[reader] < WORTH_A_MODE * waits[modes[0]])
 
 
-def _ours(*drafts: str) -> list[Mode]:
-    return [*(Mode("selfspec", draft, [{}], [{"draft": draft}]) for draft in drafts), HEADLESS]
-
-
-def _their_drafts(draft_models: list[str], **loads: Any) -> list[Mode]:
-    lookups = [*grid(guesses=[3, 7], least_match=[3, 2, 6]), {"guesses": 1, "least_match": 2}]
-    modes = [Mode("llama.cpp", "prompt lookup", grid(flash=FLASH, **loads), lookups)]
-    if draft_models:
-        drafts = [
-            {"guesses": guesses, "least_probability": least}
-            for guesses, least in [(3, 0.5), (7, 0.75), (1, 0), (2, 0)]
-        ]
-        choices = grid(flash=FLASH, draft_model=draft_models, **loads)
-        modes.append(Mode("llama.cpp", "draft model", choices, drafts))
-    return modes
+def _audition(race: Race, peer: str, ask: Ask, candidates: list[str]) -> Trials:
+    clients = race.run.clients
+    prompts = [ids[-PROMPT_TOKENS:] for ids in race.prompts[: max(PROMPTS, clients)]]
+    tasks = [prompts] if clients > 1 else [[ids] for ids in prompts]
+    most = min(NEW_TOKENS, race.run.max_new_tokens)
+    with ExitStack() as stack:
+        servers: dict[str, Server] = {}
+        for flags in candidates:
+            with suppress(ServerEnded):
+                servers[flags] = stack.enter_context(started(peer_command(race, peer, flags)))
+                ask(servers[flags], [prompts[0][:8]], max_tokens=4)  # Warms it up.
+        contenders = {flags: partial(ask, x, max_tokens=most) for flags, x in servers.items()}
+        return in_turns(contenders, tasks) if contenders else {}

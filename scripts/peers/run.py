@@ -1,68 +1,119 @@
-"""Times selfspec, transformers and llama.cpp in turns, greedy, on the same weights and prompts.
+"""Times selfspec and its rivals in turns, saves as it goes, and prints the tables.
 
-It needs Linux and the `peers` extra. After a kill, the same command resumes.
+It needs Linux and the `serve` extra. After a kill, the same command resumes. Without PROMPTS, it
+only shows what --out holds.
 """
 
-import argparse
 import os
+import shlex
+import shutil
+import signal
 import sys
-from importlib.util import find_spec
+from argparse import Namespace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
 
-from engines import ENGINES
+import msgspec
+from pages import filled
+from plan import Run, read_plan
+from race import Programs, Race
+from results import read_results, write_results
+from tables import TABLES
 
+from selfspec.cli import Parser, output
 from selfspec.errors import SelfspecError
-from selfspec.host.files import user_path
-from selfspec.options import DEFAULT_MODEL, check_number
+from selfspec.host.files import cache_folder, check_writable, replacing, user_path
+from selfspec.loading.gguf.location import is_gguf
 
-ASSISTANT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUN_FLAGS = "model", "limit", "max_new_tokens", "draft_models"
 
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse() -> Namespace:
+    parser = Parser(prog="run.py", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("prompts", metavar="FILE", help="prompts, in the formats of `selfspec generate`")
+    add("prompts", nargs="?", metavar="PROMPTS", help="a file, in the formats of `generate`")
     add("--out", type=user_path, required=True, metavar="FILE", help="JSON, saved as it goes")
-    add("--model", default=DEFAULT_MODEL, help="a checkpoint or GGUF file (default: %(default)s)")
-    add("--draft-models", nargs="+", default=[], metavar="GGUF", help="for llama.cpp to try")
-    add("--original", metavar="NAME", help="the GGUF file's source, for transformers to quantise")
-    add("--bits", type=int, choices=[8, 4], help="to which transformers quantises it")
-    add("--assistant", default=ASSISTANT, help="transformers' second model (default: %(default)s)")
-    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES), help="default: all")
-    add("--limit", type=int, metavar="N", help="use only the first N prompts")
-    add("--context", type=int, metavar="N", help="lengthen each prompt to N tokens with the others")
-    add("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
-    add("--slow-every", type=int, default=1, metavar="N", help="slow modes get every Nth prompt")
-    add("--audition", type=int, default=6, metavar="N", help="prompts for choosing settings")
-    add("--threads", type=int, metavar="N", help="default: all cores")
+    add("--peer", action="append", default=[], metavar="NAME=PROGRAM", help="a llama-server")
+    add("--checkout", type=user_path, metavar="DIR", help="another version of selfspec to time")
+    add("--plan", type=user_path, metavar="FILE", help="the runs to make, as in plan.toml")
+    add("--only", nargs="+", metavar="RUN", help="make only these runs of the plan")
+    add("--write", type=user_path, nargs="+", default=[], metavar="PAGE", help="fill its tables")
+    add = parser.add_argument_group("one run, instead of a plan").add_argument
+    add("--model", help="a checkpoint, or a GGUF file if there are peers")
+    add("--limit", type=int, metavar="N", help="prompts (default: 12)")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 128")
+    add("--draft-models", nargs="+", metavar="GGUF", help="for the peers to try")
     return parser.parse_args()
 
 
-def main(args: argparse.Namespace) -> None:
-    for name in "limit", "context", "slow_every", "audition", "threads":
-        check_number(name, getattr(args, name), 1)
-    check_number("max_new_tokens", args.max_new_tokens, 2)
+def main(args: Namespace) -> None:
+    if args.prompts:
+        measure(args)
+    records = read_results(args.out)
+    for name, record in records.items():
+        if record.turns and name in (args.only or records):
+            print(output.escaped(f"{name}: {record.run.title or record.run.model}"))
+            output.table(TABLES[record.run.measure]([record]))
+            print()
+    for page in args.write:
+        text = filled(page.read_text("utf-8-sig"), records)
+        with replacing(page) as scratch:
+            scratch.write_text(text, "utf-8")
+
+
+def measure(args: Namespace) -> None:
     if sys.platform != "linux":
         raise SelfspecError("peak memory is read from /proc, so this needs Linux")
-    cores = len(os.sched_getaffinity(0))
-    args.threads = min(args.threads or cores, cores)
-    if "llama.cpp" in args.engines and not find_spec("llama_cpp"):
-        raise SelfspecError("llama.cpp is missing: see docs/benchmarks.md, or set --engines")
-    if bool(args.original) != bool(args.bits):
-        raise SelfspecError("give --original and --bits together")
-    if args.original and not (find_spec("bitsandbytes") and find_spec("torchao")):
-        raise SelfspecError("--original needs bitsandbytes and torchao, from the peers extra")
-    # Every worker imports this file, and llama.cpp's must not be charged for torch.
-    from contest import Contest
-    from report import print_table
+    if args.checkout and not (args.checkout / "selfspec").is_dir():
+        raise SelfspecError(f"{args.checkout} is not a checkout of selfspec")
+    runs, programs, own_cache = _runs(args), _programs(args.peer), cache_folder()
+    check_writable(args.out.parent)
+    records = read_results(args.out, to_resume=True) if args.out.exists() else {}
+    save = partial(write_results, args.out, records)
+    for name, run in runs.items():
+        os.environ["SELFSPEC_CACHE"] = str(run.cache or own_cache)
+        race = Race(name, run, args.prompts, programs, args.checkout, records, save)
+        import_module(run.measure).measure(race)
 
-    print_table(Contest(args).run())
+
+def _runs(args: Namespace) -> dict[str, Run]:
+    given = {name: x for name in RUN_FLAGS if (x := getattr(args, name)) is not None}
+    if args.plan:
+        if given:
+            raise SelfspecError(f"--{min(given).replace('_', '-')} does not go with --plan")
+        runs = read_plan(args.plan)
+    else:
+        runs = {"replies": msgspec.convert(given, Run)}
+        if args.peer and not is_gguf(runs["replies"].model):
+            raise SelfspecError("a peer needs a GGUF file as --model")
+    if unknown := set(args.only or ()) - set(runs):
+        raise SelfspecError(f"there is no run {min(unknown)}; choose from {', '.join(runs)}")
+    runs = {name: runs[name] for name in args.only or runs}
+    for run in runs.values():
+        for path in filter(None, [run.cache, run.system, run.after, *run.draft_models, *run.forms]):
+            if not Path(path).exists():
+                raise SelfspecError(f"{path} is missing")
+    return runs
+
+
+def _programs(peers: list[str]) -> Programs:
+    """PROGRAM may have flags of its own."""
+    programs = {}
+    for name, _, command in (peer.partition("=") for peer in peers):
+        words = [os.path.expanduser(word) for word in shlex.split(command)]
+        if not words or not shutil.which(words[0]):
+            raise SelfspecError(f"--peer takes NAME=PROGRAM, and {name} names no program")
+        programs[name] = words
+    return programs
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers end too.
     try:
         main(parse())
-    except SelfspecError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (SelfspecError, OSError, msgspec.ValidationError) as error:
+        output.note(f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,28 +1,29 @@
 """Starts a server of the OpenAI API on the loopback address, and times its streams."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+from time import perf_counter, sleep
 from typing import Any
+
+from results import Reply, digest
 
 from selfspec.errors import SelfspecError
 
-SELFSPEC = sys.executable, "-m", "selfspec", "serve"
+SELFSPEC = sys.executable, "-m", "selfspec", "serve", "--device", "cpu"
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
 
-@dataclass(frozen=True)
-class Stream:
-    text: str
-    tokens: int
-    times: list[float]  # When it was asked for, and when each piece of text came.
+class ServerEnded(SelfspecError):
+    """It ended before it was ready, as it does for a flag that it does not know."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,37 @@ class Server:
         connection.request(method, path, data, {"Content-Type": "application/json"})
         return connection
 
-    def stream(self, ids: list[int], most: int) -> Stream:
-        """Greedy. The prompt is token ids, so that every server reads the same ones."""
-        body = {"prompt": ids, "max_tokens": most, "temperature": 0, "stream": True}
-        body["stream_options"] = {"include_usage": True}
-        text, times = "", [time.perf_counter()]
-        with closing(self.send(COMPLETE, body)) as connection:
-            for event in events(connection.getresponse()):
-                if piece := "".join(choice["text"] for choice in event["choices"]):
-                    text += piece
-                    times.append(time.perf_counter())
-        return Stream(text, event["usage"]["completion_tokens"], times)
+    @contextmanager
+    def response(self, path: str, body: dict[str, Any]) -> Iterator[HTTPResponse]:
+        with closing(self.send(path, body)) as connection:
+            if (response := connection.getresponse()).status != 200:
+                raise SelfspecError(f"status {response.status}: {response.read()!r}")
+            yield response
+
+    def reply(self, ids: list[int], **fields: Any) -> Reply:
+        body = {"prompt": ids, "stream": True, "stream_options": {"include_usage": True}} | fields
+        text, tokens, times = "", 0, [perf_counter()]
+        with self.response(COMPLETE, body) as response:
+            for event in events(response):
+                if "error" in event:
+                    raise SelfspecError(f"a reply failed: {event['error']}")
+                times.append(perf_counter())
+                text += "".join(choice["text"] for choice in event["choices"])
+                tokens = event["usage"]["completion_tokens"] if event.get("usage") else tokens
+        if not tokens:
+            raise SelfspecError("a server's stream ended with no count of its tokens")
+        return Reply(
+            digest=digest(text),
+            tokens=tokens,
+            decoded=tokens - 1,
+            prefill_seconds=times[1] - times[0],
+            decode_seconds=times[-1] - times[1],
+        )
+
+    def peak_mb(self) -> float:
+        """Of resident memory, since it started."""
+        (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())
+        return int(kib) * 1024 / 1e6
 
     def is_ready(self) -> bool:
         with suppress(OSError), closing(self.send("/health")) as connection:
@@ -59,13 +80,18 @@ def events(lines: Any) -> Iterator[dict[str, Any]]:
     return (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
 
 
+def version_of(program: list[str]) -> str:
+    done = subprocess.run([*program, "--version"], capture_output=True, text=True)
+    return " ".join(re.findall(r"(?m)^version: (.*)", done.stdout + done.stderr))
+
+
 @contextmanager
 def started(command: Sequence[Any]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with (
-        tempfile.TemporaryFile() as log,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(arguments, stdout=log, stderr=log) as process,
     ):
         try:
@@ -73,8 +99,8 @@ def started(command: Sequence[Any]) -> Iterator[Server]:
             while not server.is_ready():
                 if process.poll() is not None:
                     log.seek(0)
-                    raise SelfspecError(f"the server ended: {log.read()[-500:]!r}")
-                time.sleep(0.1)
+                    raise ServerEnded(f"a server ended with: {log.read()[-500:].strip()}")
+                sleep(0.02)
             yield server
         finally:
-            process.terminate()
+            process.kill()

@@ -6,7 +6,6 @@ Each reply must be the one that its request got alone, from a server with no dra
 import json
 import random
 import time
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +13,35 @@ from contextlib import closing
 from typing import Any
 
 import psutil
-from measure_schemas import CASES
+from race import Race
+from results import Outcome
 from servers import CHAT, COMPLETE, SELFSPEC, Server, events, started
 from tqdm import tqdm
 
-from selfspec.cli import output
 from selfspec.errors import SelfspecError
-from selfspec.prompt_file import read_prompts
 
 CLIENTS, DISTINCT, READINGS = 12, 200, 10
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-REVIEW, PERSON = CASES["review"]["schema"], CASES["person"]["schema"]
+REVIEW = {
+    "type": "object",
+    "properties": {
+        "sentiment": {"enum": ["positive", "negative", "mixed"]},
+        "confidence": {"type": "number", "minimum": 0, "maximum": 1},
+        "reason": {"type": "string", "maxLength": 120},
+    },
+    "required": ["sentiment", "confidence", "reason"],
+    "additionalProperties": False,
+}
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "year_of_birth": {"type": "integer", "minimum": 1000, "maximum": 2020},
+        "known_for": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
+    },
+    "required": ["name", "year_of_birth", "known_for"],
+    "additionalProperties": False,
+}
 TOOL = {"type": "function", "function": {"name": "file", "parameters": REVIEW}}
 RESPONSES_TOOL = {"type": "function", "name": "file", "parameters": REVIEW}
 MESSAGES_TOOL = {"name": "file", "input_schema": REVIEW}
@@ -53,46 +70,44 @@ FAULTS: list[Any] = [
 RANDOM_FIELDS = "id", "call_id"
 
 
-def main(args: Namespace) -> None:
-    texts = [str(entry.prompt)[:300] for entry in read_prompts(args.prompts)]
-    requests = [_request(random.Random(n), texts) for n in range(min(DISTINCT, args.requests))]
-    with started([*SELFSPEC, "--model", args.model, "--draft", "none"]) as server:
+def measure(race: Race) -> None:
+    race.take_turns({"load": lambda _: _load(race)}, range(race.run.repeats))
+    if wrong := sum(sum(x["outcomes"]["wrong"].values()) for x in race.record.outcomes("load")):
+        raise SelfspecError(f"{wrong} requests had the wrong outcome")
+
+
+def _load(race: Race) -> Outcome:
+    """How many requests had each outcome on each route, and the memory at each tenth of the run."""
+    serve, count = [*SELFSPEC, "--model", race.run.model], race.run.requests
+    texts = [str(entry.prompt)[:300] for entry in race.entries]
+    requests = [_request(random.Random(n), texts) for n in range(min(DISTINCT, count))]
+    with started([*serve, "--draft", "none"]) as server:
         alone = [_reply(server, *request) for request in tqdm(requests, "Alone")]
 
     def client(number: int) -> tuple[str, str]:
         rng = random.Random(-number)
         which = rng.randrange(len(requests))
-        return requests[which][0], outcome_of(number, which, rng)
-
-    def outcome_of(number: int, which: int, rng: random.Random) -> str:
         path, body = requests[which]
         if number % 10 == 0:
             fault = rng.choice(FAULTS)
             bad = fault if isinstance(fault, bytes) else body | fault
             with closing(server.send(path, bad)) as connection:
-                return "refused" if connection.getresponse().status in (400, 404) else "WRONG"
+                return path, "refused" if connection.getresponse().status in (400, 404) else "wrong"
         if number % 5 == 1:
             with closing(server.send(path, body)):
                 time.sleep(rng.random())
-            return "cancelled"
-        return "the same" if _reply(server, path, body) == alone[which] else "WRONG"
+            return path, "cancelled"
+        return path, "the same" if _reply(server, path, body) == alone[which] else "wrong"
 
-    outcomes, memory = Counter[str](), []
-    by_route = Counter[tuple[str, str]]()
-    with started([*SELFSPEC, "--model", args.model]) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        for path, outcome in tqdm(
-            pool.map(client, range(args.requests)), "Together", args.requests
-        ):
-            outcomes[outcome] += 1
-            by_route[path, outcome] += 1
-            if outcomes.total() % max(args.requests // READINGS, 1) == 0:
-                memory.append(psutil.Process(server.pid).memory_info().rss // 10**6)
-    paths = CHAT, COMPLETE, RESPONSES, MESSAGES
-    rows = [(x, count, *(by_route[path, x] for path in paths)) for x, count in outcomes.items()]
-    output.table([("outcome", "requests", *paths), *rows])
-    print("\nResident MB, at each tenth of the run:", *memory)
-    if outcomes["WRONG"]:
-        raise SelfspecError(f"{outcomes['WRONG']} requests had the wrong outcome")
+    outcomes = {name: Counter[str]() for name in ("the same", "cancelled", "refused", "wrong")}
+    memory = []
+    with started(serve) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        coming = tqdm(pool.map(client, range(count)), "Together", count)
+        for done, (path, outcome) in enumerate(coming, 1):
+            outcomes[outcome][path] += 1
+            if done % max(count // READINGS, 1) == 0:
+                memory.append(psutil.Process(server.pid).memory_info().rss / 1e6)
+    return {"outcomes": outcomes, "resident_mb": memory}
 
 
 def _request(rng: random.Random, texts: list[str]) -> tuple[str, dict[str, Any]]:
@@ -111,9 +126,7 @@ def _request(rng: random.Random, texts: list[str]) -> tuple[str, dict[str, Any]]
 def _reply(server: Server, path: str, body: dict[str, Any]) -> dict[Any, Any]:
     """Its parts. Where a stream is cut into events depends on the drafts, so they are joined."""
     found: dict[Any, Any] = {}
-    with closing(server.send(path, body)) as connection:
-        if (response := connection.getresponse()).status != 200:
-            raise SelfspecError(f"status {response.status}: {response.read()!r}")
+    with server.response(path, body) as response:
         for event in events(response) if body["stream"] else [json.load(response)]:
             for key, part in _parts(event):
                 found[key] = _joined(found.get(key), part)
