@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -19,7 +20,7 @@ MOCK = """
 import http.server, json, sys
 if "--version" in sys.argv:
     sys.exit(print("version: 7 (mock)"))
-if "-rtr" in sys.argv or any(":" in x for x in sys.argv):  # These are another fork's.
+if {"-rtr", "--no-mmap"} & set(sys.argv) or any(":" in x for x in sys.argv):  # These are another fork's.
     sys.exit("unknown flag")
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -85,8 +86,9 @@ def test_a_peer_takes_part_and_a_cut_run_resumes_and_another_is_refused():
     assert table["auto"][-1] == "3/3"
     assert {cells[-1] for name, cells in table.items() if name.startswith("mock: ")} == {"0/3"}
     plain, guessing = whole["auditions"]["mock"]
-    assert list(plain) == ["-cram 0 -fa on", "-cram 0 -fa off"] and len(guessing) == 3
-    assert whole["terms"]["peers"] == {"mock": "7 (mock)"}
+    assert list(plain) == ["-cram 0 -fa on -lm none", "-cram 0 -fa off -lm none"]
+    assert len(guessing) == 3
+    assert whole["terms"]["peers"] == {"mock": ["7 (mock)", "mock.py"]}
     assert [next(iter(turn)) for turn in whole["turns"][:2]] == ["auto", "plain"]
 
     cut = whole | {"turns": whole["turns"][:2]}
@@ -125,8 +127,12 @@ def test_a_run_fails_if_guessing_changed_the_text():
 
 def test_several_clients_and_another_checkout(folder):
     Path("earlier.txt").write_text("one two three\n")
-    table = planned("--checkout", ROOT, model=folder, clients=2, after="earlier.txt")
-    assert table["auto"][-1] == table["other checkout"][-1] == "3/3" and len(saved()["turns"]) == 1
+    Path("other/selfspec").mkdir(parents=True)
+    Path("other/selfspec/__init__.py").touch()
+    Path("other/selfspec/__main__.py").write_text(MOCK)
+    table = planned("--checkout", "other", model=folder, clients=2, after="earlier.txt")
+    assert (table["auto"][-1], table["other checkout"][-1]) == ("3/3", "0/3")
+    assert len(saved()["turns"]) == 1
 
 
 def test_the_library_and_transformers(folder):
@@ -192,7 +198,7 @@ def test_a_pages_tables_give_each_rival_its_best():
     turn = {"auto": outcome(1), "plain": outcome(2), "no head": outcome(1.5)}
     turn |= {"peer: a": outcome(4, prefill=0.5), "peer: b": outcome(3, peak=50)}
     records = {"it": record(turn, peers=["peer"], title="a|b", also={"no head": ""})}
-    page = "<!-- speed: it -->\n| old |\n\n<!-- gains: it -->\n\n<!-- waiting: it -->\nText\n"
+    page = "<!-- table speed: it -->\n| old |\n\n<!-- table gains: it -->\n\n<!-- table waiting: it -->\nText\n"
     lines = import_module("pages").filled(page, records).splitlines()
     assert [x for x in lines if x.startswith("| a")] == [
         r"| a\|b | **12.0** | 6.0 (2.00×) | 4.0 (3.00×) |",
@@ -200,12 +206,32 @@ def test_a_pages_tables_give_each_rival_its_best():
         r"| a\|b | 1.00 / 0.50 | 2.00 / 4.00 | 100 / 50 |",
     ]
     assert "| old |" not in lines and lines[-1] == "Text"
+    for marker, cause in ("sped: it", "no table"), ("load: it", "measure"), ("speed: x", "no res"):
+        with pytest.raises(SelfspecError, match=cause):
+            import_module("pages").filled(f"<!-- table {marker} -->\n", records)
+
+
+def test_a_streams_times(monkeypatch):
+    servers = import_module("servers")
+    events = [{"choices": [{"text": x}]} for x in "abc"]
+    events.append({"choices": [], "usage": {"completion_tokens": 5}})
+    lines = [f"data: {json.dumps(x)}".encode() for x in events]
+    monkeypatch.setattr(servers.Server, "response", lambda *_: nullcontext(lines))
+    monkeypatch.setattr(servers, "perf_counter", iter([10, 13, 14, 17, 18]).__next__)
+    reply = servers.Server(0, 0).reply([1])
+    assert (reply["prefill_seconds"], reply["decode_seconds"], reply["decoded"]) == (3, 5, 4)
+
+
+def test_the_speed_of_several_clients_counts_their_whole_time():
+    together = {"replies": outcome(2)["replies"] * 2, "seconds": 4}
+    speed = import_module("figures").speed
+    assert (speed([together], 1), speed([together], 2)) == (24 / 4, 26 / 4)
 
 
 def test_a_mode_that_skipped_prompts_is_compared_on_the_rest():
     first = {"auto": outcome(1), "plain": outcome(2), "theirs": outcome(6)}
     timed = record(first, {"auto": outcome(9), "plain": outcome(2)})
-    *_, theirs = import_module("tables").modes([timed])
+    *_, theirs = import_module("tables").contenders([timed])
     assert (theirs[2], theirs[-1]) == ("6.00×", "1/1")
 
 

@@ -15,11 +15,16 @@ from results import Outcome
 from servers import Server, ServerEnded, started
 
 from selfspec.analysis.turns import race as in_turns
+from selfspec.cli import output
 from selfspec.host.system import default_threads
+from selfspec.loading.gguf.location import locate
 
-# Flash attention and repacked weights, each on and off, and with no copies of earlier prompts.
-KERNELS = [f"-cram 0 -fa {flash}{repack}" for repack in ("", " -rtr") for flash in ("on", "off")]
-SHARED_CACHE = "-cram 0 -fa on --kv-unified"
+# We ask for huge pages for our weights. This gets them for a peer's, unless it maps its file.
+HUGE_PAGES = "env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
+UNMAPPED = "-lm none", "--no-mmap", "-rtr -mqkv -muge"  # The last also repacks and merges them.
+# With and without flash attention, and with no copies of earlier prompts.
+KERNELS = [f"-cram 0 -fa {flash} {load}" for load in UNMAPPED for flash in ("on", "off")]
+SHARED_CACHE = "-cram 0 -fa on -lm none --kv-unified"
 LOOKUPS = [
     "ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
     "ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
@@ -30,7 +35,11 @@ LOOKUPS = [
 ]
 DRAFTS = [
     "draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0.5",
+    "draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.75",
+    f"draft-simple,{LOOKUPS[1]} --spec-draft-n-max 3 --spec-draft-p-min 0.5",
     "draft:n_max=3,p_min=0.5",
+    "draft:n_max=7,p_min=0.75",
+    f"{LOOKUPS[4]} --spec-type draft:n_max=3,p_min=0.5",
 ]
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 3, 200, 48  # The size of an audition.
 WORTH_A_MODE = 0.9  # Of the time to the first token, for flags that do not decode fastest.
@@ -43,15 +52,8 @@ def peer_command(race: Race, peer: str, flags: str = "") -> list[Any]:
     run = race.run
     text = max(map(len, race.prompts)) + run.max_new_tokens + 16  # With room for guesses.
     slots = "-np", run.clients, "-c", run.clients * text
-    return [
-        *race.peers[peer],
-        "-m",
-        run.model,
-        "-t",
-        default_threads(),
-        *slots,
-        *shlex.split(flags),
-    ]
+    program, file = (*HUGE_PAGES, *race.peers[peer]), locate(run.model)
+    return [*program, "-m", file, "-t", default_threads(), *slots, *shlex.split(flags)]
 
 
 def best_modes(race: Race, peer: str, ask: Ask) -> list[str]:
@@ -69,6 +71,7 @@ def best_modes(race: Race, peer: str, ask: Ask) -> list[str]:
         race.save()
     plain, guessing = race.record.auditions[peer]
     if not plain:
+        output.note(f"{peer} took none of the flags in modes.py, so it runs with its defaults.")
         return [""]
     modes = [fastest(plain), *([fastest(guessing)] if guessing else [])]
     waits = {flags: first_token(outcomes) for flags, outcomes in plain.items()}

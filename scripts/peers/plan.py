@@ -35,6 +35,13 @@ class Run(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     forms: list[str] = []  # For `divergence`: the model's GGUF files.
     requests: Count = 2000  # For `load`.
 
+    @property
+    def files(self) -> list[str]:
+        """What it reads from the disk. Any other model may be a name on the Hub."""
+        model = self.model if self.model.endswith(".gguf") else None
+        named = model, self.cache, self.prompts, self.system, self.after
+        return [*filter(None, named), *self.draft_models, *self.forms]
+
 
 def read_plan(path: Path) -> dict[str, Run]:
     try:

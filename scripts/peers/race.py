@@ -1,5 +1,6 @@
 """One run under way: its prompts, and its contenders' turns, which are saved as they end."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +44,7 @@ class Race:
         new = Record(self.run, self._terms())
         record = self.records.setdefault(self.name, new)
         changed = [key for key, value in new.terms.items() if record.terms.get(key) != value]
+        record.run.title = self.run.title
         if changed or record.run != self.run:
             what = changed[0] if changed else "settings"
             raise SelfspecError(f"--out holds {self.name} with other {what}; choose another file")
@@ -94,13 +96,17 @@ class Race:
                 self.save()
 
     def _terms(self) -> dict[str, Any]:
-        sources = sorted(Path(selfspec.__file__).parent.rglob("*.py"))
         found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return {
-            "code": digest([path.read_bytes() for path in sources]),
+            "code": _code(Path(selfspec.__file__).parent),
             "heads": [[x.name, x.bytes] for x in cache.items() if x.kind in ("heads", "recall")],
             "processor": [found and found[1], default_threads()],
             "prompts": digest([entry.prompt for entry in self.entries]),
-            "peers": {name: version_of(program) for name, program in self.peers.items()},
-            "checkout": self.checkout and self.checkout.name,
+            "files": [os.path.getsize(x) for x in self.run.files if os.path.isfile(x)],
+            "peers": {name: [version_of(x), *x[1:]] for name, x in self.peers.items()},
+            "checkout": self.checkout and _code(self.checkout / "selfspec"),
         }
+
+
+def _code(package: Path) -> str:
+    return digest([path.read_bytes() for path in sorted(package.rglob("*.py"))])

@@ -19,7 +19,7 @@ from pages import filled
 from plan import Run, read_plan
 from race import Programs, Race
 from results import read_results, write_results
-from tables import TABLES
+from tables import table
 
 from selfspec.cli import Parser, output
 from selfspec.errors import SelfspecError
@@ -54,7 +54,7 @@ def main(args: Namespace) -> None:
     for name, record in records.items():
         if record.turns and name in (args.only or records):
             print(output.escaped(f"{name}: {record.run.title or record.run.model}"))
-            output.table(TABLES[record.run.measure]([record]))
+            output.table(table(record.run.measure, [record]))
             print()
     for page in args.write:
         text = filled(page.read_text("utf-8-sig"), records)
@@ -91,7 +91,7 @@ def _runs(args: Namespace) -> dict[str, Run]:
         raise SelfspecError(f"there is no run {min(unknown)}; choose from {', '.join(runs)}")
     runs = {name: runs[name] for name in args.only or runs}
     for run in runs.values():
-        for path in filter(None, [run.cache, run.system, run.after, *run.draft_models, *run.forms]):
+        for path in run.files:
             if not Path(path).exists():
                 raise SelfspecError(f"{path} is missing")
     return runs
@@ -104,6 +104,8 @@ def _programs(peers: list[str]) -> Programs:
         words = [os.path.expanduser(word) for word in shlex.split(command)]
         if not words or not shutil.which(words[0]):
             raise SelfspecError(f"--peer takes NAME=PROGRAM, and {name} names no program")
+        if name in programs:
+            raise SelfspecError(f"two peers are called {name}")
         programs[name] = words
     return programs
 
@@ -112,7 +114,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers end too.
     try:
         main(parse())
-    except (SelfspecError, OSError, msgspec.ValidationError) as error:
+    except (SelfspecError, OSError, ValueError) as error:
         output.note(f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:

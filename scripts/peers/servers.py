@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -20,10 +21,11 @@ from selfspec.errors import SelfspecError
 
 SELFSPEC = sys.executable, "-m", "selfspec", "serve", "--device", "cpu"
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+LONGEST_START = 1800  # Seconds, which allow for a download.
 
 
 class ServerEnded(SelfspecError):
-    """It ended before it was ready, as it does for a flag that it does not know."""
+    """It ended before it was ready, as it does for an unknown flag, but not for lack of memory."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,14 @@ def started(command: Sequence[Any]) -> Iterator[Server]:
         subprocess.Popen(arguments, stdout=log, stderr=log) as process,
     ):
         try:
-            server = Server(port, process.pid)
+            server, began = Server(port, process.pid), perf_counter()
             while not server.is_ready():
-                if process.poll() is not None:
+                if (status := process.poll()) is not None:
                     log.seek(0)
-                    raise ServerEnded(f"a server ended with: {log.read()[-500:].strip()}")
+                    error = SelfspecError if status == -signal.SIGKILL else ServerEnded
+                    raise error(f"a server ended with {status=}: {log.read()[-500:].strip()}")
+                if perf_counter() - began > LONGEST_START:
+                    raise SelfspecError("a server did not answer on /health")
                 sleep(0.02)
             yield server
         finally:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from statistics import mean, median
+from typing import get_args
 
 import figures
+from plan import Measure
 from results import AUTO, PLAIN, Outcome, Record
 
+from selfspec.errors import SelfspecError
 from selfspec.intervals import ratio
 
 Rows = list[list[str]]
@@ -13,7 +16,7 @@ ROWS = "2", "4", "8", "16"
 COLUMNS = {AUTO: "selfspec", PLAIN: "Our plain"}
 
 
-def modes(records: list[Record]) -> Rows:
+def contenders(records: list[Record]) -> Rows:
     """Every contender, and every mode of a rival."""
     rows = [["Contender", "Tokens/s", "auto is", *WAITS, "Reply tokens", "Same as our plain"]]
     for record in records:
@@ -57,7 +60,8 @@ def waiting(records: list[Record]) -> Rows:
     peers = list(records[0].terms.get("peers", ()))
     rows = [[" / ".join(["selfspec", *peers]), *WAITS]]
     for record in records:
-        engines = [[record.outcomes(x) for x in _engines(record)[y]] for y in (AUTO, *peers)]
+        names = [_engines(record).get(engine, []) for engine in (AUTO, *peers)]
+        engines = [[record.outcomes(name) for name in x] for x in names]
         cells = [" / ".join(_wait(column, x) for x in engines) for column in WAITS]
         rows.append([_title(record), *cells])
     return rows
@@ -118,6 +122,15 @@ def divergence(records: list[Record]) -> Rows:
     return rows
 
 
+def table(kind: str, records: list[Record]) -> Rows:
+    if kind not in TABLES:
+        raise SelfspecError(f"there is no table {kind}; choose from {', '.join(TABLES)}")
+    measure = kind if kind in get_args(Measure) else "replies"
+    if any(record.run.measure != measure for record in records):
+        raise SelfspecError(f"the table {kind} needs runs that measure {measure}")
+    return TABLES[kind](records)
+
+
 def _title(record: Record) -> str:
     return record.run.title or record.run.model
 
@@ -152,7 +165,7 @@ def _same(record: Record, name: str) -> str:
 
 def _wait(column: str, modes: list[list[Outcome]]) -> str:
     figure, form = WAITS[column]
-    return format(best, form) if (best := min(map(figure, modes))) else "-"
+    return format(best, form) if (best := min(map(figure, modes), default=0)) else "-"
 
 
 WAITS: dict[str, tuple[Callable[[list[Outcome]], float], str]] = {
@@ -162,7 +175,7 @@ WAITS: dict[str, tuple[Callable[[list[Outcome]], float], str]] = {
 }
 # A measure's own table has its name.
 TABLES: dict[str, Callable[[list[Record]], Rows]] = {
-    "replies": modes,
+    "replies": contenders,
     "speed": speed,
     "gains": gains,
     "waiting": waiting,
