@@ -246,3 +246,12 @@ def test_a_releases_results_open_and_are_left_alone(release):
     assert sum(len(cells) == len(table["auto"]) for cells in table.values()) == 1 + len(modes)
     assert "earlier release" in run("prompts.txt", status=2).stderr
     assert Path("out.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
+def test_the_docs_tables_are_those_of_the_stored_results(page):
+    pages, plan = import_module("pages"), import_module("plan").read_plan(PEERS / "plan.toml")
+    records = import_module("results").read_results(PEERS / "results.json")
+    text = (ROOT / page).read_text("utf-8")
+    assert pages.MARKED.search(text) and pages.filled(text, records) == text
+    assert all(record.run == plan[name] for name, record in records.items())
