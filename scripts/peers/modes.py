@@ -80,9 +80,7 @@ def best_modes(race: Race, peer: str, ask: Ask) -> list[str]:
 
 
 def _audition(race: Race, peer: str, ask: Ask, candidates: list[str]) -> Trials:
-    clients = race.run.clients
-    prompts = [ids[-PROMPT_TOKENS:] for ids in race.prompts[: max(PROMPTS, clients)]]
-    tasks = [prompts] if clients > 1 else [[ids] for ids in prompts]
+    prompts = [ids[-PROMPT_TOKENS:] for ids in race.prompts[: max(PROMPTS, race.run.clients)]]
     most = min(NEW_TOKENS, race.run.max_new_tokens)
     with ExitStack() as stack:
         servers: dict[str, Server] = {}
@@ -91,4 +89,4 @@ def _audition(race: Race, peer: str, ask: Ask, candidates: list[str]) -> Trials:
                 servers[flags] = stack.enter_context(started(peer_command(race, peer, flags)))
                 ask(servers[flags], [prompts[0][:8]], max_tokens=4)  # Warms it up.
         contenders = {flags: partial(ask, x, max_tokens=most) for flags, x in servers.items()}
-        return in_turns(contenders, tasks) if contenders else {}
+        return in_turns(contenders, race.by_turn(prompts)) if contenders else {}

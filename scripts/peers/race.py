@@ -82,6 +82,10 @@ class Race:
         system = self.run.system and Path(self.run.system).read_text("utf-8-sig").strip()
         return [self.form.encode(entry.prompt, Options(system=system)) for entry in entries]
 
+    def by_turn(self, prompts: list[list[int]]) -> list[list[list[int]]]:
+        """A turn is one prompt, or all of them if there are several clients."""
+        return [prompts] if self.run.clients > 1 else [[ids] for ids in prompts]
+
     def has(self, turns: int) -> bool:
         return len(self.record.turns) >= turns
 

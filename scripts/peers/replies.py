@@ -19,9 +19,7 @@ from selfspec.prompt_file import read_prompts
 
 
 def measure(race: Race) -> None:
-    """A turn is one prompt, or all of them if there are several clients."""
-    run = race.run
-    tasks = [race.prompts] if run.clients > 1 else [[ids] for ids in race.prompts]
+    run, tasks = race.run, race.by_turn(race.prompts)
     for repeat in range(run.repeats):  # Each has new servers, which know none of the prompts.
         if not race.has((repeat + 1) * len(tasks)):
             with ExitStack() as stack:
