@@ -75,10 +75,12 @@ def run_case(args: Namespace, number: int) -> Outcome:
                     f"{labels}, {case.setting}\n  {draft | text.options}\n  prompt {text.prompt}"
                 )
                 failures.append(f"Case {number} differs: {found}\n  {about}\n{rerun}")
+            # A grammar guesses whatever the draft, so it must not stand in for one that never does.
+            grammar_guessed, grammar_accepted = sources.get("grammar", (0, 0))
             counts = Counter(
                 tokens=len(drafted.token_ids),
-                drafted=drafted.stats.num_draft_tokens,
-                accepted=drafted.stats.num_accepted_draft_tokens,
+                drafted=drafted.stats.num_draft_tokens - grammar_guessed,
+                accepted=drafted.stats.num_accepted_draft_tokens - grammar_accepted,
                 differences=int(bool(found)),
                 varied=len(set(pairwise([None, *drafted.token_ids]))),
             )

@@ -79,8 +79,10 @@ class Case:
         dtype = list(DTYPES)[(turn + turn // len(PRECISIONS)) % len(DTYPES)]
         threads = self.random.choice(THREADS)
         head = self.random.random() < 0.7
-        both = 1 if self.name in MODELS else None, threads
-        (target, other), tokenizer = load(self.name, dtype, precision, both, seed + turn + place)
+        thread_counts = 1 if self.name in MODELS else None, threads  # Plain, and drafting.
+        (target, other), tokenizer = load(
+            self.name, dtype, precision, thread_counts, seed + turn + place
+        )
         self.tiles = Tiles(other.model.backend)
         self.plain = Pipeline(target, tokenizer, head="none")
         self.drafting = Pipeline(

@@ -94,6 +94,7 @@ class Progress:
         """A token is *varied* if its reply has not yet had it after the same token.
 
         A source's guesses are its own. Its tokens are those of the replies that it guessed for.
+        The other tables leave out the grammar's guesses.
         """
         for title, rows in self.tables.items():
             lines = [[title, *COLUMNS, "varied"]]

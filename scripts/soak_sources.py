@@ -18,7 +18,7 @@ from selfspec.kernels.rows import chain
 
 SOURCES = (
     "early-exit", "early-exit, head", "function", "grammar", "layer-skip", "layer-skip, mean",
-    "layer-skip, fewer experts", "lookup", "lookup, full store", "lookup, library",
+    "layer-skip, fewer experts", "lookup", "lookup, full store", "lookup, with a library",
     "low-bit, 4 bits", "low-bit, 8 bits", "mtp",
 )  # fmt: skip
 
@@ -36,7 +36,7 @@ class Guesses:
                 "fewer experts": "experts=1" in spec.skipped,
             },
             "lookup": {
-                "library": len(context.library.all),
+                "with a library": len(context.library.all),
                 "full store": context.store.most_bytes < MOST_BYTES,
             },
             "low-bit": {f"{spec.copy.bits} bits": True} if spec.copy else {},

@@ -58,7 +58,8 @@ def test_every_source_is_drawn_and_counted_by_its_own_guesses(soak, capsys, monk
 
     def guesses(title):
         lines = re.search(rf"^{title} +tokens.*?\n(.*?)\n\n", report, re.M | re.S)[1].splitlines()
-        return sum(np.array(x.replace(",", "").split()[-4:-2], int) for x in lines).tolist()
+        rows = (x.replace(",", "").split() for x in lines if not x.startswith("grammar"))
+        return sum(np.array(x[-4:-2], int) for x in rows).tolist()
 
     assert guesses("source") == guesses("family")
 
@@ -120,7 +121,7 @@ def test_a_draft_that_never_ran_fails_the_soak(soak, capsys, monkeypatch):
     ("title", "label", "change", "fault"),
     [
         ("source", "grammar", {"accepted": 2}, "Source grammar was not tested"),
-        ("source", "lookup, library", {"accepted": 0}, "Source lookup, library was not tested"),
+        ("source", "lookup, with a library", {"accepted": 0}, "Source lookup, with a library was"),
         ("tensor type", "tiny:NVFP4:experts", {"drafted": 0}, "Tensor type tiny:NVFP4:experts"),
         ("weights", "real", {"tokens": 9}, "Real weights gave less than 10%"),
         ("tiles", "Q6_K: 3 rows, then whole tiles", None, "Tile Q6_K: 3 rows, then whole tiles"),
