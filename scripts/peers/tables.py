@@ -103,11 +103,11 @@ def pauses(records: list[Record]) -> Rows:
 
 
 def load(records: list[Record]) -> Rows:
-    rows = [["The same as alone", "Cancelled", "Refused", "Wrong", "Memory, MB: early", "late"]]
+    rows = [["The same as alone", "Dropped", "Refused", "Wrong", "MB, halfway", "MB, at the end"]]
     for outcome in (x for record in records for x in record.outcomes("load")):
         counts = (sum(by_route.values()) for by_route in outcome["outcomes"].values())
         memory = outcome["resident_mb"]
-        rows.append([f"{x:,.0f}" for x in (*counts, memory[len(memory) // 3], memory[-1])])
+        rows.append([f"{x:,.0f}" for x in (*counts, memory[(len(memory) - 1) // 2], memory[-1])])
     return rows
 
 
