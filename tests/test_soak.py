@@ -121,7 +121,12 @@ def test_a_draft_that_never_ran_fails_the_soak(soak, capsys, monkeypatch):
     ("title", "label", "change", "fault"),
     [
         ("source", "grammar", {"accepted": 2}, "Source grammar was not tested"),
-        ("source", "lookup, with a library", {"accepted": 0}, "Source lookup, with a library was"),
+        (
+            "source",
+            "lookup, with a library",
+            {"accepted": 0},
+            "Source lookup, with a library was not tested",
+        ),
         ("tensor type", "tiny:NVFP4:experts", {"drafted": 0}, "Tensor type tiny:NVFP4:experts"),
         ("weights", "real", {"tokens": 9}, "Real weights gave less than 10%"),
         ("tiles", "Q6_K: 3 rows, then whole tiles", None, "Tile Q6_K: 3 rows, then whole tiles"),
