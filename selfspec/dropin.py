@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,6 +15,7 @@ from transformers import StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from selfspec.engine.engine import Engine
+from selfspec.engine.generation import Tenant
 from selfspec.engine.sequence import Sequence
 from selfspec.errors import SelfspecError
 from selfspec.host.locks import Lock
@@ -78,8 +80,9 @@ def speculate(
         if skip == "auto":  # The search has prompts of its own to encode.
             pipeline.prompts.tokenizer = tokenizer
         new = config.max_length - input_ids.shape[1]
+        tenant = Tenant(uuid4().hex, recalls=False)  # A script's calls may be for different people.
         for ids in prompts:
-            rows.append(pipeline.add_sequence(ids, len(ids) + new, options, len(prompts)))
+            rows.append(pipeline.add_sequence(ids, len(ids) + new, options, len(prompts), tenant))
         return _sample(
             pipeline.engine, rows, input_ids, logits_processor, stopping_criteria, config, streamer
         )
@@ -159,16 +162,12 @@ def pipeline_for(
     with _LOCK:
         if model not in _PIPELINES or _PIPELINES[model][0] != key:
             _PIPELINES.pop(model, None)
-            _PIPELINES[model] = key, Pipeline(InMemory(model).load(threads), head=head)
+            pipeline = Pipeline(InMemory(model).load(threads), head=head)
+            pipeline.engine.scheduler.prefixes.most_bytes = 0  # No later call may use them.
+            _PIPELINES[model] = key, pipeline
         pipeline = _PIPELINES[model][1]
     pipeline.model.backend.use_threads(threads)
     return pipeline
-
-
-def forget() -> None:
-    """For a benchmark: the next call recalls nothing of the earlier ones."""
-    for _, pipeline in _PIPELINES.values():
-        pipeline.engine.forget()
 
 
 @lru_cache(4)

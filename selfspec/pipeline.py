@@ -161,10 +161,12 @@ class Pipeline:
             scoring = Scoring(asked.processors, ids, len(ids) + options.max_new_tokens, self.ends)
         return Generation(draft, planner, options, text, constraint, extras, scoring)
 
-    def add_sequence(self, ids: list[int], limit: int, options: Options, batch: int) -> Sequence:
+    def add_sequence(
+        self, ids: list[int], limit: int, options: Options, batch: int, tenant: Tenant = OWNER
+    ) -> Sequence:
         """Gives the engine one of `batch` sequences whose tokens the caller will choose."""
         draft = self.drafts.choose(options)
-        planner = self._planner(draft, Context(list(ids), self._rule(options)), options)
+        planner = self._planner(draft, Context(list(ids), self._rule(options)), options, tenant)
         self.engine.add(added := Sequence(draft, planner, limit, batch))
         return added
 
@@ -187,9 +189,7 @@ class Pipeline:
         sampling = self.sampling(options, bias)
         return make_rule(options.rule, sampling, options.seed, self.model.vocabulary)
 
-    def _planner(
-        self, draft: Draft, context: Context, options: Options, tenant: Tenant = OWNER
-    ) -> Planner:
+    def _planner(self, draft: Draft, context: Context, options: Options, tenant: Tenant) -> Planner:
         repeats = needs_fixed_drafts(context.rule, options.seed)
         costs = self._new_costs(fixed=True) if repeats else self.costs
         context.tenant = tenant.name

@@ -279,3 +279,17 @@ def test_a_model_is_prepared_once_until_it_changes_and_is_not_kept_alive():
     del module
     gc.collect()
     assert pipeline() is None
+
+
+def test_a_call_gains_nothing_from_an_earlier_ones_text(monkeypatch):
+    """Or its timing would give that text away."""
+    module, add, rows = tiny.build("llama"), Pipeline.add_sequence, []
+    monkeypatch.setattr(Pipeline, "add_sequence", lambda *x: rows.append(add(*x)) or rows[-1])
+    inputs = TOKENIZER(["the code for the door is 4071, so keep it safe"], return_tensors="pt")
+    lookup = dict(custom_generate=selfspec.speculate, draft="lookup", num_draft_tokens=3)
+    for _ in range(4):
+        module.generate(**inputs, max_new_tokens=30, **lookup)
+    assert [row.cached for row in rows] == [0] * 4
+    assert len({row.stats.num_accepted_draft_tokens for row in rows}) == 1
+    engine = dropin.pipeline_for(module).engine
+    assert engine.store.count == 0 and len(engine.scheduler.prefixes.kept) <= 1

@@ -32,7 +32,6 @@ def in_process(run: Run) -> dict[str, Contender]:
         found = []
         for ids in prompts:
             pipeline.engine.forget()
-            dropin.forget()
             result = way(Entry(ids)).result
             reply = Reply(
                 digest=digest(pipeline.prompts.tokenizer.decode(result.token_ids, True)),

@@ -109,7 +109,7 @@ def _race(
     baseline: "Baseline | None", entries: list[Entry],
 ) -> None:  # fmt: skip
     from selfspec import dropin
-    from selfspec.analysis.benchmark import Trial, ours, summarise
+    from selfspec.analysis.benchmark import ours, summarise
     from selfspec.analysis.turns import race
     from selfspec.drafting.recalled.library import EMPTY
     from selfspec.drafting.recalled.store import Store
@@ -129,14 +129,10 @@ def _race(
     if baseline:
         theirs = partial(baseline.run, options, pipeline.sampling(options))
         contenders[baseline.name] = theirs
-
-        def drop_in(entry: Entry) -> Trial:
-            dropin.forget()
-            return theirs(entry, custom_generate=partial(dropin.speculate, head=args.head))
-
         # It runs on transformers' floats, which need not be what a converted model's head fits.
         if not pipeline.target.facts.form:
-            contenders["drop-in"] = drop_in
+            speculate = partial(dropin.speculate, head=args.head)
+            contenders["drop-in"] = partial(theirs, custom_generate=speculate)
     trials = race(contenders, entries, progress=True)
     rows = {name: summarise(runs, trials[plain.get(name, first)]) for name, runs in trials.items()}
     if args.json:
